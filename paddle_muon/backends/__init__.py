@@ -1,0 +1,1 @@
+"""Backends: the few primitives that the methods and rules are written in."""

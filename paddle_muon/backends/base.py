@@ -1,0 +1,164 @@
+"""The primitives that `ortho/` and `rules.py` are written in.
+
+Arrays are a backend's own type. Beyond these methods, callers use only `shape`, `reshape`, slicing and
+broadcasting arithmetic, which NumPy arrays and Paddle tensors share.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ..layout import Stack
+
+Array = Any
+Job = TypeVar("Job")
+
+TINY = 1e-37
+"""The least divisor. It is just above fp32's smallest normal number, so it only keeps 0 / 0 at zero."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What a backend's primitives cost, relative to a plain matrix product of the same size."""
+
+    symmetric: float = 1.0
+    eigh: tuple[float, float] | None = None
+    """(a, b) where decomposing n x n costs a + b / n products; None where it never pays."""
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Flat, equally long arrays of some consecutive pieces. The rules update them in place."""
+
+    grad: Array
+    """Read only. fp32, except on a backend with `converts` set."""
+    weight: Array
+    """fp32: the master weight where there is one."""
+    moment1: Array
+    moment2: Array | None = None
+    rounded: Array | None = None
+    """The half-precision weight, given only to a backend with `converts` set, which must refresh it."""
+
+
+Part = tuple[Operands, Stack]
+"""Some blocks of some operands. The parts of one call have equal block shapes, and stack in order."""
+
+
+@dataclass(frozen=True)
+class AdamCoefficients:
+    beta1: float
+    beta2: float
+    epsilon: float
+    beta1_pow: float
+    beta2_pow: float
+
+
+class Backend(ABC):
+    name: str
+    rates = Rates()
+    product_dtypes: tuple[str, ...] = ("float32",)
+    """The dtypes that it can multiply in, fastest safe one first."""
+    join_below = sys.maxsize
+    """Pieces with fewer elements are concatenated, so that they share each elementwise call."""
+    job_elements = sys.maxsize
+    """The most elements that it wants in one job of `run`, unless one block is larger."""
+    converts = False
+    """Whether `directions` reads half-precision gradients, and `descend` writes `Operands.rounded`."""
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        """Holds threads and workspaces for the length of one step."""
+        yield
+
+    def run(self, work: Callable[[Job], None], jobs: Sequence[Job]) -> None:
+        """Calls `work` on each job. Jobs are independent and of similar size."""
+        for job in jobs:
+            work(job)
+
+    def view(self, tensor: Any) -> Array:
+        """A Paddle tensor's memory as an array."""
+        return tensor
+
+    def tensor(self, x: Array) -> Any:
+        """An array as a Paddle tensor."""
+        return x
+
+    # Small arithmetic.
+
+    @abstractmethod
+    def cast(self, x: Array, dtype: str) -> Array: ...
+
+    @abstractmethod
+    def sum(self, x: Array, axes: tuple[int, ...]) -> Array:
+        """Keeps the summed axes, with size 1."""
+
+    @abstractmethod
+    def at_least(self, x: Array, floor: float) -> Array: ...
+
+    # Linear algebra on [blocks, rows, cols]. A block is *tall* if rows > cols, and n is its shorter side.
+
+    @abstractmethod
+    def normalize(self, x: Array, dtype: str, norms: Any = None) -> Array:
+        """Each fp32 block over its Frobenius norm, at any magnitude, cast to `dtype`. May overwrite `x`.
+
+        `norms` is whatever `directions` returned beside `x`, or None.
+        """
+
+    @abstractmethod
+    def gram(self, x: Array) -> Array:
+        """The n x n product: X Xt, or Xt X if tall."""
+
+    @abstractmethod
+    def symmetric(self, a: Array, b: Array, alpha: float, c: Array, beta: float) -> Array:
+        """alpha A B + beta C, for symmetric A, B and C where A and B commute."""
+
+    @abstractmethod
+    def apply(self, q: Array, x: Array, beta: float = 0.0) -> Array:
+        """Q X + beta X, or X Q + beta X if tall, for symmetric Q."""
+
+    @abstractmethod
+    def add_identity(self, z: Array, value: float) -> Array:
+        """Z + value I, as a new array."""
+
+    @abstractmethod
+    def eigh(self, r: Array) -> tuple[Array, Array]:
+        """Eigenvalues [blocks, n], and eigenvectors as rows. May overwrite `r`."""
+
+    @abstractmethod
+    def outer(self, vectors: Array, root: Array) -> Array:
+        """Vt diag(root^2) V, for V as `eigh` returns it. May overwrite `vectors`."""
+
+    @abstractmethod
+    def solve_lower(self, g: Array, x: Array, floor: float) -> Array:
+        """Solves L Y = X along X's shorter side. L is G's lower triangle, its diagonal at least `floor`."""
+
+    # Elementwise work on state. `grad_scale` is a one-element fp32 tensor that multiplies G, or None.
+
+    @abstractmethod
+    def directions(
+        self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any
+    ) -> tuple[Array, Any]:
+        """Advances the momentum of `parts`. Returns their U as new fp32 blocks, and a hint for `normalize`."""
+
+    @abstractmethod
+    def weights(self, parts: Sequence[Part]) -> Array:
+        """The weights of `parts` as blocks, not to be written to."""
+
+    @abstractmethod
+    def descend(self, parts: Sequence[Part], update: Array, keep: float, rate: float) -> None:
+        """W = keep W - rate update. May overwrite `update`."""
+
+    @abstractmethod
+    def adamw(
+        self, operands: Operands, coefficients: AdamCoefficients, keep: float, rate: float, grad_scale: Any
+    ) -> None:
+        """Advances both moments, then W = keep W - rate (bias-corrected Adam direction)."""
+
+    @abstractmethod
+    def squared_norm(self, tensor: Any) -> Any:
+        """A flat Paddle tensor's sum of squares, as an fp32 tensor of shape [1]."""

@@ -1,0 +1,112 @@
+"""The one description of how a tensor becomes stacks of matrices.
+
+A stack is a strided view of a tensor's elements in storage order. Reading the view cuts the tensor and
+writing to it joins the result, so every backend handles every layout with one copy and no loop over heads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+Dims = tuple[tuple[int, int], ...]
+"""(size, stride) pairs, outermost first, that together act as one axis."""
+
+Side = Literal["rows", "cols"]
+
+
+def extent(dims: Dims) -> int:
+    return math.prod(size for size, _ in dims)
+
+
+def compact(dims: Dims) -> Dims:
+    """The same index sequence in the fewest dimensions."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in dims:
+        if size == 1:
+            continue
+        if merged and merged[-1][1] == size * stride:
+            merged[-1] = (merged[-1][0] * size, stride)
+        else:
+            merged.append((size, stride))
+    return tuple(merged)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Equal-shaped blocks. Rows are a block's fan-in and columns its fan-out."""
+
+    offset: int
+    batch: Dims
+    rows: Dims
+    cols: Dims
+    split: Side | None = None
+    """The side of each block that continues on the other tensor-parallel ranks."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return extent(self.batch), extent(self.rows), extent(self.cols)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dims(self) -> Dims:
+        """All axes of the view, compacted. It has `size` elements, in [block, row, column] order."""
+        return compact(self.batch + self.rows + self.cols) or ((1, 1),)
+
+    def block_shape(self, degree: int) -> tuple[int, int]:
+        """Fan-in and fan-out of a whole block, over `degree` tensor-parallel ranks."""
+        _, rows, cols = self.shape
+        return rows * (degree if self.split == "rows" else 1), cols * (degree if self.split == "cols" else 1)
+
+    def repeated(self, count: int, stride: int) -> Stack:
+        return replace(self, batch=compact(((count, stride), *self.batch)))
+
+    def chunks(self, limit: int) -> Iterator[Stack]:
+        """The same blocks, in order, in stacks of at most `limit` blocks."""
+        if extent(self.batch) <= limit:
+            yield self
+            return
+        (size, stride), inner = self.batch[0], self.batch[1:]
+        step = max(1, limit // extent(inner))
+        for start in range(0, size, step):
+            batch = compact(((min(step, size - start), stride), *inner))
+            yield from replace(self, offset=self.offset + start * stride, batch=batch).chunks(limit)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor as `units` consecutive, independent slices (its experts), each covered by `stacks`."""
+
+    stacks: tuple[Stack, ...]
+    units: int = 1
+    degree: int = 1
+    """The number of tensor-parallel ranks that share the tensor."""
+    callback: Callback | None = None
+
+    @property
+    def unit_size(self) -> int:
+        return sum(stack.size for stack in self.stacks)
+
+    def unit_blocks(self) -> Counter[tuple[int, int]]:
+        """How many whole blocks of each (fan-in, fan-out) one unit has."""
+        if self.callback:
+            return Counter(self.callback.blocks)
+        blocks: Counter[tuple[int, int]] = Counter()
+        for stack in self.stacks:
+            blocks[stack.block_shape(self.degree)] += stack.shape[0]
+        return blocks
+
+
+@dataclass(frozen=True)
+class Callback:
+    """A user's `split_concat_func`, which cuts the tensor itself, and the blocks that it was seen to cut."""
+
+    function: Callable[..., Any]
+    shape: tuple[int, ...]
+    blocks: tuple[tuple[int, int], ...]

@@ -1,0 +1,37 @@
+"""The one cost model. It picks each shape's method, and weighs matrices for the sharding plan.
+
+Costs are in FLOPs of a plain matrix product. They come from constants, not from timings, so that every rank
+and every run makes the same choices.
+"""
+
+from __future__ import annotations
+
+from ..backends.base import Rates
+from .methods import spectral_dtype
+from .schedules import Schedule
+
+
+def method_cost(method: str, rows: int, cols: int, schedule: Schedule, rates: Rates) -> float:
+    n, m = sorted((rows, cols))
+    long_product, square_product = 2.0 * n * n * m, 2.0 * n**3
+    form_and_apply = (rates.symmetric + 1) * long_product
+    steps = len(schedule.steps)
+    if method == "standard":
+        return steps * (form_and_apply + rates.symmetric * square_product)
+    if method == "gram":
+        segments = len(schedule.segments)
+        return segments * form_and_apply + (4 * steps - 3 * segments) * rates.symmetric * square_product
+    if method == "spectral":
+        flat, small = rates.eigh or (100.0, 0.0)
+        cost = form_and_apply + (flat + small / n + rates.symmetric) * square_product
+        return cost * (2 if spectral_dtype(schedule) == "float64" else 1)
+    return (rates.symmetric + 0.5) * long_product
+
+
+def cheapest_method(rows: int, cols: int, schedule: Schedule, rates: Rates, dtype: str) -> str:
+    methods = ["standard"]
+    if dtype != "bfloat16":
+        methods.append("gram")
+    if dtype == "float32" and rates.eigh:
+        methods.append("spectral")
+    return min(methods, key=lambda method: method_cost(method, rows, cols, schedule, rates))
