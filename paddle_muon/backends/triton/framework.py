@@ -1,0 +1,31 @@
+"""What an adapter gives the kernels, and what they cost. Nothing here imports Triton or a framework."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from ..base import Array, Rates
+
+RATES = Rates(symmetric=0.55)
+"""Measured on Hopper in fp16, beside cuBLAS."""
+
+
+class Framework(Protocol):
+    """Its arrays also have `shape`, `data_ptr()` and `contiguous()`, as Paddle's and PyTorch's do."""
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Array:
+        """Memory on the current device, which is not reused before work on the current stream is done."""
+
+    def dtype(self, x: Array) -> str:
+        """A name such as "float16"."""
+
+    def device(self) -> int:
+        """The index of the current CUDA device."""
+
+    def capability(self, device: int) -> tuple[int, int]: ...
+
+    def stream(self, device: int) -> int:
+        """The current `cudaStream_t`."""
+
+    def synchronize(self) -> None: ...

@@ -1,0 +1,145 @@
+"""The backend primitives that have a fused kernel, on the arrays of any framework. See `Backend` for each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from ...layout import Dims, Stack, compact
+from ..base import TINY, Array, Backend, Part
+from . import elementwise_kernels as kernels
+from .framework import Framework
+from .launch import Launcher, interpreting
+from .products import Multiplier, Product
+
+# Elements for each program. These kernels work in place and run at memory speed, so they are not tuned.
+_RUN = 2048
+_SHORTEST_SIDE = 256
+
+
+class Primitives:
+    """`plain` supplies the framework's own products, for the shapes where they are as fast."""
+
+    def __init__(self, framework: Framework, plain: Backend) -> None:
+        self._framework = framework
+        self._plain = plain
+        self._launch = Launcher(framework)
+        self._multiply = Multiplier(self._launch)
+        # The interpreter is there to test kernels, and CPUs may have no half-precision product.
+        self._always = interpreting()
+
+    def _gains(self, x: Array) -> bool:
+        """Depends on the block's shape alone, so that a block's result never depends on its batch."""
+        if self._framework.dtype(x) == "float64":
+            return False
+        return self._always or min(x.shape[1:]) >= _SHORTEST_SIDE
+
+    def gram(self, x: Array) -> Array:
+        if not self._gains(x):
+            return self._plain.gram(x)
+        blocks, rows, cols = x.shape
+        n, tall = min(rows, cols), rows > cols
+        return self._multiply(Product(blocks, n, n, max(rows, cols), tall, not tall, mirror=True), x, x)
+
+    def symmetric(self, a: Array, b: Array, alpha: float, c: Array, beta: float) -> Array:
+        if not self._gains(a):
+            return self._plain.symmetric(a, b, alpha, c, beta)
+        blocks, n, _ = a.shape
+        # B equals its transpose, whose tiles tensor cores read faster.
+        return self._multiply(Product(blocks, n, n, n, transpose_b=True, mirror=True), a, b, alpha, c, beta)
+
+    def apply(self, q: Array, x: Array, beta: float = 0.0) -> Array:
+        if not (self._gains(x) and (beta or self._always)):
+            return self._plain.apply(q, x, beta)
+        blocks, rows, cols = x.shape
+        tall = rows > cols
+        a, b = (x, q) if tall else (q, x)
+        product = Product(blocks, rows, cols, min(rows, cols), transpose_b=tall)
+        return self._multiply(product, a, b, 1.0, x if beta else None, beta)
+
+    def add_identity(self, z: Array, value: float) -> Array:
+        blocks, n, _ = z.shape
+        out, pointer = self._framework.empty(z.shape, self._framework.dtype(z)), self._launch.pointer
+        arguments = pointer(z.contiguous()), pointer(out), float(value), n, n * n, _RUN
+        self._launch(kernels.add_identity, blocks * _runs(n * n), *arguments)
+        return out
+
+    def normalize(self, x: Array, dtype: str, norms: Any = None) -> Array:
+        """`norms` is [blocks, any number] in float64, and each row adds up to its block's sum of squares."""
+        launch, pointer, empty = self._launch, self._launch.pointer, self._framework.empty
+        x = x.contiguous()
+        blocks, rows, cols = x.shape
+        size = rows * cols
+        if norms is None:
+            norms = empty((blocks, _runs(size)), "float64")
+            launch(kernels.measure, blocks * _runs(size), pointer(x), pointer(norms), size, _RUN)
+        scales = empty((blocks,), "float32")
+        launch(kernels.inverse_norms, blocks, pointer(norms), pointer(scales), norms.shape[1], TINY, _RUN)
+        out = x if dtype == "float32" else empty(x.shape, dtype)
+        launch(kernels.rescale, blocks * _runs(size), pointer(x), pointer(scales), pointer(out), size, _RUN)
+        return out
+
+    def directions(
+        self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any
+    ) -> tuple[Array, Any]:
+        pointer = self._launch.pointer
+        _, rows, cols = parts[0][1].shape
+        blocks, tiles = sum(_tiling(stack)[0] for _, stack in parts), _tiling(parts[0][1])[1]
+        u = self._framework.empty((blocks, rows, cols), "float32")
+        squares = self._framework.empty((blocks, tiles), "float64")
+        first = 0
+        for operands, stack in parts:
+            count, _, layout = _tiling(stack)
+            self._launch(
+                kernels.advance,
+                count * tiles,
+                pointer(operands.grad, stack.offset),
+                pointer(operands.moment1, stack.offset),
+                pointer(u, first * rows * cols),
+                pointer(squares, first * tiles),
+                pointer(grad_scale),
+                float(momentum),
+                1.0 - momentum,
+                bool(nesterov),
+                *layout,
+            )
+            first += count
+        return u, squares
+
+    def descend(self, parts: Sequence[Part], update: Array, keep: float, rate: float) -> None:
+        pointer = self._launch.pointer
+        update, start = update.contiguous(), 0
+        for operands, stack in parts:
+            count, tiles, layout = _tiling(stack)
+            self._launch(
+                kernels.descend,
+                count * tiles,
+                pointer(operands.weight, stack.offset),
+                pointer(operands.rounded, stack.offset),
+                pointer(update, start),
+                float(keep),
+                float(rate),
+                *layout,
+            )
+            start += stack.size
+
+
+def _runs(size: int) -> int:
+    return -(-size // _RUN)
+
+
+@functools.lru_cache(maxsize=4096)
+def _tiling(stack: Stack) -> tuple[int, int, tuple[object, ...]]:
+    """A stack's blocks, the tiles in each, and the kernels' BATCH, ROWS, COLS, SHAPE and TILE."""
+    blocks, rows, cols = stack.shape
+    width = min(128, 1 << (cols - 1).bit_length())
+    height = min(_RUN // width, 1 << (rows - 1).bit_length())
+    layout = _axis(stack.batch), _axis(stack.rows), _axis(stack.cols), (rows, cols), (height, width)
+    return blocks, -(-rows // height) * -(-cols // width), layout
+
+
+def _axis(dims: Dims) -> Dims:
+    """Kernels never read the outermost size. Dropping it lets stacks of any length share a compilation."""
+    (_, stride), *inner = compact(dims) or ((1, 0),)
+    return ((0, stride), *inner)

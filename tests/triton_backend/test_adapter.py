@@ -1,0 +1,130 @@
+import os
+import subprocess
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+
+import paddle
+import pytest
+import triton
+from triton.runtime.errors import OutOfResources
+
+from paddle_muon.backends.triton import elementwise_kernels, launch, product_kernel, products
+from paddle_muon.backends.triton.backend import TritonBackend, _Paddle
+from paddle_muon.backends.triton.primitives import Primitives
+
+
+class Broken:
+    """A kernel whose last program never runs, and leaves its output as it was."""
+
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        return self.kernel[(grid[0] - 1,)]
+
+
+@pytest.mark.parametrize(
+    ("module", "kernel", "primitive"),
+    [
+        (elementwise_kernels, "advance", "directions"),
+        (elementwise_kernels, "rescale", "normalize"),
+        (elementwise_kernels, "measure", "normalize"),
+        (elementwise_kernels, "descend", "descend"),
+        (elementwise_kernels, "add_identity", "add_identity"),
+        (product_kernel, "product", "gram"),
+    ],
+)
+def test_a_broken_kernel_is_refused_at_every_use(monkeypatch, module, kernel, primitive):
+    monkeypatch.setattr(paddle, "empty", lambda shape, dtype: paddle.zeros(shape, dtype))
+    monkeypatch.setattr(module, kernel, Broken(getattr(module, kernel)))
+    backend = TritonBackend()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=f'disagrees with backend="paddle" on cpu: {primitive}'):
+            backend.gram(paddle.ones([1, 4, 4]))
+
+
+def test_without_a_cuda_device_the_error_gives_the_way_out(monkeypatch):
+    monkeypatch.setattr(launch, "interpreting", lambda: False)
+    with pytest.raises(RuntimeError, match=r'needs a CUDA device, but .* is cpu.*backend="paddle"'):
+        TritonBackend()
+
+
+def python(code):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(
+        command, cwd=Path(__file__).parents[2], env=os.environ, capture_output=True, text=True
+    )
+
+
+def test_without_triton_the_error_gives_the_way_out():
+    result = python(
+        "import sys; sys.modules['triton'] = None\n"
+        "from paddle_muon.backends.triton.backend import TritonBackend; TritonBackend()"
+    )
+    assert 'Run pip install ".[triton]", or use backend="paddle".' in result.stderr
+
+
+def test_it_runs_without_importing_pytorch():
+    result = python(
+        "import sys, paddle; from paddle_muon.backends.triton.backend import TritonBackend\n"
+        "print(TritonBackend().gram(paddle.ones([1, 1, 3])).item(), 'torch' in sys.modules)"
+    )
+    assert result.stdout.split() == ["3.0", "False"], result.stderr
+
+
+@pytest.fixture
+def on_a_device(monkeypatch):
+    """Makes the launcher behave as it does on a GPU."""
+    monkeypatch.setattr(launch, "CudaUtils", mock.Mock())
+    monkeypatch.setattr(triton.knobs.runtime, "interpret", False)
+
+
+def test_launches_take_the_frameworks_current_stream_and_restore_tritons_driver(on_a_device):
+    streams, seen = iter([11, 12]), []
+    framework = types.SimpleNamespace(
+        device=lambda: 3, stream=lambda _: next(streams), capability=lambda _: (8, 6)
+    )
+
+    def kernel():
+        driver = triton.runtime.driver.active
+        seen.append(
+            (driver.get_current_device(), driver.get_current_stream(3), driver.get_current_target().arch)
+        )
+
+    before, launcher = triton.runtime.driver._active, launch.Launcher(framework)
+    for _ in range(2):
+        launcher({(1,): kernel}, 1)
+    assert seen == [(3, 11, 86), (3, 12, 86)]
+    assert triton.runtime.driver._active is before
+
+
+def test_small_blocks_use_the_frameworks_products(launches, on_a_device):
+    plain = mock.Mock()
+    kernels, x = Primitives(_Paddle(), plain), paddle.ones([1, 64, 64])
+    assert kernels.gram(x) is plain.gram.return_value
+    assert kernels.symmetric(x, x, 1.0, x, 1.0) is plain.symmetric.return_value
+    assert kernels.apply(x, x, 1.0) is plain.apply.return_value
+    assert launches == []
+
+
+def test_tuning_keeps_the_fastest_tile_that_fits(on_a_device, monkeypatch):
+    slow, oversized, fast = products.candidates("float16", 9)[:3]
+    clock, used = [0.0], []
+
+    def run(self, product, tile, *args):
+        if tile == oversized:
+            raise OutOfResources(2, 1, "shared memory")
+        clock[0] += 1 if tile == fast else 2
+        used.append(tile)
+
+    monkeypatch.setattr(products.Multiplier, "_run", run)
+    monkeypatch.setattr(products, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(_Paddle, "synchronize", lambda self: None)
+    kernels, x = Primitives(_Paddle(), None), paddle.empty([1, 1024, 1024], "float16")
+    kernels.gram(x)
+    assert slow in used
+    used.clear()
+    kernels.gram(x)
+    assert used == [fast]
