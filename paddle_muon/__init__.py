@@ -1,3 +1,31 @@
-"""Muon for PaddlePaddle."""
+"""The Muon optimizer for PaddlePaddle."""
+
+import importlib.util
 
 __version__ = "0.1.0"
+
+if importlib.util.find_spec("paddle") is None:
+    raise ImportError(
+        "paddle_muon needs PaddlePaddle 3.0 or later. For CPU: pip install paddlepaddle. For GPU: install "
+        "paddlepaddle-gpu as https://www.paddlepaddle.org.cn/install/quick says, since PyPI's stops at 2.6. "
+        'From a checkout, pip install ".[cpu]" or ".[gpu]" does the same.'
+    )
+
+from .checkpoint import load_checkpoint, save_checkpoint
+from .functional import orthogonalize
+from .muon import Muon
+from .params.infos import Blocks, FFNInfo, MLAInfo, MuonParamInfo, QKVInfo
+from .sharding.optimizer import MuonShardingOptimizer
+
+__all__ = [
+    "Blocks",
+    "FFNInfo",
+    "MLAInfo",
+    "Muon",
+    "MuonParamInfo",
+    "MuonShardingOptimizer",
+    "QKVInfo",
+    "load_checkpoint",
+    "orthogonalize",
+    "save_checkpoint",
+]

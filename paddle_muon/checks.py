@@ -1,11 +1,15 @@
-"""Argument checks that name the argument, the value and what is allowed."""
+"""Argument checks that name the argument, the value and what is allowed; and warnings."""
 
 from __future__ import annotations
 
+import inspect
 import math
 import numbers
+import warnings
 from collections.abc import Sequence
 from typing import Any
+
+_LIBRARIES = ("paddle_muon", "paddle", "contextlib")
 
 
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
@@ -26,3 +30,11 @@ def require_number(name: str, value: Any, *, positive: bool = False, below: floa
     if not 0 <= number < below or (positive and number == 0):
         raise ValueError(f"{name} must be in {'(' if positive else '['}0, {below:g}), not {value!r}.")
     return number
+
+
+def warn(message: str) -> None:
+    """Warns at the user's own line, however many wrappers lie between."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import paddle
@@ -11,6 +13,12 @@ from paddle import Tensor
 from .layout import Dims
 
 HALF = (paddle.float16, paddle.bfloat16)
+
+
+@contextlib.contextmanager
+def plain_arithmetic() -> Iterator[None]:
+    with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+        yield
 
 
 def dtype_name(dtype: object) -> str:
@@ -100,3 +108,80 @@ def fused_adamw(
         weight, grad, lr, *moments, None, pow1, pow2, None, None, *betas, epsilon,
         1.0, decay, decay != 0, False, 1000, False, True, False,
     )  # fmt: skip
+
+
+class _Memory:
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": tuple(tensor.shape),
+            "typestr": "<f4",
+            "data": (tensor.data_ptr(), False),
+        }
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    """A writable view of a contiguous fp32 CPU tensor. DLPack's would be read-only before NumPy 2."""
+    if tensor.dtype != paddle.float32 or tensor.place.is_gpu_place() or not tensor.is_contiguous():
+        raise ValueError(f"Expected contiguous float32 host memory, not {tensor.dtype} on {tensor.place}.")
+    return np.asarray(_Memory(tensor))
+
+
+def attach_gradient(param: Tensor, home: Tensor) -> None:
+    """Makes later backward passes accumulate into the fp32 vector `home`."""
+    view = home.reshape(param.shape)
+    if hasattr(param, "main_grad"):
+        param.main_grad = view
+    elif param._grad_ivar() is None or param._grad_ivar().is_selected_rows():
+        param._copy_gradient_from(view)
+    else:
+        rehome(param._grad_ivar(), home)
+    # After clear_gradient(True) the next backward pass would replace the gradient instead of adding to it.
+    param._unset_fake_empty()
+
+
+def clear_gradient(param: Tensor, set_to_zero: bool) -> None:
+    if getattr(param, "main_grad", None) is not None:
+        if set_to_zero and param.main_grad._is_initialized():
+            param.main_grad.zero_()
+        else:
+            param.main_grad = None
+    grad = param._grad_ivar()
+    if set_to_zero and grad is not None and grad.is_selected_rows():
+        # Paddle would drop a sparse gradient. Zeros count as a gradient, so leave one row of them.
+        grad.get_selected_rows().set_rows([0])
+        zeros = paddle.zeros([1, *param.shape[1:]], grad.dtype)
+        grad.get_selected_rows().get_tensor()._share_data_with(zeros.get_tensor())
+    else:
+        param.clear_gradient(set_to_zero)
+
+
+def after_backward(param: Tensor, hook: Callable[[], None]) -> None:
+    """Calls `hook` once in each backward pass that reaches `param`, after its gradient is accumulated."""
+    param._register_backward_hook(hook)
+
+
+def release(tensor: Tensor) -> None:
+    """Frees a tensor's memory and keeps its shape."""
+    tensor._clear_to_zero_allocation()
+
+
+def calling_scaler_skips_main_grad() -> bool:
+    """Whether a GradScaler up the call stack scales the loss, yet has not been taught about `main_grad`.
+
+    The scaler tells the optimizer nothing but `found_inf`, so the stack is the only place to look.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name in ("step", "minimize"):
+            scaler = frame.f_locals.get("self")
+            if isinstance(scaler, paddle.amp.AmpScaler):
+                scales = scaler._use_dynamic_loss_scaling or scaler._init_loss_scaling != 1
+                return (
+                    scales
+                    and type(scaler)._unscale is paddle.amp.AmpScaler._unscale
+                    and ("_unscale" not in vars(scaler))
+                )
+        frame = frame.f_back
+    return False

@@ -75,8 +75,8 @@ class Backend(ABC):
         """Holds threads and workspaces for the length of one step."""
         yield
 
-    def run(self, work: Callable[[Job], None], jobs: Sequence[Job]) -> None:
-        """Calls `work` on each job. Jobs are independent and of similar size."""
+    def run(self, work: Callable[[Job], None], jobs: Sequence[Job], *, in_turn: bool = False) -> None:
+        """Calls `work` on each job: in order and on this thread if `in_turn`, else as suits the backend."""
         for job in jobs:
             work(job)
 

@@ -91,7 +91,9 @@ class PaddleBackend(Backend):
             fresh = grad * (1 - momentum if grad_scale is None else grad_scale * (1 - momentum))
             advanced = (moment * momentum).add_(fresh)
             paddle.assign(advanced, moment)
-            blocks.append((advanced.scale_(momentum).add_(fresh) if nesterov else advanced).reshape(stack.shape))
+            blocks.append(
+                (advanced.scale_(momentum).add_(fresh) if nesterov else advanced).reshape(stack.shape)
+            )
         return _stacked(blocks), None
 
     def weights(self, parts: Sequence[Part]) -> Tensor:

@@ -27,7 +27,9 @@ class Orthogonalizer:
             )
         if method in ("spectral", "mud"):
             if dtype not in (None, "float32"):
-                raise ValueError(f'ns_method="{method}" runs in float32. Leave out ns_matmul_dtype="{dtype}".')
+                raise ValueError(
+                    f'ns_method="{method}" runs in float32. Leave out ns_matmul_dtype="{dtype}".'
+                )
             dtype = "float32"
         if dtype is not None and dtype not in backend.product_dtypes:
             raise ValueError(

@@ -1,0 +1,28 @@
+# Every target sets up what it needs. For GPUs: make demo PADDLE=gpu (see the README for the package index).
+PYTHON ?= python3
+PADDLE ?= cpu
+BIN := .venv/bin
+LOOPBACK := --host 127.0.0.1 --ips 127.0.0.1 --start_port 21000
+RANKS := $(if $(filter gpu,$(PADDLE)),,--nproc_per_node 2)
+
+.PHONY: demo test lint clean
+
+.venv/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -e ".[$(PADDLE),test]"
+	touch $@
+
+demo: .venv/.ready
+	GLOO_SOCKET_IFNAME=lo $(BIN)/python -m paddle.distributed.launch $(RANKS) $(LOOPBACK) --log_level ERROR \
+		tools/train_gpt.py $(ARGS)
+
+test: .venv/.ready
+	$(BIN)/pytest --ignore tests/triton_backend --ignore tests/paddleformers $(ARGS)
+
+lint: .venv/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf .venv .venv-* build dist log *.egg-info

@@ -1,0 +1,244 @@
+"""The primitives in NumPy and BLAS, on views of Paddle's CPU memory."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import paddle
+from threadpoolctl import ThreadpoolController
+
+from .. import internals
+from ..layout import Stack
+from . import lapack
+from .base import TINY, AdamCoefficients, Backend, Job, Operands, Part, Rates
+from .cpu import Workspace, thread_count
+
+_BATCHED_BELOW = 100  # For shorter sides, one batched NumPy call beats a symmetric BLAS call for each block.
+_CHUNK = 1 << 16  # Elements of five arrays that fit in the second-level cache together.
+
+
+@functools.cache
+def _blas_pools() -> Any:
+    """NumPy and SciPy each bring a BLAS with its own threads."""
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _view(vector: np.ndarray, stack: Stack) -> np.ndarray:
+    sizes, strides = zip(*stack.dims)
+    return np.ndarray(sizes, np.float32, vector, 4 * stack.offset, [4 * stride for stride in strides])
+
+
+def _beside(parts: Sequence[Part], blocks: np.ndarray) -> Iterator[tuple[Operands, Stack, np.ndarray]]:
+    """Each part, and its share of `blocks` in the shape of its view."""
+    start = 0
+    for operands, stack in parts:
+        count = stack.shape[0]
+        yield operands, stack, blocks[start : start + count].reshape([size for size, _ in stack.dims])
+        start += count
+
+
+def _squares(x: np.ndarray) -> np.ndarray:
+    rows = x.reshape(len(x), 1, -1)
+    return rows @ rows.transpose(0, 2, 1)
+
+
+class BlasBackend(Backend):
+    name = "blas"
+    rates = Rates(symmetric=0.62, eigh=(3.8, 1500.0))
+    join_below = 1 << 13
+    job_elements = 1 << 17
+
+    def __init__(self) -> None:
+        self._threads = 1
+        self._pool: ThreadPoolExecutor | None = None
+        self._workspace = Workspace()
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        self._threads = thread_count()
+        try:
+            with ThreadPoolExecutor(self._threads) as self._pool, _blas_pools().limit(limits=1):
+                yield
+        finally:
+            self._pool, self._workspace = None, Workspace()
+
+    def run(self, work: Callable[[Job], None], jobs: Sequence[Job], *, in_turn: bool = False) -> None:
+        """One thread for each job, unless so few are left that BLAS's own threads do better."""
+        few = len(jobs) % self._threads
+        if in_turn or 2 * few > self._threads:
+            few = len(jobs) if in_turn else 0
+        many = jobs[: len(jobs) - few]
+        if self._pool and self._threads > 1:
+            list(self._pool.map(work, many))
+        else:
+            super().run(work, many)
+        if few:
+            with _blas_pools().limit(limits=self._threads):
+                super().run(work, jobs[-few:])
+
+    def view(self, tensor: Any) -> np.ndarray:
+        return internals.to_numpy(tensor)
+
+    def tensor(self, x: np.ndarray) -> Any:
+        return paddle.to_tensor(x)
+
+    def cast(self, x: np.ndarray, dtype: str) -> np.ndarray:
+        return x.astype(dtype, copy=False)
+
+    def sum(self, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+        return x.sum(axes, keepdims=True)
+
+    def at_least(self, x: np.ndarray, floor: float) -> np.ndarray:
+        return np.maximum(x, floor)
+
+    def normalize(self, x: np.ndarray, dtype: str, norms: Any = None) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            squares = _squares(x)
+            if not ((squares > 1e-20) & (squares < 1e30)).all():  # Some squares left fp32's range.
+                x /= np.maximum(np.abs(x).max((1, 2), keepdims=True), TINY)
+                squares = _squares(x)
+            x *= np.maximum(squares, TINY) ** -0.5
+        return self.cast(x, dtype)
+
+    def _gram(self, x: np.ndarray, columns: bool) -> np.ndarray:
+        n = x.shape[2 if columns else 1]
+        out = self._workspace.empty((len(x), n, n), x.dtype)
+        if n < _BATCHED_BELOW:
+            across = x.transpose(0, 2, 1)
+            return np.matmul(across, x, out=out) if columns else np.matmul(x, across, out=out)
+        for block, result in zip(np.ascontiguousarray(x), out):
+            lapack.syrk(block, result, 1, 0, columns=columns)
+        return out
+
+    def gram(self, x: np.ndarray) -> np.ndarray:
+        return self._gram(x, columns=x.shape[1] > x.shape[2])
+
+    def _product(
+        self,
+        a: np.ndarray,
+        b: np.ndarray,
+        alpha: float,
+        c: np.ndarray,
+        beta: float,
+        each: Callable[..., None],
+    ) -> np.ndarray:
+        out = self._workspace.empty(c.shape, c.dtype)
+        if min(c.shape[1:]) < _BATCHED_BELOW:
+            np.matmul(a, b, out=out)
+            if alpha != 1:
+                out *= alpha
+            if beta:
+                out += np.multiply(c, beta, out=self._workspace.empty(c.shape, c.dtype))
+            return out
+        if beta:
+            np.multiply(c, beta, out=out)
+        for left, right, result in zip(np.ascontiguousarray(a), np.ascontiguousarray(b), out):
+            each(left, right, result, alpha, 1 if beta else 0)
+        return out
+
+    def symmetric(self, a: np.ndarray, b: np.ndarray, alpha: float, c: np.ndarray, beta: float) -> np.ndarray:
+        def square(left: np.ndarray, _: np.ndarray, out: np.ndarray, alpha: float, beta: float) -> None:
+            lapack.syrk(left, out, alpha, beta, columns=True)
+
+        return self._product(a, b, alpha, c, beta, square if a is b else lapack.commuting_product)
+
+    def apply(self, q: np.ndarray, x: np.ndarray, beta: float = 0.0) -> np.ndarray:
+        a, b = (x, q) if x.shape[1] > x.shape[2] else (q, x)
+        return self._product(a, b, 1, x, beta, lapack.gemm)
+
+    def add_identity(self, z: np.ndarray, value: float) -> np.ndarray:
+        out = self._workspace.empty(z.shape, z.dtype)
+        out[...] = z
+        out.reshape(len(z), -1)[:, :: z.shape[1] + 1] += value
+        return out
+
+    def eigh(self, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        r = np.ascontiguousarray(r)
+        values = np.full(r.shape[:2], np.nan, r.dtype)
+        work = self._workspace.empty([lapack.eigh_workspace(r.shape[1])], r.dtype)
+        for block, spectrum in zip(r, values):
+            if math.isfinite(block.trace()):  # Else NaN flows on, as it does in the other methods.
+                lapack.eigh(block, spectrum, work)
+        return values, r
+
+    def outer(self, vectors: np.ndarray, root: np.ndarray) -> np.ndarray:
+        vectors *= root[:, :, None]
+        return self._gram(vectors, columns=True)
+
+    def solve_lower(self, g: np.ndarray, x: np.ndarray, floor: float) -> np.ndarray:
+        solved = np.array(x, order="C")
+        for lower, block in zip(g, solved):
+            np.fill_diagonal(lower, np.maximum(lower.diagonal(), floor))
+            lapack.solve_lower(lower, block, columns=x.shape[1] > x.shape[2])
+        return solved
+
+    def _blocks(self, parts: Sequence[Part]) -> np.ndarray:
+        return self._workspace.empty((sum(stack.shape[0] for _, stack in parts), *parts[0][1].shape[1:]))
+
+    def directions(
+        self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any
+    ) -> tuple[np.ndarray, Any]:
+        fresh = (1 - momentum) * (1.0 if grad_scale is None else grad_scale.item())
+        blocks = self._blocks(parts)
+        for operands, stack, u in _beside(parts, blocks):
+            moment = _view(operands.moment1, stack)
+            np.multiply(_view(operands.grad, stack), fresh, out=u)
+            moment *= momentum
+            moment += u
+            if nesterov:
+                u += np.multiply(moment, momentum, out=self._workspace.empty(u.shape))
+            else:
+                u[...] = moment
+        return blocks, None
+
+    def weights(self, parts: Sequence[Part]) -> np.ndarray:
+        blocks = self._blocks(parts)
+        for operands, stack, share in _beside(parts, blocks):
+            share[...] = _view(operands.weight, stack)
+        return blocks
+
+    def descend(self, parts: Sequence[Part], update: np.ndarray, keep: float, rate: float) -> None:
+        update *= rate
+        for operands, stack, step in _beside(parts, update):
+            weight = _view(operands.weight, stack)
+            if keep != 1:
+                weight *= keep
+            weight -= step
+
+    def adamw(
+        self, operands: Operands, coefficients: AdamCoefficients, keep: float, rate: float, grad_scale: Any
+    ) -> None:
+        # Plain ufuncs round each element the same way wherever it lies, so tied copies stay bit-identical.
+        c = coefficients
+        scale = 1.0 if grad_scale is None else grad_scale.item()
+        correction = math.sqrt(1 - c.beta2_pow)
+        scratch = self._workspace.empty([min(_CHUNK, len(operands.grad))])
+        arrays: tuple[Any, ...] = (operands.grad, operands.moment1, operands.moment2, operands.weight)
+        for lo in range(0, len(operands.grad), _CHUNK):
+            grad, mean, square, weight = (array[lo : lo + _CHUNK] for array in arrays)
+            t = np.multiply(grad, scale * (1 - c.beta1), out=scratch[: len(grad)])
+            mean *= c.beta1
+            mean += t
+            np.square(t, out=t)
+            t *= (1 - c.beta2) / (1 - c.beta1) ** 2
+            square *= c.beta2
+            square += t
+            np.sqrt(square, out=t)
+            t += c.epsilon * correction
+            np.divide(mean, t, out=t)
+            t *= rate * correction / (1 - c.beta1_pow)
+            if keep != 1:
+                weight *= keep
+            weight -= t
+
+    def squared_norm(self, tensor: Any) -> Any:
+        vector = self.view(tensor.astype("float32"))
+        with np.errstate(all="ignore"):
+            chunks = (vector[lo : lo + 16 * _CHUNK] for lo in range(0, len(vector), 16 * _CHUNK))
+            return internals.from_numpy(np.array([sum(float(chunk @ chunk) for chunk in chunks)], np.float32))

@@ -1,0 +1,102 @@
+"""SciPy's BLAS and LAPACK on row-major NumPy matrices, without copies and without the GIL.
+
+`scipy.linalg`'s own wrappers hold the GIL, so threads gain nothing from them. These call the same routines
+through the function pointers that SciPy publishes for Cython. Fortran sees each matrix transposed.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+
+import numpy as np
+from scipy.linalg import cython_blas, cython_lapack
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_PANEL = 128
+_ABOVE_DIAGONAL = np.triu(np.ones((_PANEL, _PANEL), bool), 1)
+
+
+@functools.cache
+def _routine(name: str, arguments: int) -> Callable[..., None]:
+    capsule = cython_blas.__pyx_capi__.get(name) or cython_lapack.__pyx_capi__[name]
+    address = _capsule_pointer(capsule, _capsule_name(capsule))
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * arguments)(address)
+
+
+def _call(name: str, dtype: np.dtype, *arguments: bytes | int | float | np.ndarray) -> None:
+    """A matrix stands for two arguments: its address and its leading dimension."""
+    single = dtype == np.float32
+    pointers: list[object] = []
+    for value in arguments:
+        if isinstance(value, np.ndarray):
+            pointers.append(value.ctypes.data)
+            if value.ndim == 2:
+                leading = max(value.strides[0] // value.itemsize, value.shape[1])
+                pointers.append(ctypes.byref(ctypes.c_int(leading)))
+        elif isinstance(value, bytes):
+            pointers.append(value)
+        elif isinstance(value, int):
+            pointers.append(ctypes.byref(ctypes.c_int(value)))
+        else:
+            pointers.append(ctypes.byref(ctypes.c_float(value) if single else ctypes.c_double(value)))
+    _routine(("s" if single else "d") + name, len(pointers))(*pointers)
+
+
+def gemm(a: np.ndarray, b: np.ndarray, out: np.ndarray, alpha: float, beta: float) -> None:
+    """out = alpha A B + beta out."""
+    rows, cols = out.shape
+    _call("gemm", out.dtype, b"N", b"N", cols, rows, a.shape[1], float(alpha), b, a, float(beta), out)
+
+
+def syrk(x: np.ndarray, out: np.ndarray, alpha: float, beta: float, *, columns: bool) -> None:
+    """out = alpha X Xt + beta out, or with Xt X if `columns`. Computes one triangle and mirrors it."""
+    inner = x.shape[0 if columns else 1]
+    _call(
+        "syrk", out.dtype, b"U", b"N" if columns else b"T", len(out), inner, float(alpha), x, float(beta), out
+    )
+    _mirror(out)
+
+
+def commuting_product(a: np.ndarray, b: np.ndarray, out: np.ndarray, alpha: float, beta: float) -> None:
+    """`gemm` where the result is known to be symmetric: computes the panels up to the diagonal only."""
+    panel = max(_PANEL // 2, len(out) // 8)
+    for lo in range(0, len(out), panel):
+        hi = lo + panel
+        gemm(a[lo:hi], b[:, :hi], out[lo:hi, :hi], alpha, beta)
+    _mirror(out)
+
+
+def _mirror(x: np.ndarray) -> None:
+    """Copies the lower triangle to the upper one, in panels that stay in the cache."""
+    for lo in range(0, len(x), _PANEL):
+        hi = lo + _PANEL
+        corner = x[lo:hi, lo:hi]
+        np.copyto(corner, corner.T.copy(), where=_ABOVE_DIAGONAL[: len(corner), : len(corner)])
+        x[lo:hi, hi:] = x[hi:, lo:hi].T
+
+
+def eigh_workspace(n: int) -> int:
+    # LAPACK's minimum, plus room for its blocked back-transformation.
+    return 2 * n * n + 80 * n + 4200
+
+
+def eigh(r: np.ndarray, values: np.ndarray, work: np.ndarray) -> None:
+    """Overwrites the symmetric `r` with its eigenvectors, as rows."""
+    n = len(r)
+    integers, info = np.empty(3 + 5 * n, np.int32), np.zeros(1, np.int32)
+    _call("syevd", r.dtype, b"V", b"L", n, r, values, work, len(work), integers, len(integers), info)
+    if info[0]:
+        raise np.linalg.LinAlgError(
+            f'The eigendecomposition of a {n} x {n} block failed (LAPACK code {info[0]}). Use ns_method="gram".'
+        )
+
+
+def solve_lower(lower: np.ndarray, x: np.ndarray, *, columns: bool) -> None:
+    """Overwrites X with the Y of L Y = X, or of L Yt = Xt if `columns`. Reads L's lower triangle only."""
+    side, transpose = (b"L", b"T") if columns else (b"R", b"N")
+    _call("trsm", x.dtype, side, b"U", transpose, b"N", x.shape[1], x.shape[0], 1.0, lower, x)

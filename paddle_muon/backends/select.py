@@ -1,0 +1,21 @@
+"""Picks a backend by name."""
+
+from __future__ import annotations
+
+from ..checks import require_choice
+from .base import Backend
+from .blas import BlasBackend
+from .paddle_ops import PaddleBackend
+
+BACKENDS = ("paddle", "blas", "triton")
+
+
+def make_backend(name: str, on_cpu: bool) -> Backend:
+    require_choice("backend", name, ("auto", *BACKENDS))
+    if name == "triton":
+        from .triton.backend import TritonBackend  # Triton is optional, and slow to import.
+
+        return TritonBackend()
+    if name == "blas" and not on_cpu:
+        raise ValueError('backend="blas" works on CPU tensors only. Leave it out, or use backend="paddle".')
+    return BlasBackend() if on_cpu and name != "paddle" else PaddleBackend()

@@ -1,0 +1,54 @@
+"""The orthogonalisation alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import paddle
+from paddle import Tensor
+
+from . import internals
+from .backends.select import make_backend
+from .ortho import Orthogonalizer
+from .ortho.schedules import make_schedule
+
+_MOST_ELEMENTS = 1 << 26
+
+
+def orthogonalize(
+    x: Tensor,
+    *,
+    ns_coeff_type: str = "quintic",
+    ns_coeffs: Sequence[Sequence[float]] | None = None,
+    ns_steps: int | None = None,
+    ns_method: Literal["auto", "standard", "gram", "spectral", "mud"] = "auto",
+    ns_matmul_dtype: Any = None,
+    backend: Literal["auto", "paddle", "blas", "triton"] = "auto",
+) -> Tensor:
+    """Orthogonalises each matrix of `x`, of shape [..., rows, cols], as `Muon` does, but without the scale.
+
+    The result has the shape and dtype of `x`, and no gradient. The options are those of `Muon`.
+    """
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise TypeError(
+            f"x must be a floating-point Paddle tensor, not {getattr(x, 'dtype', type(x).__name__)}."
+        )
+    if len(x.shape) < 2:
+        raise ValueError(f"x must have the shape [..., rows, cols], not {list(x.shape)}.")
+    engine = make_backend(backend, x.place.is_cpu_place())
+    dtype = None if ns_matmul_dtype is None else internals.dtype_name(ns_matmul_dtype)
+    ortho = Orthogonalizer(engine, make_schedule(ns_coeff_type, ns_coeffs, ns_steps), ns_method, dtype)
+    if 0 in x.shape:
+        return x.detach().clone()
+    rows, cols = x.shape[-2:]
+    with internals.plain_arithmetic(), engine.session():
+        result = x.detach().astype("float32").contiguous().clone().reshape([-1, rows, cols])
+        blocks = engine.view(result)
+        room = max(1, min(engine.job_elements, _MOST_ELEMENTS) // (rows * cols))
+
+        def work(start: int) -> None:
+            blocks[start : start + room] = engine.cast(ortho(blocks[start : start + room] * 1), "float32")
+
+        engine.run(work, range(0, result.shape[0], room))
+        return paddle.reshape(result, x.shape).astype(x.dtype)

@@ -1,0 +1,1 @@
+"""Communication between ranks: the transport, tensor parallelism, and the one hook into fleet."""

@@ -1,0 +1,230 @@
+"""Finds each parameter's role from layer types, structured names and the model's config."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
+
+from .forms import Form
+from .infos import Blocks, HeadsInfo, LayoutInfo
+from .model_types import MODEL_TYPES
+
+_CONVS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
+_TRANSPOSED_CONVS = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
+_RNN_GATES = ((nn.LSTMCell, 4), (nn.GRUCell, 3), (nn.SimpleRNNCell, 1))
+_HEAD_NAMES = {"lm_head", "head", "classifier", "score", "embed_out", "output_head", "output_layer"}
+_TOP_LEVEL_HEAD_NAMES = {"fc", "output", "out", "logits"}
+_EMBEDDING_NAME = re.compile(r"(^|_)(emb|embed|embeddings?|wte|wpe|tokens?)(_|$)")
+_LOOKS_FUSED = re.compile(r"qkv|query_key_value|c_attn|gate_up|up_gate|kv_b_proj|q_b_proj")
+
+
+@dataclass(frozen=True)
+class Finding:
+    use_muon: bool
+    reason: str
+    form: Form = Form()  # noqa: RUF009 - frozen, so safe to share.
+    info: LayoutInfo | None = None
+
+
+@dataclass(frozen=True)
+class Site:
+    """One place where a model holds a parameter."""
+
+    path: tuple[str, ...]
+    layers: tuple[nn.Layer, ...]
+    """From the model down to the layer that holds it."""
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+
+def unwrap(model: nn.Layer) -> nn.Layer:
+    while isinstance(model, (paddle.DataParallel, MixPrecisionLayer, MetaParallelBase)):
+        model = model._layers
+    return model
+
+
+def _walk(
+    layer: nn.Layer, path: tuple[str, ...], above: tuple[nn.Layer, ...]
+) -> Iterator[tuple[Tensor, Site]]:
+    layers = (*above, layer)
+    for name, param in layer._parameters.items():
+        if param is not None:
+            yield param, Site((*path, name), layers)
+    for name, child in layer._sub_layers.items():
+        if child is not None and not any(child is seen for seen in layers):
+            yield from _walk(child, (*path, name), layers)
+
+
+def is_bias(param: Tensor, sites: Sequence[Site]) -> bool:
+    named = any(re.search(r"(^|_)bias(es)?(_|\d*$)", site.path[-1]) for site in sites)
+    return named or bool(re.search(r"\.b_\d+$", param.name))
+
+
+class Discovery:
+    """Knows where `model` holds each parameter. With no model, only Paddle's generated names tell layer types."""
+
+    def __init__(self, model: nn.Layer | None) -> None:
+        self._sites: dict[int, list[Site]] = {}
+        self._params: list[Tensor] = []
+        for param, site in _walk(unwrap(model), (), ()) if model is not None else ():
+            if id(param) not in self._sites:
+                self._params.append(param)
+            self._sites.setdefault(id(param), []).append(site)
+        self._heads = self._find_heads()
+
+    def sites(self, param: Tensor) -> list[Site]:
+        return self._sites.get(id(param), [])
+
+    def find(self, param: Tensor) -> Finding:
+        sites = self.sites(param)
+        if is_bias(param, sites):
+            return Finding(False, "bias")
+        if len(param.shape) < 2:
+            return Finding(False, "norm" if any(map(_in_norm, sites)) else "vector")
+        if not sites:
+            return _without_model(param)
+        if any(map(_in_embedding, sites)):
+            return Finding(False, "tied embedding" if len(sites) > 1 else "embedding")
+        if id(param) in self._heads:
+            return Finding(False, "output head")
+        if any(map(_in_norm, sites)):
+            return Finding(False, "norm")
+        if any(_is_router(param, site) for site in sites):
+            return Finding(False, "router")
+        # The deepest site has the most telling layer type: an LSTM also holds its cells' weights.
+        return _by_layer(param, max(sites, key=lambda site: len(site.path)))
+
+    def _find_heads(self) -> set[int]:
+        """Layers named as a head; and the last matrix, if it is named as one or maps to a vocabulary."""
+        matrices = [(p, site) for p in self._params if len(p.shape) == 2 for site in self.sites(p)]
+        tables = [p.shape for p, site in matrices if _in_embedding(site)]
+        linear = [(p, site) for p, site in matrices if not _in_embedding(site) and not is_bias(p, [site])]
+        last_under: dict[tuple[str, ...], Tensor] = {}
+        heads = set()
+        for param, site in linear:
+            named = [i for i, part in enumerate(site.path) if part in _HEAD_NAMES]
+            if named and not any(part.isdigit() for part in site.path[: named[0]]):
+                last_under[site.path[: named[0] + 1]] = param
+            if (
+                type(site.layers[-1]).__name__.lower().endswith(("lmhead", "lmheadpipe"))
+                or "lm_head" in site.path
+            ):
+                heads.add(id(param))
+        if len(linear) > 1 or (linear and tables):
+            param, site = linear[-1]
+            to_vocabulary = any(
+                list(param.shape) == [width, words] != [words, width] for words, width in tables
+            )
+            if to_vocabulary or (len(site.path) == 2 and site.path[0] in _TOP_LEVEL_HEAD_NAMES):
+                heads.add(id(param))
+        return heads | {id(param) for param in last_under.values()}
+
+
+def _in_embedding(site: Site) -> bool:
+    layer = site.layers[-1]
+    if isinstance(layer, (nn.Linear, *_CONVS)):
+        return False
+    by_type = isinstance(layer, nn.Embedding) or re.search(r"Embeddings?(Pipe)?$", type(layer).__name__)
+    return bool(by_type or _EMBEDDING_NAME.search(site.path[-1]))
+
+
+def _in_norm(site: Site) -> bool:
+    return bool(re.search(r"Norm(\dD)?$", type(site.layers[-1]).__name__))
+
+
+def _is_router(param: Tensor, site: Site) -> bool:
+    """`gate` also names a SwiGLU projection. That one has a twin of its shape, and no experts beside it."""
+    path = site.path[:-1] if site.path[-1] == "weight" else site.path
+    if any(part == "router" or part.startswith("router_") or part.endswith("_router") for part in path[-2:]):
+        return True
+    if not path or path[-1] not in ("gate", "gate_weight", "shared_expert_gate") or len(param.shape) != 2:
+        return False
+    parent = site.layers[len(path) - 1]
+    others = [(name, other) for name, other in parent.named_parameters() if other is not param]
+    beside_experts = any("expert" in name or len(other.shape) == 3 for name, other in others)
+    return beside_experts or not any(other.shape == param.shape for _, other in others)
+
+
+def _conv(param: Tensor, transposed: bool, groups: int) -> Finding:
+    if groups > 1 and (param.shape[0] == groups if transposed else param.shape[1] == 1):
+        return Finding(False, "depthwise convolution")
+    if transposed:
+        return Finding(True, "transposed convolution", Form("transposed_conv", groups))
+    return Finding(True, "convolution", Form("out_in", groups))
+
+
+def _matrix(param: Tensor, reason: str, info: LayoutInfo | None = None) -> Finding:
+    if min(param.shape[-2:]) == 1:
+        return Finding(False, "vector")
+    return Finding(
+        True, reason if len(param.shape) == 2 else f"expert stack{reason.removeprefix('linear')}", info=info
+    )
+
+
+def _without_model(param: Tensor) -> Finding:
+    layer = re.sub(r"_\d+\.w_\d+$", "", param.name).replace("_", "")
+    if layer.endswith("embedding"):
+        return Finding(False, "embedding")
+    if len(param.shape) > 3 or (len(param.shape) == 3 and layer.startswith("conv")):
+        # Only the layer knows its groups. One input channel for each filter is taken for depthwise.
+        return _conv(param, layer.endswith("transpose"), param.shape[0] if param.shape[1] == 1 else 1)
+    return _matrix(param, "linear")
+
+
+def _by_layer(param: Tensor, site: Site) -> Finding:
+    layer, leaf = site.layers[-1], site.path[-1]
+    if isinstance(layer, _CONVS + _TRANSPOSED_CONVS) and leaf == "weight":
+        return _conv(param, isinstance(layer, _TRANSPOSED_CONVS), layer._groups)
+    if len(param.shape) > 3:
+        return Finding(False, f"{len(param.shape)}-D, in a layer of unknown type")
+    for cell, gates in _RNN_GATES:
+        if isinstance(layer, cell) and leaf in ("weight_ih", "weight_hh"):
+            by_gate = Blocks([param.shape[0] // gates] * gates, axis=0)
+            return Finding(True, "recurrent, by gate", Form("out_in"), by_gate)
+    lora = lora_factor(site)
+    if lora == "a":
+        return _matrix(param, "LoRA")
+    kind = "LoRA" if lora else "linear"
+    role = next(
+        (part for part in reversed(site.path) if not re.fullmatch(r"weight|lora_[bB]|default", part)), ""
+    )
+    if len(site.layers) > 1 and isinstance(site.layers[-2], nn.MultiHeadAttention) and role != "out_proj":
+        return _matrix(param, kind, HeadsInfo(site.layers[-2].num_heads))
+    config = _config(site)
+    known = MODEL_TYPES.get(getattr(config, "model_type", ""), {}).get(role)
+    if known and not (lora and role == "o_proj"):
+        try:
+            return _matrix(param, f"{kind}, known from {config.model_type}", known(config))
+        except AttributeError as error:
+            raise ValueError(
+                f"{site.name} belongs to a {config.model_type} model whose config is incomplete ({error}). "
+                "Complete the config, or declare the layout in muon_param_info_map."
+            ) from None
+    return _matrix(
+        param, f"{kind}; looks fused, but is undeclared: whole" if _LOOKS_FUSED.search(role) else kind
+    )
+
+
+def lora_factor(site: Site) -> str | None:
+    """ "a" or "b" for a LoRA factor, else None."""
+    return next((part[-1].lower() for part in site.path if re.fullmatch(r"lora_[aAbB]", part)), None)
+
+
+def _config(site: Site) -> Any:
+    """The innermost config that names a model type: a vision tower has its own."""
+    for depth in reversed(range(len(site.layers))):
+        config = getattr(site.layers[depth], "config", None)
+        if isinstance(getattr(config, "model_type", None), str):
+            if any(re.search("vision|visual|audio", part) for part in site.path[depth:]):
+                return None
+            return getattr(config, "text_config", None) or config
+    return None

@@ -1,0 +1,62 @@
+"""Reads the `parameters` argument."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+
+from ..checks import require_choice, require_number
+
+Group = dict[str, Any]
+_KEYS = ("params", "learning_rate", "weight_decay", "momentum", "use_muon")
+
+
+def read_groups(parameters: Iterable[Any] | None, model: nn.Layer | None) -> tuple[list[Group], bool]:
+    """The parameter groups, and whether the caller gave groups."""
+    if model is not None and not isinstance(model, nn.Layer):
+        raise TypeError(f"model must be a paddle.nn.Layer, not {type(model).__name__}.")
+    if parameters is None:
+        if model is None:
+            raise ValueError(
+                "Muon needs model=, or parameters=. With model= it also finds embeddings and the head."
+            )
+        parameters = [param for param in model.parameters() if not param.stop_gradient]
+    items = _ordered("parameters", parameters)
+    grouped = bool(items) and all(isinstance(item, dict) for item in items)
+    groups = [_group(i, item) for i, item in enumerate(items)] if grouped else [{"params": items}]
+    params = [param for group in groups for param in group["params"]]
+    for param in params:
+        if not isinstance(param, Tensor):
+            raise TypeError(
+                f"parameters must be all tensors or all group dicts; found {type(param).__name__}."
+            )
+    if not params:
+        raise ValueError("parameters is empty. Pass a model with trainable parameters, or a list of them.")
+    return groups, grouped
+
+
+def _ordered(name: str, values: Any) -> list[Any]:
+    if isinstance(values, nn.Layer) and not isinstance(values, nn.ParameterList):
+        raise TypeError(f"{name} got a layer. Pass it as model=, or pass its parameters().")
+    if isinstance(values, (paddle.Tensor, dict, set, str)) or not hasattr(values, "__iter__"):
+        raise TypeError(f"{name} must be a list or another ordered iterable, not {type(values).__name__}.")
+    return list(values)
+
+
+def _group(index: int, given: Group) -> Group:
+    name = f"parameters[{index}]"
+    unknown = [key for key in given if key not in _KEYS]
+    if unknown or "params" not in given:
+        problem = f"has the unknown key {unknown[0]!r}" if unknown else 'lacks "params"'
+        raise ValueError(f"{name} {problem}. A group takes {', '.join(_KEYS)}.")
+    params = given["params"]
+    group = {key: value for key, value in given.items() if value is not None}
+    group["params"] = [params] if isinstance(params, Tensor) else _ordered(f'{name}["params"]', params)
+    for key, limit in (("learning_rate", float("inf")), ("weight_decay", float("inf")), ("momentum", 1.0)):
+        if key in group:
+            group[key] = require_number(f'{name}["{key}"]', group[key], below=limit)
+    require_choice(f'{name}["use_muon"]', group.get("use_muon"), (None, True, False))
+    return group

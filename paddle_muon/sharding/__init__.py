@@ -1,0 +1,1 @@
+"""Sharding: a pure plan, flat buffers, their exchange, and the optimizer that fleet wraps."""

@@ -1,0 +1,230 @@
+"""Stores that keep state off the device, and bring in one batch while they fetch the next."""
+
+from __future__ import annotations
+
+import errno
+import itertools
+import mmap
+import os
+import tempfile
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from .. import internals
+from ..checks import require_choice, warn
+from .store import State, Store, Window
+
+_MIB = 1 << 20
+
+
+def default_group_bytes(offload: str | None, on_cpu: bool) -> int:
+    """Offload holds two batches of state, so they must be small. A GPU needs larger ones to stay busy."""
+    return 256 * _MIB if offload is None else 2 * _MIB if on_cpu else 32 * _MIB
+
+
+def make_store(offload: str | None, directory: Any, on_cpu: bool) -> Store:
+    require_choice("offload", offload, (None, "host", "disk"))
+    if (offload == "disk") != (directory is not None):
+        raise ValueError('offload="disk" and offload_dir go together. Give both, or neither.')
+    if offload == "disk":
+        return DiskStore(os.fspath(directory), on_cpu)
+    if offload == "host" and on_cpu:
+        warn(
+            'offload="host" has nothing to gain on CPU, where state is in host memory already. See offload="disk".'
+        )
+    return HostStore(CudaCopier()) if offload == "host" and not on_cpu else Store()
+
+
+class CudaCopier:
+    """Copies between pinned and device memory, on a stream beside the one that computes."""
+
+    def __init__(self) -> None:
+        if not paddle.get_device().startswith("gpu"):
+            raise NotImplementedError(
+                f'offload="host" needs a CUDA device, not {paddle.get_device()}. Use "disk".'
+            )
+        self._stream = paddle.device.Stream()
+
+    def host_zeros(self, length: int) -> Tensor:
+        return paddle.to_tensor(np.zeros(length, np.float32), place=paddle.CUDAPinnedPlace())
+
+    def start(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Any:
+        """Queues (target, source) copies behind earlier copies and all computation so far. Returns a ticket."""
+        self._stream.wait_stream(paddle.device.current_stream())
+        with paddle.device.stream_guard(self._stream):
+            for target, source in pairs:
+                target.copy_(source, False)
+        return self._stream.record_event()
+
+    def wait(self, ticket: Any, *, host: bool = False) -> None:
+        """Holds later computation, or with `host` the caller, until the ticket's copies are done."""
+        if host:
+            ticket.synchronize()
+        else:
+            paddle.device.current_stream().wait_event(ticket)
+
+
+class HostStore(Store):
+    """State in pinned host memory. Two device buffers take turns: one is lent while the other is refilled."""
+
+    def __init__(self, copier: CudaCopier) -> None:
+        super().__init__()
+        self._copier = copier
+        self._last_ticket: Any = None
+
+    def _zeros(self, length: int) -> Tensor:
+        return self._copier.host_zeros(length)
+
+    def home(self, key: Hashable) -> State:
+        if self._last_ticket is not None:
+            self._copier.wait(self._last_ticket, host=True)
+            self._last_ticket = None
+        return self._homes[key]
+
+    def clear(self) -> None:
+        for key in list(self._homes)[:1]:
+            self.home(key)  # Copies in flight still write to the pinned memory.
+        super().clear()
+
+    def lend(self, windows: Sequence[Window], *, write: bool = True) -> Iterator[State]:
+        lengths = [window.lengths for window in windows]
+        buffers = [paddle.empty([max(_total(each) for each in lengths)], "float32") for _ in windows[:2]]
+
+        def copy(number: int, inwards: bool) -> Any:
+            state, home = (
+                _carve(buffers[number % 2], lengths[number]),
+                windows[number].of(self._homes[windows[number].key]),
+            )
+            pairs = [(state[slot], home[slot]) if inwards else (home[slot], state[slot]) for slot in home]
+            self._last_ticket = self._copier.start(pairs)
+            return self._last_ticket
+
+        try:
+            arriving = copy(0, inwards=True)
+            for number in range(len(windows)):
+                self._copier.wait(arriving)
+                if number + 1 < len(
+                    windows
+                ):  # Copies keep their order, so this follows that buffer's write-back.
+                    arriving = copy(number + 1, inwards=True)
+                yield _carve(buffers[number % 2], lengths[number])
+                if write:
+                    copy(number, inwards=False)
+        finally:  # Only then may the allocator give the buffers to someone else.
+            self._copier.wait(self._last_ticket)
+
+
+def _padded(length: int) -> int:
+    return -(-length // 64) * 64  # GPU kernels read aligned vectors faster.
+
+
+def _total(lengths: dict[str, int]) -> int:
+    return sum(map(_padded, lengths.values()))
+
+
+def _starts(lengths: dict[str, int]) -> dict[str, int]:
+    return dict(zip(lengths, itertools.accumulate(map(_padded, lengths.values()), initial=0)))
+
+
+def _carve(buffer: Tensor, lengths: dict[str, int]) -> State:
+    return {slot: internals.span(buffer, at, at + lengths[slot]) for slot, at in _starts(lengths).items()}
+
+
+class DiskStore(Store):
+    """State in a scratch file. The file has no name, so jobs cannot collide and nothing is left after a kill."""
+
+    def __init__(self, directory: str, on_cpu: bool) -> None:
+        super().__init__()
+        self._directory = directory
+        self._on_cpu = on_cpu
+        self._open()
+
+    def _open(self) -> None:
+        try:
+            os.makedirs(self._directory, exist_ok=True)
+            self._file: IO[bytes] = tempfile.TemporaryFile(dir=self._directory, buffering=0)  # noqa: SIM115
+        except OSError as error:
+            message = f"Cannot write to offload_dir={self._directory!r} ({error.strerror}). Choose another directory."
+            raise OSError(error.errno, message) from None
+        self._records: dict[Hashable, tuple[int, dict[str, int]]] = {}
+        self._end = 0
+        self._mapped: np.ndarray | None = None
+
+    def clear(self) -> None:
+        self._file.close()
+        self._open()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def add(self, lengths: dict[Hashable, dict[str, int]]) -> None:
+        records, end = {}, self._end
+        for key, slots in lengths.items():
+            records[key] = (end, slots)
+            end += -(-4 * _total(slots) // mmap.PAGESIZE) * mmap.PAGESIZE
+        try:  # Reserving the blocks now finds a full disk before any weight changes.
+            _reserve(self._file.fileno(), self._end, end - self._end)
+        except OSError as error:
+            self._file.truncate(self._end)
+            raise OSError(
+                error.errno,
+                f"offload_dir={self._directory!r} has no room for {(end - self._end) / _MIB:,.1f} MiB of optimizer "
+                f"state ({error.strerror}). Free some space, or choose another directory.",
+            ) from None
+        self._records |= records
+        self._end, self._mapped = end, None
+
+    def home(self, key: Hashable) -> State:
+        if self._mapped is None:
+            self._mapped = np.frombuffer(mmap.mmap(self._file.fileno(), self._end), np.float32)
+        offset, lengths = self._records[key]
+        return _carve(internals.from_numpy(self._mapped[offset // 4 :][: _total(lengths)]), lengths)
+
+    def _transfer(self, call: Any, window: Window, buffer: np.ndarray) -> None:
+        record, lengths = self._records[window.key]
+        in_file, in_buffer = _starts(lengths), _starts(window.lengths)
+        for slot, length in window.lengths.items():
+            offset = record + 4 * (in_file[slot] + window.starts[slot])
+            left = buffer[in_buffer[slot] :][:length].data.cast("B")
+            while left:
+                done = call(self._file.fileno(), [left], offset)
+                if not done:
+                    raise OSError(errno.EIO, f"The scratch file in {self._directory!r} ends early.")
+                left, offset = left[done:], offset + done
+
+    def lend(self, windows: Sequence[Window], *, write: bool = True) -> Iterator[State]:
+        lengths = [window.lengths for window in windows]
+        buffers = [np.empty(max(map(_total, lengths)), np.float32) for _ in windows[:2]]
+        # One thread, so a buffer's write-back ends before its next read begins.
+        with ThreadPoolExecutor(1) as disk:
+            arriving = disk.submit(self._transfer, os.preadv, windows[0], buffers[0])
+            writes = []
+            for number, window in enumerate(windows):
+                arriving.result()
+                if number + 1 < len(windows):
+                    arriving = disk.submit(
+                        self._transfer, os.preadv, windows[number + 1], buffers[1 - number % 2]
+                    )
+                host = internals.from_numpy(buffers[number % 2][: _total(lengths[number])])
+                lent = host if self._on_cpu else host.to(paddle.get_device())
+                yield _carve(lent, lengths[number])
+                if write:
+                    if lent is not host:
+                        internals.write(host, lent)
+                    writes.append(disk.submit(self._transfer, os.pwritev, window, buffers[number % 2]))
+            for written in writes:
+                written.result()
+
+
+def _reserve(descriptor: int, start: int, size: int) -> None:
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(descriptor, start, size)
+        return
+    for offset in range(start, start + size, _MIB):
+        os.pwrite(descriptor, bytes(min(_MIB, start + size - offset)), offset)

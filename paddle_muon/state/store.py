@@ -1,0 +1,56 @@
+"""State is lent: a store hands out one batch's state on the device, and takes it back."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import paddle
+from paddle import Tensor
+
+from .. import internals
+
+State = dict[str, Tensor]
+"""Flat fp32 vectors by slot name."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """A stretch of each slot of one key's state."""
+
+    key: Hashable
+    starts: dict[str, int]
+    lengths: dict[str, int]
+
+    def of(self, state: State) -> State:
+        return {
+            slot: internals.span(state[slot], at, at + self.lengths[slot]) for slot, at in self.starts.items()
+        }
+
+
+class Store:
+    """Keeps state on the device, so lending costs nothing."""
+
+    def __init__(self) -> None:
+        self._homes: dict[Hashable, State] = {}
+
+    def add(self, lengths: dict[Hashable, dict[str, int]]) -> None:
+        """Makes zeroed state for each key. If it raises, it has added none."""
+        self._homes |= {
+            key: {slot: self._zeros(n) for slot, n in slots.items()} for key, slots in lengths.items()
+        }
+
+    def _zeros(self, length: int) -> Tensor:
+        return paddle.zeros([length], "float32")
+
+    def home(self, key: Hashable) -> State:
+        """The state where it rests. Writing to it changes the state."""
+        return self._homes[key]
+
+    def lend(self, windows: Sequence[Window], *, write: bool = True) -> Iterator[State]:
+        """Each window's state in turn, valid until the next is asked for. The caller must run it to its end."""
+        for window in windows:
+            yield window.of(self._homes[window.key])
+
+    def clear(self) -> None:
+        self._homes = {}

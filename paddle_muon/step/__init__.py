@@ -1,0 +1,1 @@
+"""One step: which pieces are here, whether to step, and the batches that carry it out."""

@@ -1,0 +1,70 @@
+"""Combinations that cannot work, refused before any state changes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from .. import internals
+from ..options import Options
+from ..ortho import Orthogonalizer
+from ..parallel.transport import Topology
+from ..params.entries import Entry
+from .gate import is_custom, plain_clip
+
+
+def require_workable(entries: Sequence[Entry], options: Options, ortho: Orthogonalizer) -> None:
+    for entry in entries:
+        layout = entry.layout
+        if layout.callback and (options.normuon_beta is not None or entry.route.hyperball):
+            raise ValueError(
+                f"{entry.name} has a split_concat_func, which hides its blocks from NorMuon and Hyperball. "
+                "Declare its layout with QKVInfo, FFNInfo, MLAInfo or Blocks."
+            )
+        if ortho.method == "mud" and entry.is_muon and entry.route.mode == "full" and entry.split:
+            rows, cols = layout.stacks[0].block_shape(layout.degree)
+            if len(entry.split.segments) > 1 and layout.stacks[0].split == (
+                "cols" if rows > cols else "rows"
+            ):
+                raise ValueError(
+                    f'ns_method="mud" depends on the order of the shorter side of {entry.name}, which tensor '
+                    "parallelism shuffles. Split the weight into its parts, or use another method."
+                )
+
+
+def require_nonzero_for_hyperball(entries: Sequence[Entry], topology: Topology) -> None:
+    """Hyperball keeps each block's norm, so a block that starts at zero could never move."""
+    for entry in entries:
+        if not entry.route.hyperball or entry.param.stop_gradient:
+            continue
+        layout, magnitudes = entry.layout, internals.flat(entry.param).astype("float32").abs()
+        stacks = [stack.repeated(layout.units, layout.unit_size) for stack in layout.stacks]
+        for stack in stacks:
+            blocks = internals.strided(magnitudes, stack.offset, stack.dims).contiguous()
+            largest = blocks.reshape([stack.shape[0] if entry.is_muon else 1, -1]).max(1)
+            if stack.split if entry.is_muon else entry.split:
+                topology.tensor.all_reduce(largest, maximum=True).wait()
+            if not paddle.all(largest > 0).item():
+                raise ValueError(
+                    f"{entry.name} has a block of zeros, which Hyperball could never move. "
+                    "Initialise it to other values, or leave it out of use_hyperball."
+                )
+
+
+def require_clip_fits(clip: Any, entries: Sequence[Entry], topology: Topology, sharded: bool) -> None:
+    clip = plain_clip(clip)
+    if is_custom(clip) and (sharded or topology.tensor.size > 1 or topology.stages > 1):
+        raise NotImplementedError(
+            f"grad_clip is a {type(clip).__name__}, which would see only this rank's part of the gradients. "
+            "Use ClipGradByGlobalNorm, ClipGradByNorm or ClipGradByValue."
+        )
+    if topology.stages > 1 and isinstance(clip, nn.ClipGradByGlobalNorm):
+        for entry in entries:
+            if hasattr(entry.param, "is_firstly_shared") and entry.key != entry.name:
+                raise ValueError(
+                    f"{entry.name} is shared between pipeline stages, and the global norm must count it once. "
+                    "Pass the PipelineLayer to Muon as model=."
+                )

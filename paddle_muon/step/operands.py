@@ -1,0 +1,121 @@
+"""Presents pieces to a backend as flat fp32 arrays, and cuts those into jobs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import paddle
+from paddle import Tensor
+
+from .. import internals
+from ..backends.base import Array, Backend, Operands, Part
+from ..layout import Layout
+from .pieces import Batch, Piece
+
+
+@dataclass
+class Opened:
+    """Consecutive units of a batch, as a backend's arrays."""
+
+    operands: Operands
+    units: int
+    neurons: list[Array]
+
+
+@dataclass
+class MuonJob:
+    parts: list[Part] = field(default_factory=list)
+    neurons: list[Array] = field(default_factory=list)
+    blocks: int = 0
+
+
+def joinable(backend: Backend, pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
+    """Runs of small pieces, and each large piece alone."""
+    small: list[Piece] = []
+    for piece in pieces:
+        if piece.size < backend.join_below:
+            small.append(piece)
+            continue
+        if small:
+            yield small
+        yield [piece]
+        small = []
+    if small:
+        yield small
+
+
+def _joined(vectors: list[Tensor]) -> Tensor:
+    if len({vector.dtype for vector in vectors}) > 1:
+        vectors = [vector.astype("float32") for vector in vectors]
+    return vectors[0] if len(vectors) == 1 else paddle.concat(vectors)
+
+
+def _fp32(vector: Tensor) -> Tensor:
+    return vector if vector.dtype == paddle.float32 else vector.astype("float32")
+
+
+@contextlib.contextmanager
+def opened(
+    backend: Backend, batch: Batch, pieces: Sequence[Piece], grads: list[Tensor], state: dict[str, Tensor]
+) -> Iterator[Opened]:
+    """On leaving, the parameters get whatever the rule did not write to them directly."""
+    weights = [piece.weight() for piece in pieces]
+    weight = state["master"] if "master" in state else _fp32(_joined(weights))
+    converts = backend.converts and pieces[0].entry.is_muon
+    rounded = weights[0] if converts and len(weights) == 1 and weights[0].dtype in internals.HALF else None
+    grad = _joined(grads)
+    view = backend.view
+    operands = Operands(
+        view(grad if converts else _fp32(grad)),
+        view(weight),
+        view(state["moment1"]),
+        view(state["moment2"]) if "moment2" in state else None,
+        None if rounded is None else view(rounded),
+    )
+    neurons = [view(state[slot]) for slot in batch.slots if slot.startswith("neurons")]
+    yield Opened(operands, sum(piece.units for piece in pieces), neurons)
+    if weight is not weights[0] and rounded is None:
+        weight, start = weight.astype(weights[0].dtype), 0
+        for piece, target in zip(pieces, weights):
+            paddle.assign(internals.span(weight, start, start + piece.size), target)
+            start += piece.size
+
+
+def muon_jobs(layout: Layout, runs: Sequence[Opened], limit: int) -> list[MuonJob]:
+    """Groups blocks of one shape into jobs of at most `limit` elements, or one block if that is more."""
+    jobs: list[MuonJob] = []
+    filling: dict[object, MuonJob] = {}
+    for number, unit_stack in enumerate(layout.stacks):
+        _, rows, cols = unit_stack.shape
+        key = (rows, cols, unit_stack.split)
+        room = 1 if layout.callback else max(layout.degree if unit_stack.split else 1, limit // (rows * cols))
+        for run in runs:
+            done = 0
+            for stack in unit_stack.repeated(run.units, layout.unit_size).chunks(room):
+                count = stack.shape[0]
+                if key not in filling or filling[key].blocks + count > room:
+                    filling[key] = MuonJob()
+                    jobs.append(filling[key])
+                job = filling[key]
+                job.parts.append((run.operands, stack))
+                job.blocks += count
+                if run.neurons:
+                    job.neurons.append(run.neurons[number].reshape([-1, 1, cols])[done : done + count])
+                done += count
+    return jobs
+
+
+def adamw_jobs(runs: Sequence[Opened], limit: int) -> list[Operands]:
+    jobs = []
+    for run in runs:
+        if run.units <= limit:
+            jobs.append(run.operands)
+            continue
+        arrays = {name: array for name, array in vars(run.operands).items() if array is not None}
+        for lo in range(0, run.units, limit):
+            jobs.append(
+                replace(run.operands, **{name: array[lo : lo + limit] for name, array in arrays.items()})
+            )
+    return jobs

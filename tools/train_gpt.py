@@ -1,0 +1,217 @@
+"""Trains a small character-level GPT with Muon, on one process or sharded over several.
+
+python tools/train_gpt.py
+python -m paddle.distributed.launch --nproc_per_node 2 tools/train_gpt.py     # CPU
+python -m paddle.distributed.launch --devices 0,1 tools/train_gpt.py          # GPU
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gloo_support
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import paddle.nn.functional as F
+from corpus import Corpus, read_text
+from paddle import Tensor, nn
+from paddle.distributed import fleet
+from tqdm import tqdm
+
+from paddle_muon import FFNInfo, Muon, MuonShardingOptimizer, QKVInfo, load_checkpoint, save_checkpoint
+
+
+@dataclass
+class Config:
+    vocabulary: int
+    width: int = 96
+    layers: int = 3
+    heads: int = 4
+    kv_heads: int = 2
+    context: int = 64
+
+
+class Block(nn.Layer):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        width, self.kv_heads = config.width, config.kv_heads
+        self.head_dim, self.group = width // config.heads, config.heads // config.kv_heads
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv_proj = nn.Linear(
+            width, (config.heads + 2 * config.kv_heads) * self.head_dim, bias_attr=False
+        )
+        self.o_proj = nn.Linear(width, width, bias_attr=False)
+        self.gate_up_proj = nn.Linear(width, 2 * 3 * width, bias_attr=False)
+        self.down_proj = nn.Linear(3 * width, width, bias_attr=False)
+
+    def attend(self, x: Tensor, mask: Tensor) -> Tensor:
+        batch, length, width = x.shape
+        # Grouped order: for each key-value head, its query heads, then K, then V.
+        qkv = self.qkv_proj(x).reshape([batch, length, self.kv_heads, self.group + 2, self.head_dim])
+        q, k, v = paddle.split(qkv.transpose([0, 2, 3, 1, 4]).contiguous(), [self.group, 1, 1], axis=2)
+        q, k, v = (part.reshape([batch * self.kv_heads, -1, self.head_dim]) for part in (q, k, v))
+        logits = paddle.matmul(q * self.head_dim**-0.5, k, transpose_y=True) + mask
+        heads = paddle.matmul(F.softmax(logits), v).reshape([batch, -1, length, self.head_dim])
+        return self.o_proj(heads.transpose([0, 2, 1, 3]).reshape([batch, length, width]))
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        x = x + self.attend(self.attention_norm(x), mask)
+        gate, up = paddle.chunk(self.gate_up_proj(self.mlp_norm(x)), 2, axis=-1)
+        return x + self.down_proj(F.silu(gate) * up)
+
+
+class GPT(nn.Layer):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.tokens = nn.Embedding(config.vocabulary, config.width)
+        self.positions = nn.Embedding(config.context, config.width)
+        self.blocks = nn.LayerList([Block(config) for _ in range(config.layers)])
+        self.norm = nn.LayerNorm(config.width)
+        self.lm_head = nn.Linear(config.width, config.vocabulary, bias_attr=False)
+        for param in self.parameters():
+            if param.ndim == 2:
+                nn.initializer.Normal(std=0.02)(param)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        length = ids.shape[1]
+        mask = paddle.triu(paddle.full([length, length], -1e9), 1).tile(
+            [self.config.heads // self.config.kv_heads, 1]
+        )
+        x = self.tokens(ids) + self.positions(paddle.arange(length))
+        for block in self.blocks:
+            x = block(x, mask)
+        return self.lm_head(self.norm(x))
+
+
+def make_optimizer(model: GPT, name: str, peak_lr: float, steps: int, **muon_options: Any) -> Any:
+    """Both optimizers get the same rate, schedule, decay and clip."""
+    warmup = max(1, steps // 20)
+    schedule = paddle.optimizer.lr.LambdaDecay(
+        peak_lr, lambda step: min((step + 1) / warmup, 1 - step / (steps + 1))
+    )
+    matrices = {param.name for param in model.parameters() if param.ndim == 2}
+    common = {
+        "weight_decay": 0.1,
+        "apply_decay_param_fun": matrices.__contains__,
+        "grad_clip": nn.ClipGradByGlobalNorm(1.0),
+    }
+    if name == "adamw":
+        return paddle.optimizer.AdamW(schedule, beta2=0.95, parameters=model.parameters(), **common)
+    config = model.config
+    layouts = {"qkv_proj": QKVInfo(config.heads, config.kv_heads, order="grouped"), "gate_up_proj": FFNInfo()}
+    return Muon(schedule, model=model, muon_param_info_map=layouts, **common, **muon_options)
+
+
+def loss_on(model: nn.Layer, windows: np.ndarray) -> Tensor:
+    ids = paddle.to_tensor(windows)
+    return F.cross_entropy(model(ids[:, :-1]), ids[:, 1:])
+
+
+@paddle.no_grad()
+def validation_loss(model: GPT, corpus: Corpus, windows: int = 128) -> float:
+    return loss_on(model, corpus.validation_windows(windows, model.config.context)).item()
+
+
+@paddle.no_grad()
+def sample(model: GPT, corpus: Corpus, length: int = 240) -> str:
+    ids = corpus.validation[:8].tolist()
+    for _ in range(length):
+        logits = model(paddle.to_tensor([ids[-model.config.context :]]))[:, -1]
+        ids.append(paddle.multinomial(F.softmax(logits / 0.6)).item())
+    return corpus.decode(ids)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--text", type=Path, help="a text file; by default Python's own help topics")
+    parser.add_argument("--optimizer", choices=["muon", "adamw"], default="muon")
+    parser.add_argument("--lr", type=float, default=6e-3, help="the peak learning rate (default %(default)s)")
+    parser.add_argument("--steps", type=int, default=600, help="default %(default)s")
+    parser.add_argument("--batch", type=int, default=32, help="sequences in a step, over all ranks")
+    parser.add_argument("--backend", choices=["auto", "paddle", "blas", "triton"], default="auto")
+    parser.add_argument(
+        "--resume", type=Path, metavar="DIR", help="save checkpoints here, and go on from one"
+    )
+    parser.add_argument("--offload", metavar="host|DIR", help="keep state in host memory, or on disk in DIR")
+    args = parser.parse_args()
+    if args.steps < 1 or args.batch < 1 or args.batch % dist.get_world_size():
+        parser.error(f"--steps must be positive, and --batch a positive multiple of {dist.get_world_size()}")
+    if args.optimizer == "adamw" and (args.resume or args.offload or args.backend != "auto"):
+        parser.error("--resume, --offload and --backend need --optimizer muon")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    say = tqdm.write if rank == 0 else lambda _: None
+    try:
+        corpus = Corpus(read_text(args.text), Config.context)
+    except (OSError, ValueError) as error:
+        sys.exit(f"--text {args.text}: {error}")
+    if ranks > 1:
+        gloo_support.separate_group_stores()  # For CPU runs only.
+        strategy = fleet.DistributedStrategy()
+        strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "pp_degree": 1, "sharding_degree": ranks}
+        fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
+
+    paddle.seed(0)
+    model = GPT(Config(len(corpus.alphabet)))
+    options: dict[str, Any] = {"backend": args.backend}
+    if args.offload:
+        options |= (
+            {"offload": "host"}
+            if args.offload == "host"
+            else {"offload": "disk", "offload_dir": args.offload}
+        )
+    optimizer = make_optimizer(model, args.optimizer, args.lr, args.steps, **options)
+    schedule, trained = optimizer._learning_rate, model
+    if ranks > 1:
+        trained = fleet.distributed_model(model)
+        if args.optimizer == "muon":
+            optimizer = fleet.distributed_optimizer(MuonShardingOptimizer(optimizer))
+        else:
+            optimizer = fleet.distributed_optimizer(optimizer)
+    if args.optimizer == "muon":
+        say(optimizer.summary() + "\n")
+    first = (
+        load_checkpoint(args.resume, model, optimizer)["step"]
+        if args.resume and any(args.resume.glob("*.json"))
+        else 0
+    )
+    say(f"{len(corpus.train):,} characters, {ranks} rank(s) on {paddle.get_device()}, from step {first}")
+    say(f"unigram entropy {corpus.unigram_entropy():.3f}: the loss of guessing from letter frequencies alone")
+
+    progress = tqdm(
+        range(first, args.steps),
+        initial=first,
+        total=args.steps,
+        disable=rank > 0,
+        file=sys.stdout,
+        mininterval=2,
+    )
+    for step in progress:
+        loss = loss_on(trained, corpus.training_windows(step, args.batch, Config.context)[rank::ranks])
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        schedule.step()
+        if (step + 1) % math.ceil(args.steps / 6) == 0 or step + 1 == args.steps:
+            say(f"step {step + 1}: validation loss {validation_loss(model, corpus):.3f}")
+            if args.resume:
+                save_checkpoint(args.resume, model, optimizer, extra={"step": step + 1})
+    if rank == 0:
+        print(f"\nA sample:\n{sample(model, corpus)}")
+
+
+if __name__ == "__main__":
+    main()
