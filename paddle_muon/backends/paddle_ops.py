@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -24,6 +24,7 @@ def _product_dtypes() -> tuple[str, ...]:
 
 
 def _view(vector: Tensor, stack: Stack) -> Tensor:
+    # Make one for each use: Paddle's contiguous() turns the view itself into a copy, losing later writes.
     return internals.strided(vector, stack.offset, stack.dims)
 
 
@@ -82,26 +83,26 @@ class PaddleBackend(Backend):
         solved = paddle.linalg.triangular_solve(lower, x.transpose([0, 2, 1]), upper=False)
         return solved.transpose([0, 2, 1]).contiguous()
 
-    def directions(
-        self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any
-    ) -> tuple[Tensor, Any]:
+    def directions(self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any) -> tuple[Tensor, Any]:
         blocks = []
         for operands, stack in parts:
             grad, moment = _view(operands.grad, stack), _view(operands.moment1, stack)
             fresh = grad * (1 - momentum if grad_scale is None else grad_scale * (1 - momentum))
             advanced = (moment * momentum).add_(fresh)
-            paddle.assign(advanced, moment)
-            blocks.append(
-                (advanced.scale_(momentum).add_(fresh) if nesterov else advanced).reshape(stack.shape)
-            )
+            paddle.assign(advanced, _view(operands.moment1, stack))
+            blocks.append((advanced.scale_(momentum).add_(fresh) if nesterov else advanced).reshape(stack.shape))
         return _stacked(blocks), None
 
     def weights(self, parts: Sequence[Part]) -> Tensor:
         return _stacked([_view(ops.weight, stack).contiguous().reshape(stack.shape) for ops, stack in parts])
 
     def descend(self, parts: Sequence[Part], update: Tensor, keep: float, rate: float) -> None:
-        for weight, step in _beside(parts, self.cast(update, "float32").scale_(-rate)):
-            paddle.assign(step.add_(weight * keep), weight)
+        start, steps = 0, self.cast(update, "float32").reshape([-1]).scale_(-rate)
+        for operands, stack in parts:
+            kept = _view(operands.weight, stack) * keep
+            kept.add_(internals.span(steps, start, start + stack.size).reshape(kept.shape))
+            paddle.assign(kept, _view(operands.weight, stack))
+            start += stack.size
 
     def adamw(
         self, operands: Operands, coefficients: AdamCoefficients, keep: float, rate: float, grad_scale: Any
@@ -123,12 +124,3 @@ class PaddleBackend(Backend):
 
     def squared_norm(self, tensor: Tensor) -> Tensor:
         return internals.squared_norm(tensor.astype("float32"))
-
-
-def _beside(parts: Sequence[Part], blocks: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each part's view of its weight, and its share of `blocks` in the same shape."""
-    start, values = 0, blocks.reshape([-1])
-    for operands, stack in parts:
-        weight = _view(operands.weight, stack)
-        yield weight, internals.span(values, start, start + stack.size).reshape(weight.shape)
-        start += stack.size

@@ -1,0 +1,28 @@
+"""Reports each case of the cases_*.py modules as a test."""
+
+from math import prod
+
+import pytest
+from launching import Job
+from registry import TOPOLOGIES, all_cases
+
+CASES = [(topology, name) for topology, cases in all_cases().items() for name in cases]
+
+
+@pytest.fixture(scope="session")
+def job(request, tmp_path_factory):
+    directory, jobs = tmp_path_factory.mktemp("jobs"), {}
+    selected = [item.callspec.params for item in request.session.items if item.originalname == "test_on_every_rank"]
+
+    def run(topology):
+        if topology not in jobs:
+            only = [params["name"] for params in selected if params["topology"] == topology]
+            jobs[topology] = Job(topology, prod(TOPOLOGIES[topology].values()), directory, only)
+        return jobs[topology]
+
+    return run
+
+
+@pytest.mark.parametrize(("topology", "name"), CASES)
+def test_on_every_rank(job, topology, name):
+    job(topology).check(name)

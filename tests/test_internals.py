@@ -1,0 +1,48 @@
+"""What we rely on in Paddle's private API, so that an upgrade that changes it fails here first."""
+
+import numpy as np
+import paddle
+import pytest
+from helpers import parameter, values
+
+from paddle_muon import internals
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_strided_view_of_a_span_reads_and_writes_in_place(dtype):
+    base = paddle.arange(20, dtype="float32").astype(dtype)
+    view = internals.strided(internals.span(base, 4, 20), 1, ((2, 6), (2, 2)))
+    assert values(view.clone()).tolist() == [[5, 7], [11, 13]]
+    internals.write(view, paddle.zeros([4]))
+    assert np.flatnonzero(values(base) == 0).tolist() == [0, 5, 7, 11, 13]
+
+
+def test_a_rehomed_parameter_keeps_its_shape_and_its_home_through_loading_and_release():
+    param, buffer = parameter(np.ones((2, 3))), paddle.zeros([8])
+    internals.rehome(param, internals.span(buffer, 2, 8))
+    param.set_value(np.full((2, 3), 4, np.float32))
+    assert values(buffer).tolist() == [0, 0, 4, 4, 4, 4, 4, 4]
+    internals.release(param)
+    assert (list(param.shape), param._is_initialized() and param._holder_size()) in (([2, 3], False), ([2, 3], 0))
+
+
+@pytest.mark.parametrize("before", ["nothing", "a gradient", "a cleared gradient"])
+def test_backward_accumulates_into_an_attached_gradient_and_then_calls_the_hook(before):
+    param, buffer, seen = parameter(np.ones((2, 3))), paddle.zeros([6]), []
+    if before != "nothing":
+        param.sum().backward()
+    if before == "a cleared gradient":
+        param.clear_gradient(True)
+    internals.attach_gradient(param, buffer)
+    internals.after_backward(param, lambda: seen.append(buffer.sum().item()))
+    for _ in range(2):
+        (param + param).sum().backward()
+    assert seen == [12, 24]
+
+
+def test_numpy_and_paddle_share_memory_both_ways():
+    array = np.zeros(4, np.float32)
+    internals.to_numpy(internals.span(internals.from_numpy(array), 1, 3))[:] = 2
+    assert array.tolist() == [0, 2, 2, 0]
+    with pytest.raises(ValueError, match="float32"):
+        internals.to_numpy(paddle.ones([2], "float64"))

@@ -1,0 +1,129 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from helpers import assert_same, randn, step, tensors_of, values
+from paddle import nn
+
+from paddle_muon import FFNInfo, Muon
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def build(dtype="float32", main_grad=False, width=63, **options):
+    model = nn.Sequential(nn.Linear(width, width), nn.Linear(width, 6))
+    for param in model.parameters():
+        param.set_value(randn(*param.shape))
+    model.to(dtype=dtype)
+    for param in model.parameters() if main_grad else ():
+        param.main_grad = None
+    return model, Muon(paddle.optimizer.lr.ExponentialDecay(0.1, 0.9), model=model, **options)
+
+
+def train(model, optimizer, seeds):
+    for seed in seeds:
+        step(optimizer, model.parameters(), [randn(*p.shape, seed=seed) for p in model.parameters()])
+        optimizer._learning_rate.step()
+    return {**tensors_of(optimizer), **{name: values(p) for name, p in model.named_parameters()}}
+
+
+@pytest.mark.parametrize(("dtype", "main_grad"), [("float32", False), ("bfloat16", False), ("bfloat16", True)])
+def test_resuming_through_paddle_save_is_bit_identical(dtype, main_grad, backend, tmp_path):
+    model, optimizer = build(dtype, main_grad, backend=backend)
+    train(model, optimizer, [1, 2, 3])
+    paddle.save(optimizer.state_dict(), str(tmp_path / "optimizer"))
+    paddle.save(model.state_dict(), str(tmp_path / "model"))
+    new_model, resumed = build(dtype, main_grad, backend=backend, muon_max_group_bytes=100)
+    resumed.set_state_dict(paddle.load(str(tmp_path / "optimizer")))
+    new_model.set_state_dict(paddle.load(str(tmp_path / "model")))
+    assert_same(train(new_model, resumed, [4, 5, 6]), train(model, optimizer, [4, 5, 6]))
+    assert new_model[0].weight.dtype == getattr(paddle, dtype)
+    assert {v.dtype for v in resumed.state_dict().values() if isinstance(v, paddle.Tensor)} == {paddle.float32}
+
+
+def test_loading_neither_alters_nor_shares_its_argument():
+    model, optimizer = build()
+    train(model, optimizer, [1])
+    state, before = optimizer.state_dict(), tensors_of(optimizer)
+    keys = list(state)
+    other_model, other = build()
+    other.set_state_dict(state)
+    train(other_model, other, [2])
+    assert list(state) == keys
+    assert_same(tensors_of(optimizer), before)
+
+
+def newer(state):
+    state["muon_state"] = json.dumps({**json.loads(state["muon_state"]), "version": 2})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "options", "message"),
+    [
+        (lambda state: state.pop("1.bias.moment2_0"), {}, "1.bias.moment2_0"),
+        (lambda state: state.pop("LR_Scheduler"), {}, "LR_Scheduler"),
+        (lambda state: state.update({"1.bias.moment2_0": paddle.ones([5])}), {}, "needs 6 numbers"),
+        (newer, {}, "version 2"),
+        (None, {"width": 8}, r"0.weight has shape \[8, 8\]"),
+        (None, {"dtype": "bfloat16"}, "multi_precision"),
+        (None, {"normuon_beta": 0.9}, "normuon_beta"),
+        (None, {"muon_exclude_patterns": ["1.weight"]}, "1.weight was saved as Muon"),
+        (None, {"muon_param_info_map": {"1.weight": FFNInfo()}}, "now declared as Muon with FFNInfo"),
+    ],
+)
+def test_state_that_does_not_fit_is_refused_before_anything_changes(spoil, options, message):
+    model, optimizer = build()
+    train(model, optimizer, [1, 2])
+    state = optimizer.state_dict()
+    spoil and spoil(state)
+    other_model, other = build(**options)
+    before = train(other_model, other, [3])
+    with pytest.raises(ValueError, match=message):
+        other.set_state_dict(state)
+    assert_same(train(other_model, other, []), before)
+    assert other.get_lr() == pytest.approx(0.09)
+
+
+def test_saved_rules_and_layouts_win_over_discovered_ones():
+    declared = {"muon_param_info_map": {"1.weight": FFNInfo()}, "muon_exclude_patterns": ["0.weight"]}
+    model, optimizer = build(**declared)
+    train(model, optimizer, [1])
+    new_model, resumed = build()
+    new_model.set_state_dict(model.state_dict())
+    with pytest.warns(UserWarning, match="2 parameters keep the rule or layout"):
+        resumed.set_state_dict(optimizer.state_dict())
+    assert_same(train(new_model, resumed, [2]), train(model, optimizer, [2]))
+    assert "as saved" in resumed.summary()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_upstreams_plain_keys_load(dtype):
+    model, optimizer = build(dtype)
+    train(model, optimizer, [1, 2])
+    new_model, resumed = build(dtype)
+    new_model.set_state_dict(model.state_dict())
+    ours = optimizer.state_dict()
+    plain = {"LR_Scheduler": ours["LR_Scheduler"], "master_weights": {}}
+    for name, param in new_model.named_parameters():
+        stem = param.name if dtype == "float32" else f"{param.name}_fp32_master_0"
+        plain[f"{stem}_moment1_0"] = ours[f"{name}.moment1_0"].numpy()
+        if dtype != "float32":
+            plain["master_weights"][param.name] = ours[f"{name}.w_0"]
+        if "bias" in name:
+            plain[f"{stem}_moment2_0"] = ours[f"{name}.moment2_0"]
+            plain[f"{stem}_beta1_pow_acc_0"] = paddle.to_tensor([0.9**3])
+            plain[f"{stem}_beta2_pow_acc_0"] = paddle.to_tensor([0.95**3])
+    resumed.set_state_dict(plain)
+    got, want = train(new_model, resumed, [3]), train(model, optimizer, [3])
+    for key in want:
+        np.testing.assert_allclose(got[key], want[key], atol=1e-6)
+
+
+def test_adamws_state_is_not_taken_for_muons():
+    model, optimizer = build()
+    adamw = paddle.optimizer.AdamW(optimizer._learning_rate, parameters=model.parameters())
+    step(adamw, model.parameters(), [randn(*p.shape) for p in model.parameters()])
+    with pytest.raises(ValueError, match=r"0\.weight takes Muon here"):
+        optimizer.set_state_dict(adamw.state_dict())
