@@ -11,6 +11,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptim
 from ranks import BACKENDS, alone_state, copy_into, make_model, make_muon, masters, whole_state
 from reference import MuonReference, relative_error
 from registry import case
+from twins import TWINS, changes
 
 from paddle_muon import Muon, MuonShardingOptimizer
 from paddle_muon.parallel.fleet_hook import chain
@@ -132,3 +133,14 @@ def every_layout_matches_the_reference(context, backend):
             set_grad(model.weight, grads[context.rank])
             optimizer.step()
             assert relative_error(values(model.weight) - before, reference.step(np.mean(grads, 0), 0.05)) < 1e-4, name
+
+
+@case("sharding2", backend=BACKENDS)
+def every_fused_model_trains_like_its_unfused_twin(context, backend):
+    def make(**options):
+        return context.shard(Muon(0.01, backend=backend, ns_matmul_dtype="float32", **options))
+
+    for twin in TWINS:
+        for unfused, right, wrong in zip(*(changes(twin, way, make, context.rank) for way in (None, "right", "wrong"))):
+            assert relative_error(right, unfused) < 1e-3, twin
+            assert relative_error(wrong, unfused) > 0.1, twin

@@ -29,7 +29,7 @@ _LOOKS_FUSED = re.compile(r"qkv|query_key_value|c_attn|gate_up|up_gate|kv_b_proj
 class Finding:
     use_muon: bool
     reason: str
-    form: Form = Form()  # noqa: RUF009 - frozen, so safe to share.
+    form: Form = Form()
     info: LayoutInfo | None = None
 
 
@@ -52,9 +52,7 @@ def unwrap(model: nn.Layer) -> nn.Layer:
     return model
 
 
-def _walk(
-    layer: nn.Layer, path: tuple[str, ...], above: tuple[nn.Layer, ...]
-) -> Iterator[tuple[Tensor, Site]]:
+def _walk(layer: nn.Layer, path: tuple[str, ...], above: tuple[nn.Layer, ...]) -> Iterator[tuple[Tensor, Site]]:
     layers = (*above, layer)
     for name, param in layer._parameters.items():
         if param is not None:
@@ -114,16 +112,11 @@ class Discovery:
             named = [i for i, part in enumerate(site.path) if part in _HEAD_NAMES]
             if named and not any(part.isdigit() for part in site.path[: named[0]]):
                 last_under[site.path[: named[0] + 1]] = param
-            if (
-                type(site.layers[-1]).__name__.lower().endswith(("lmhead", "lmheadpipe"))
-                or "lm_head" in site.path
-            ):
+            if type(site.layers[-1]).__name__.lower().endswith(("lmhead", "lmheadpipe")) or "lm_head" in site.path:
                 heads.add(id(param))
-        if len(linear) > 1 or (linear and tables):
+        if linear and sum(len(p.shape) > 1 for p in self._params) > 1:
             param, site = linear[-1]
-            to_vocabulary = any(
-                list(param.shape) == [width, words] != [words, width] for words, width in tables
-            )
+            to_vocabulary = any(list(param.shape) == [width, words] != [words, width] for words, width in tables)
             if to_vocabulary or (len(site.path) == 2 and site.path[0] in _TOP_LEVEL_HEAD_NAMES):
                 heads.add(id(param))
         return heads | {id(param) for param in last_under.values()}
@@ -165,9 +158,7 @@ def _conv(param: Tensor, transposed: bool, groups: int) -> Finding:
 def _matrix(param: Tensor, reason: str, info: LayoutInfo | None = None) -> Finding:
     if min(param.shape[-2:]) == 1:
         return Finding(False, "vector")
-    return Finding(
-        True, reason if len(param.shape) == 2 else f"expert stack{reason.removeprefix('linear')}", info=info
-    )
+    return Finding(True, reason if len(param.shape) == 2 else f"expert stack{reason.removeprefix('linear')}", info=info)
 
 
 def _without_model(param: Tensor) -> Finding:
@@ -194,9 +185,7 @@ def _by_layer(param: Tensor, site: Site) -> Finding:
     if lora == "a":
         return _matrix(param, "LoRA")
     kind = "LoRA" if lora else "linear"
-    role = next(
-        (part for part in reversed(site.path) if not re.fullmatch(r"weight|lora_[bB]|default", part)), ""
-    )
+    role = next((part for part in reversed(site.path) if not re.fullmatch(r"weight|lora_[bB]|default", part)), "")
     if len(site.layers) > 1 and isinstance(site.layers[-2], nn.MultiHeadAttention) and role != "out_proj":
         return _matrix(param, kind, HeadsInfo(site.layers[-2].num_heads))
     config = _config(site)
@@ -209,9 +198,7 @@ def _by_layer(param: Tensor, site: Site) -> Finding:
                 f"{site.name} belongs to a {config.model_type} model whose config is incomplete ({error}). "
                 "Complete the config, or declare the layout in muon_param_info_map."
             ) from None
-    return _matrix(
-        param, f"{kind}; looks fused, but is undeclared: whole" if _LOOKS_FUSED.search(role) else kind
-    )
+    return _matrix(param, f"{kind}; looks fused, but is undeclared: whole" if _LOOKS_FUSED.search(role) else kind)
 
 
 def lora_factor(site: Site) -> str | None:

@@ -1,0 +1,34 @@
+import re
+import subprocess
+import sys
+
+import pytest
+from corpus import Corpus, read_text
+from launching import ROOT, launch
+
+DEMO = ROOT / "tools/train_gpt.py"
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"validation loss (\d+\.\d+)", output)]
+
+
+def test_the_demo_learns_on_two_ranks_and_resumes_on_one(tmp_path):
+    arguments = ["--batch", "8", "--resume", tmp_path / "run", "--offload", tmp_path / "scratch"]
+    code, (output, _) = launch(2, DEMO, [*arguments, "--steps", "48"], tmp_path)
+    assert code == 0, output
+    assert "share of work" in output
+    assert losses(output)[-1] < float(re.search(r"unigram entropy (\d+\.\d+)", output)[1]) - 0.4
+    resumed = subprocess.run([sys.executable, DEMO, *arguments, "--steps", "50"], capture_output=True, text=True)
+    assert "from step 48" in resumed.stdout, resumed.stderr
+    assert losses(resumed.stdout) == pytest.approx(losses(output)[-1:], abs=0.05)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_text_reads_the_same_however_it_was_saved_and_loses_its_repeats(encoding, newline, tmp_path):
+    paragraphs = [f"第 {number} 段\nof the text" for number in range(40)]
+    (tmp_path / "text").write_text("\n\n".join(paragraphs * 2), encoding, newline=newline)
+    corpus = Corpus(read_text(tmp_path / "text"), 8)
+    assert len(corpus.train) + len(corpus.validation) == len("\n\n".join(paragraphs))
+    assert corpus.decode(corpus.train).startswith("第 0 段\nof the text\n\n第 1 段")
