@@ -86,17 +86,13 @@ class Torch:
     def add_identity(self, z: Tensor, value: float) -> Tensor:
         return z + (torch.eye(z.shape[1], device=z.device) * value).to(z.dtype)
 
-    def directions(
-        self, parts: Sequence[Part], momentum: float, nesterov: bool, _: None
-    ) -> tuple[Tensor, None]:
+    def directions(self, parts: Sequence[Part], momentum: float, nesterov: bool, _: None) -> tuple[Tensor, None]:
         blocks = []
         for operands, stack in parts:
             fresh, moment = view(operands.grad, stack) * (1 - momentum), view(operands.moment1, stack)
             advanced = (moment * momentum).add_(fresh)
             moment.copy_(advanced)
-            blocks.append(
-                (advanced.mul_(momentum).add_(fresh) if nesterov else advanced).reshape(stack.shape)
-            )
+            blocks.append((advanced.mul_(momentum).add_(fresh) if nesterov else advanced).reshape(stack.shape))
         return blocks[0] if len(blocks) == 1 else torch.cat(blocks), None
 
     def descend(self, parts: Sequence[Part], update: Tensor, keep: float, rate: float) -> None:
@@ -107,10 +103,10 @@ class Torch:
 
 
 @functools.cache
-def fused() -> Any:
+def fused(every_shape: bool = False) -> Any:
     """`Torch`, with every primitive that has a kernel replaced, as in backend="triton"."""
     backend: Any = Torch()
-    kernels = Primitives(backend, Torch())  # type: ignore[arg-type]
+    kernels = Primitives(backend, Torch(), every_shape)  # type: ignore[arg-type]
     backend.rates = RATES
     for name in ("directions", "normalize", "gram", "symmetric", "apply", "add_identity", "descend"):
         setattr(backend, name, getattr(kernels, name))
@@ -149,9 +145,7 @@ def ours(backend: Any, dtype: str, parts: Sequence[Part]) -> tuple[Step, Callabl
 
 
 def blocks_of(parts: Sequence[Part], field: str) -> Tensor:
-    return torch.cat(
-        [view(getattr(operands, field), stack).reshape(stack.shape) for operands, stack in parts]
-    )
+    return torch.cat([view(getattr(operands, field), stack).reshape(stack.shape) for operands, stack in parts])
 
 
 @torch.compile(dynamic=False, fullgraph=True)
@@ -256,13 +250,13 @@ def spectra(rows: int, cols: int) -> Tensor:
 def check_stability() -> Iterator[tuple[str, float, float]]:
     inputs = [spectra(*shape) for shape in ((128, 512), (1001, 259), (1024, 1024), (2048, 8192))]
     methods = [("standard", "float16"), ("gram", "float16"), ("standard", "bfloat16")]
-    for backend, preset, (method, dtype) in itertools.product((fused(), Torch()), PRESETS, methods):
+    for backend, preset, (method, dtype) in itertools.product((fused(True), Torch()), PRESETS, methods):
         ortho = Orthogonalizer(backend, make_schedule(preset, None, None), method, dtype)
         squares = [Torch().gram(ortho(x.clone()).float()) for x in inputs]
         for r in squares:
             r.nan_to_num_(1e6, 1e6, 1e6)
         tops = torch.stack([torch.linalg.eigvalsh(r)[:, -1].sqrt() for r in squares]).amax(0).tolist()
-        label = f"{'kernels' if backend is fused() else 'cuBLAS'} {preset} {method} {dtype}"
+        label = f"{'kernels' if backend is fused(True) else 'cuBLAS'} {preset} {method} {dtype}"
         yield f"top singular value, {label} ({' '.join(f'{top:.2f}' for top in tops)})", max(tops), 1.3
 
 
@@ -283,7 +277,7 @@ def check_steps() -> Iterator[tuple[str, float, float]]:
         weight, moment = torch.zeros(2, size, device="cuda")
         rounded = torch.zeros(size, device="cuda", dtype=torch.bfloat16)
         parts = [(Operands(grad, weight, moment, rounded=rounded), stack)]
-        ours(fused(), dtype, parts)[0]()
+        ours(fused(True), dtype, parts)[0]()
         last = [view(x, stack).reshape(stack.shape)[-50:] for x in (weight, grad)]
         yield f"step, {name}, {dtype}", error(-last[0], exact(last[1], SIMPLE)), limit
         yield "  rounded weight differs", float(not torch.equal(rounded, weight.bfloat16())), 0

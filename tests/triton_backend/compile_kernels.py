@@ -60,23 +60,20 @@ def main(arch):
 
     # Only loading the CUDA library and launching are replaced: the target comes through our driver.
     with mock.patch.object(launch, "CudaUtils"), mock.patch.object(JITFunction, "run", compile_only):
-        kernels = primitives.Primitives(framework, None)
+        kernels = primitives.Primitives(framework, None, every_shape=True)
         for dtype in DTYPES:
             launch_products(kernels, dtype)
             launch_passes(kernels, dtype)
-        with mock.patch.object(kernels, "_always", True):
-            kernels.gram(array((2, 301, 517), "float16"))
+        kernels.gram(array((2, 301, 517), "float16"))
 
     for kernel, args in compiled.values():
         assert kernel.metadata.target == GPUTarget("cuda", arch, 32)
         record = {"name": kernel.name, "shared": kernel.metadata.shared}
-        record["instructions"] = sorted(
-            set(re.findall(r"\b(?:wgmma|mma|atom|red|ld)\.[\w.]+", kernel.asm["ptx"]))
-        )
+        record["instructions"] = sorted(set(re.findall(r"\b(?:wgmma|mma|atom|red|ld)\.[\w.]+", kernel.asm["ptx"])))
         if kernel.name == "product":
             options = kernel.metadata.num_warps, kernel.metadata.num_stages
-            record["tile"] = products.Tile(args["ROWS"], args["COLS"], args["DEPTH"], *options)
-            record["dtype"] = args["out"].array.dtype
+            record["tile"] = products.Tile(args["SIDE"], args["DEPTH"], *options)
+            record["dtype"] = getattr(args["out"], "base", args["out"]).array.dtype
         print(json.dumps(record))
 
 

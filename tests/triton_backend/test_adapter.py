@@ -53,9 +53,7 @@ def test_without_a_cuda_device_the_error_gives_the_way_out(monkeypatch):
 
 def python(code):
     command = [sys.executable, "-c", code]
-    return subprocess.run(
-        command, cwd=Path(__file__).parents[2], env=os.environ, capture_output=True, text=True
-    )
+    return subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ, capture_output=True, text=True)
 
 
 def test_without_triton_the_error_gives_the_way_out():
@@ -83,15 +81,11 @@ def on_a_device(monkeypatch):
 
 def test_launches_take_the_frameworks_current_stream_and_restore_tritons_driver(on_a_device):
     streams, seen = iter([11, 12]), []
-    framework = types.SimpleNamespace(
-        device=lambda: 3, stream=lambda _: next(streams), capability=lambda _: (8, 6)
-    )
+    framework = types.SimpleNamespace(device=lambda: 3, stream=lambda _: next(streams), capability=lambda _: (8, 6))
 
     def kernel():
         driver = triton.runtime.driver.active
-        seen.append(
-            (driver.get_current_device(), driver.get_current_stream(3), driver.get_current_target().arch)
-        )
+        seen.append((driver.get_current_device(), driver.get_current_stream(3), driver.get_current_target().arch))
 
     before, launcher = triton.runtime.driver._active, launch.Launcher(framework)
     for _ in range(2):
@@ -100,9 +94,10 @@ def test_launches_take_the_frameworks_current_stream_and_restore_tritons_driver(
     assert triton.runtime.driver._active is before
 
 
-def test_small_blocks_use_the_frameworks_products(launches, on_a_device):
+@pytest.mark.parametrize("side", [64, 1001])
+def test_small_and_unaligned_blocks_use_the_frameworks_products(launches, on_a_device, side):
     plain = mock.Mock()
-    kernels, x = Primitives(_Paddle(), plain), paddle.ones([1, 64, 64])
+    kernels, x = Primitives(_Paddle(), plain), paddle.empty([1, side, side], "float16")
     assert kernels.gram(x) is plain.gram.return_value
     assert kernels.symmetric(x, x, 1.0, x, 1.0) is plain.symmetric.return_value
     assert kernels.apply(x, x, 1.0) is plain.apply.return_value

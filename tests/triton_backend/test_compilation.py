@@ -21,10 +21,7 @@ def compiled():
     env = {**os.environ, "TRITON_INTERPRET": "0"}
     env["PYTHONPATH"] = os.pathsep.join([str(HERE.parents[1]), *filter(None, [env.get("PYTHONPATH")])])
     command = [sys.executable, str(HERE / "compile_kernels.py")]
-    runs = {
-        arch: subprocess.Popen([*command, str(arch)], env=env, stdout=subprocess.PIPE)
-        for arch in SHARED_MEMORY
-    }
+    runs = {arch: subprocess.Popen([*command, str(arch)], env=env, stdout=subprocess.PIPE) for arch in SHARED_MEMORY}
     outputs = {arch: run.communicate()[0] for arch, run in runs.items()}
     assert [run.returncode for run in runs.values()] == [0, 0]
     return {arch: [json.loads(line) for line in output.splitlines()] for arch, output in outputs.items()}

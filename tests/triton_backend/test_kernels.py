@@ -30,16 +30,12 @@ SIZE = 18100
 @pytest.fixture
 def random():
     rng = np.random.default_rng(0)
-    return lambda *shape, dtype="float32": paddle.to_tensor(rng.standard_normal(shape), "float32").astype(
-        dtype
-    )
+    return lambda *shape, dtype="float32": paddle.to_tensor(rng.standard_normal(shape), "float32").astype(dtype)
 
 
 @pytest.fixture(autouse=True)
 def poisoned_outputs(monkeypatch):
-    monkeypatch.setattr(
-        paddle, "empty", lambda shape, dtype: paddle.full(shape, np.nan, "float32").astype(dtype)
-    )
+    monkeypatch.setattr(paddle, "empty", lambda shape, dtype: paddle.full(shape, np.nan, "float32").astype(dtype))
 
 
 def wide(x):
@@ -79,21 +75,21 @@ def test_products_match_float64(backend, random, shape, dtype):
         assert_close(backend.apply(r, x, beta), (x64 @ r64 if tall else r64 @ x64) + beta * x64, dtype)
 
 
-@pytest.mark.parametrize(
-    "tile", sorted({*products.candidates("float16", 8), *products.candidates("float16", 9)})
-)
+@pytest.mark.parametrize("tile", sorted({*products.candidates("float16", 8), *products.candidates("float16", 9)}))
 @pytest.mark.parametrize("n", [264, 261])
 def test_every_tile_mirrors_the_lower_triangle_exactly(backend, random, monkeypatch, tile, n):
     monkeypatch.setattr(products, "candidates", lambda dtype, major: (tile,))
     monkeypatch.setattr(backend._fused._multiply, "_fastest", {})
     # Small integers multiply exactly, and these factors do not commute, so the two triangles differ.
-    a, b = (
-        (x + x.transpose([0, 2, 1])).round().astype("float16") for x in (random(1, n, n), random(1, n, n))
-    )
+    a, b = ((x + x.transpose([0, 2, 1])).round().astype("float16") for x in (random(1, n, n), random(1, n, n)))
     full = (wide(a) @ wide(b) + 2 * wide(a))[0]
-    np.testing.assert_array_equal(
-        wide(backend.symmetric(a, b, 1.0, a, 2.0))[0], np.tril(full) + np.tril(full, -1).T
-    )
+    np.testing.assert_array_equal(wide(backend.symmetric(a, b, 1.0, a, 2.0))[0], np.tril(full) + np.tril(full, -1).T)
+
+
+def test_apply_covers_more_than_one_band_of_tiles(backend, random):
+    x = random(1, 17 * 128 + 8, 136)
+    r = backend.gram(x[:, :200])
+    assert_close(backend.apply(r, x, 2.0), wide(x) @ wide(r) + 2 * wide(x))
 
 
 def test_products_read_views(backend, random):

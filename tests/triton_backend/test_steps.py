@@ -42,7 +42,9 @@ def test_each_layout_matches_the_reference(name, dtype):
 def test_odd_sizes_of_several_tiles_match_the_reference(shape, method, dtype):
     param = parameter(randn(*shape, seed=9))
     options = {"ns_method": method, "ns_matmul_dtype": dtype, "muon_exclude_patterns": []}
-    assert_follows(MuonReference(values(param)), Muon(0.05, [param], backend="triton", **options), param, dtype, steps=1)
+    assert_follows(
+        MuonReference(values(param)), Muon(0.05, [param], backend="triton", **options), param, dtype, steps=1
+    )
 
 
 @pytest.mark.parametrize(

@@ -74,9 +74,7 @@ def _passes(fused: Primitives, plain: Backend, rng: np.random.Generator) -> Iter
     yield "descend (half-precision weight)", rounded, theirs.weight
 
 
-def _products(
-    fused: Primitives, plain: Backend, rng: np.random.Generator, dtype: str
-) -> Iterator[Comparison]:
+def _products(fused: Primitives, plain: Backend, rng: np.random.Generator, dtype: str) -> Iterator[Comparison]:
     for shape in ((_SHORT, _LONG), (_LONG, _SHORT)):
         x = (_random(rng, 2, *shape) * _LONG**-0.5).astype(dtype)
         r = fused.gram(x)

@@ -45,8 +45,7 @@ def _require_device(interpreting: bool) -> None:
     if interpreting:
         if not internals.on_cpu():
             raise RuntimeError(
-                f"TRITON_INTERPRET=1 runs kernels on the CPU, but Paddle's device is {device}. "
-                f"Unset it, {_WAY_OUT}"
+                f"TRITON_INTERPRET=1 runs kernels on the CPU, but Paddle's device is {device}. Unset it, {_WAY_OUT}"
             )
     elif not device.startswith("gpu") or paddle.is_compiled_with_rocm():
         raise RuntimeError(
@@ -72,8 +71,7 @@ class TritonBackend(PaddleBackend):
             from .primitives import Primitives
         except ImportError as error:
             raise ImportError(
-                f'backend="triton" needs Triton 3.6 or later ({error}). '
-                f'Run pip install ".[triton]", {_WAY_OUT}'
+                f'backend="triton" needs Triton 3.6 or later ({error}). Run pip install ".[triton]", {_WAY_OUT}'
             ) from error
         _require_device(interpreting())
         super().__init__()
@@ -106,9 +104,7 @@ class TritonBackend(PaddleBackend):
     def add_identity(self, z: Tensor, value: float) -> Tensor:
         return self._fused.add_identity(z, value)
 
-    def directions(
-        self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any
-    ) -> tuple[Tensor, Any]:
+    def directions(self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any) -> tuple[Tensor, Any]:
         return self._fused.directions(parts, momentum, nesterov, grad_scale)
 
     def descend(self, parts: Sequence[Part], update: Tensor, keep: float, rate: float) -> None:

@@ -19,21 +19,26 @@ _SHORTEST_SIDE = 256
 
 
 class Primitives:
-    """`plain` supplies the framework's own products, for the shapes where they are as fast."""
+    """`plain` supplies the framework's own products, for the shapes where they are as fast.
 
-    def __init__(self, framework: Framework, plain: Backend) -> None:
+    `every_shape` gives those to the kernels too, to test them.
+    """
+
+    def __init__(self, framework: Framework, plain: Backend, every_shape: bool = False) -> None:
         self._framework = framework
         self._plain = plain
         self._launch = Launcher(framework)
         self._multiply = Multiplier(self._launch)
         # The interpreter is there to test kernels, and CPUs may have no half-precision product.
-        self._always = interpreting()
+        self._always = every_shape or interpreting()
 
     def _gains(self, x: Array) -> bool:
         """Depends on the block's shape alone, so that a block's result never depends on its batch."""
         if self._framework.dtype(x) == "float64":
             return False
-        return self._always or min(x.shape[1:]) >= _SHORTEST_SIDE
+        _, rows, cols = x.shape
+        # Triton reads other sizes one element at a time, which costs all that symmetry saves.
+        return self._always or (min(rows, cols) >= _SHORTEST_SIDE and rows % 16 == cols % 16 == 0)
 
     def gram(self, x: Array) -> Array:
         if not self._gains(x):
@@ -50,7 +55,9 @@ class Primitives:
         return self._multiply(Product(blocks, n, n, n, transpose_b=True, mirror=True), a, b, alpha, c, beta)
 
     def apply(self, q: Array, x: Array, beta: float = 0.0) -> Array:
-        if not (self._gains(x) and (beta or self._always)):
+        # The kernel only saves the copy of X that baddbmm starts with, and in fp32 loses more than that.
+        saves = beta and self._framework.dtype(x) != "float32"
+        if not (self._gains(x) and (saves or self._always)):
             return self._plain.apply(q, x, beta)
         blocks, rows, cols = x.shape
         tall = rows > cols
@@ -80,9 +87,7 @@ class Primitives:
         launch(kernels.rescale, blocks * _runs(size), pointer(x), pointer(scales), pointer(out), size, _RUN)
         return out
 
-    def directions(
-        self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any
-    ) -> tuple[Array, Any]:
+    def directions(self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any) -> tuple[Array, Any]:
         pointer = self._launch.pointer
         _, rows, cols = parts[0][1].shape
         blocks, tiles = sum(_tiling(stack)[0] for _, stack in parts), _tiling(parts[0][1])[1]
