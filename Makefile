@@ -5,7 +5,7 @@ BIN := .venv/bin
 LOOPBACK := --host 127.0.0.1 --ips 127.0.0.1 --start_port 21000
 RANKS := $(if $(filter gpu,$(PADDLE)),,--nproc_per_node 2)
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-install lint clean
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -18,6 +18,9 @@ demo: .venv/.ready
 
 test: .venv/.ready
 	$(BIN)/pytest --ignore tests/triton_backend --ignore tests/paddleformers $(ARGS)
+
+test-install: .venv/.ready
+	tools/check_install.sh $(BIN)/python
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -121,9 +121,7 @@ def _merge(directory: str, reports: list[Any], schedule: Any, extra: Any) -> Man
         manifest.files |= files
         manifest.parameters |= about
         for key, stored in tensors.items():
-            manifest.tensors.setdefault(
-                key, Stored(stored.dtype, stored.shape, stored.split, [])
-            ).parts += stored.parts
+            manifest.tensors.setdefault(key, Stored(stored.dtype, stored.shape, stored.split, [])).parts += stored.parts
     return manifest
 
 
@@ -246,24 +244,18 @@ def _inventory(model: nn.Layer, muon: Muon) -> dict[str, _Held]:
         theirs = {rank: other[name] for rank, other in everyone.items() if name in other}
         versions = sorted({version for version, _ in theirs.values()})
         label = name if len(versions) == 1 else f"{name}#{versions.index(claims[name][0])}of{len(versions)}"
-        held[label] = _Held(
-            tensor, entries.get(key), [rank for rank, claim in theirs.items() if claim == theirs[own]]
-        )
+        held[label] = _Held(tensor, entries.get(key), [rank for rank, claim in theirs.items() if claim == theirs[own]])
     return held
 
 
-def _require_same_tensors(
-    root: Path, manifest: Manifest, held: dict[str, _Held], everywhere: set[str]
-) -> None:
+def _require_same_tensors(root: Path, manifest: Manifest, held: dict[str, _Held], everywhere: set[str]) -> None:
     saved = {key.removeprefix("model/") for key in manifest.tensors if key.startswith("model/")}
     missing, unknown = sorted(set(held) - saved), sorted(saved - everywhere)
     if missing or unknown:
-        problems = [f"lacks {some(missing)}"] * bool(missing) + [
-            f"has {some(unknown)}, which the model lacks"
-        ] * bool(unknown)
-        raise ValueError(
-            f"{root / manifests.NAME} {', and '.join(problems)}. Build the model as it was when saved."
+        problems = [f"lacks {some(missing)}"] * bool(missing) + [f"has {some(unknown)}, which the model lacks"] * bool(
+            unknown
         )
+        raise ValueError(f"{root / manifests.NAME} {', and '.join(problems)}. Build the model as it was when saved.")
 
 
 def _require_same_scheduler(root: Path, manifest: Manifest, scheduler: LRScheduler | None) -> None:
@@ -316,5 +308,6 @@ def _require_fit(
         )
     if split and stored.split and split.axis != stored.split.axis:
         raise ValueError(
-            f"{what} is split along axis {stored.split.axis} in {path}, but {split.axis} here. Load it on one process first."
+            f"{what} is split along axis {stored.split.axis} in {path}, but {split.axis} here. "
+            "Load and save it on one process first."
         )

@@ -154,9 +154,7 @@ class Muon(paddle.optimizer.Optimizer):
 
         told = model is not None or muon_exclude_patterns is not None or muon_param_info_map is not None
         if not any(entry.is_muon for entry in entries):
-            warn(
-                "No parameter takes Muon, so this optimizer is plain AdamW. See optimizer.summary() for why."
-            )
+            warn("No parameter takes Muon, so this optimizer is plain AdamW. See optimizer.summary() for why.")
         elif not told and not any("use_muon" in group for group in groups):
             warn(
                 "Muon cannot find the output head without model=, and will treat it as a hidden layer. "
@@ -239,9 +237,7 @@ class Muon(paddle.optimizer.Optimizer):
         if verdict == "nonfinite":
             where = f"The gradient of {', '.join(names[:3])}" if names else "A gradient on another rank"
             if policy == "raise":
-                raise FloatingPointError(
-                    f'{where} is not finite. Nothing was updated; on_nonfinite="skip" goes on.'
-                )
+                raise FloatingPointError(f'{where} is not finite. Nothing was updated; on_nonfinite="skip" goes on.')
             self._skipped += 1
             warn(f"{where} is not finite, so every rank skipped this step ({self._skipped} skipped so far).")
 
@@ -301,14 +297,10 @@ class Muon(paddle.optimizer.Optimizer):
     def _multi_precision(self, value: bool) -> None:
         self._holdings.multi_precision = bool(value)
 
-    def _apply_optimize(
-        self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
-    ) -> None:
+    def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0) -> None:
         """`MixPrecisionOptimizer` and Paddle's sharders call this in place of `step`."""
         if isinstance(params_grads, dict):
-            raise NotImplementedError(
-                "Muon checks and clips all its groups at once. Call step() on it directly."
-            )
+            raise NotImplementedError("Muon checks and clips all its groups at once. Call step() on it directly.")
         self._step(params_grads)
 
     def _set_auxiliary_var(self, key: str, val: Any) -> None:
@@ -317,15 +309,14 @@ class Muon(paddle.optimizer.Optimizer):
             if uses_main_grad and internals.calling_scaler_skips_main_grad():
                 raise ValueError(
                     "A plain GradScaler does not unscale main_grad, so the clip and the moments would see scaled "
-                    "gradients. Use fleet.distributed_scaler(scaler) under hybrid parallelism, or bfloat16 with no scaler."
+                    "gradients. Use fleet.distributed_scaler(scaler) under hybrid parallelism, "
+                    "or bfloat16 with no scaler."
                 )
             self._scaler_overflow = val
         super()._set_auxiliary_var(key, val)
 
     def _add_param_group(self, param_group: Any) -> None:
-        raise NotImplementedError(
-            "Muon takes its groups when it is built. Frozen parameters may be listed too."
-        )
+        raise NotImplementedError("Muon takes its groups when it is built. Frozen parameters may be listed too.")
 
     def _join_fleet(self, hcg: Any, strategy: Any) -> Any:
         """`fleet.distributed_optimizer` got this optimizer without our sharder."""
@@ -345,6 +336,4 @@ def find_muon(optimizer: Any) -> Muon:
     for link in fleet_hook.chain(optimizer):
         if isinstance(link, Muon):
             return link
-    raise TypeError(
-        f"optimizer must be a Muon, wrapped or not, but this {type(optimizer).__name__} holds none."
-    )
+    raise TypeError(f"optimizer must be a Muon, wrapped or not, but this {type(optimizer).__name__} holds none.")

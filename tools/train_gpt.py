@@ -43,9 +43,7 @@ class Block(nn.Layer):
         width, self.kv_heads = config.width, config.kv_heads
         self.head_dim, self.group = width // config.heads, config.heads // config.kv_heads
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv_proj = nn.Linear(
-            width, (config.heads + 2 * config.kv_heads) * self.head_dim, bias_attr=False
-        )
+        self.qkv_proj = nn.Linear(width, (config.heads + 2 * config.kv_heads) * self.head_dim, bias_attr=False)
         self.o_proj = nn.Linear(width, width, bias_attr=False)
         self.gate_up_proj = nn.Linear(width, 2 * 3 * width, bias_attr=False)
         self.down_proj = nn.Linear(3 * width, width, bias_attr=False)
@@ -81,9 +79,7 @@ class GPT(nn.Layer):
 
     def forward(self, ids: Tensor) -> Tensor:
         length = ids.shape[1]
-        mask = paddle.triu(paddle.full([length, length], -1e9), 1).tile(
-            [self.config.heads // self.config.kv_heads, 1]
-        )
+        mask = paddle.triu(paddle.full([length, length], -1e9), 1).tile([self.config.heads // self.config.kv_heads, 1])
         x = self.tokens(ids) + self.positions(paddle.arange(length))
         for block in self.blocks:
             x = block(x, mask)
@@ -93,9 +89,7 @@ class GPT(nn.Layer):
 def make_optimizer(model: GPT, name: str, peak_lr: float, steps: int, **muon_options: Any) -> Any:
     """Both optimizers get the same rate, schedule, decay and clip."""
     warmup = max(1, steps // 20)
-    schedule = paddle.optimizer.lr.LambdaDecay(
-        peak_lr, lambda step: min((step + 1) / warmup, 1 - step / (steps + 1))
-    )
+    schedule = paddle.optimizer.lr.LambdaDecay(peak_lr, lambda step: min((step + 1) / warmup, 1 - step / (steps + 1)))
     matrices = {param.name for param in model.parameters() if param.ndim == 2}
     common = {
         "weight_decay": 0.1,
@@ -129,18 +123,14 @@ def sample(model: GPT, corpus: Corpus, length: int = 240) -> str:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--text", type=Path, help="a text file; by default Python's own help topics")
     parser.add_argument("--optimizer", choices=["muon", "adamw"], default="muon")
     parser.add_argument("--lr", type=float, default=6e-3, help="the peak learning rate (default %(default)s)")
-    parser.add_argument("--steps", type=int, default=600, help="default %(default)s")
+    parser.add_argument("--steps", type=int, default=500, help="default %(default)s")
     parser.add_argument("--batch", type=int, default=32, help="sequences in a step, over all ranks")
     parser.add_argument("--backend", choices=["auto", "paddle", "blas", "triton"], default="auto")
-    parser.add_argument(
-        "--resume", type=Path, metavar="DIR", help="save checkpoints here, and go on from one"
-    )
+    parser.add_argument("--resume", type=Path, metavar="DIR", help="save checkpoints here, and go on from one")
     parser.add_argument("--offload", metavar="host|DIR", help="keep state in host memory, or on disk in DIR")
     args = parser.parse_args()
     if args.steps < 1 or args.batch < 1 or args.batch % dist.get_world_size():
@@ -168,11 +158,7 @@ def main() -> None:
     model = GPT(Config(len(corpus.alphabet)))
     options: dict[str, Any] = {"backend": args.backend}
     if args.offload:
-        options |= (
-            {"offload": "host"}
-            if args.offload == "host"
-            else {"offload": "disk", "offload_dir": args.offload}
-        )
+        options |= {"offload": "host"} if args.offload == "host" else {"offload": "disk", "offload_dir": args.offload}
     optimizer = make_optimizer(model, args.optimizer, args.lr, args.steps, **options)
     schedule, trained = optimizer._learning_rate, model
     if ranks > 1:
@@ -184,9 +170,7 @@ def main() -> None:
     if args.optimizer == "muon":
         say(optimizer.summary() + "\n")
     first = (
-        load_checkpoint(args.resume, model, optimizer)["step"]
-        if args.resume and any(args.resume.glob("*.json"))
-        else 0
+        load_checkpoint(args.resume, model, optimizer)["step"] if args.resume and any(args.resume.glob("*.json")) else 0
     )
     say(f"{len(corpus.train):,} characters, {ranks} rank(s) on {paddle.get_device()}, from step {first}")
     say(f"unigram entropy {corpus.unigram_entropy():.3f}: the loss of guessing from letter frequencies alone")

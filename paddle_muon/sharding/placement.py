@@ -63,13 +63,9 @@ class ShardedPlacement(Placement):
     def place(self, entries: Sequence[Entry], weigh: Callable[[Entry], Weights]) -> list[Piece]:
         followed, self._followed = self._followed, None
         colors = by_color(entries, self.topology)
-        buffers = (
-            self._repeat(followed, colors) if followed else [b for c in colors for b in self._plan(c, weigh)]
-        )
+        buffers = self._repeat(followed, colors) if followed else [b for c in colors for b in self._plan(c, weigh)]
         parcels = [parcel for buffer in buffers for parcel in buffer.parcels]
-        position = {
-            entry: (color, i) for color, each in enumerate(colors) for i, entry in enumerate(each.entries)
-        }
+        position = {entry: (color, i) for color, each in enumerate(colors) for i, entry in enumerate(each.entries)}
         # Within a colour, last layers first. Positions are comparable between ranks only within a colour.
         parcels.sort(
             key=lambda p: (
@@ -94,18 +90,14 @@ class ShardedPlacement(Placement):
         stretches: dict[Entry, Piece] = {}
         for piece in (piece for parcel in parcels for piece in parcel.pieces):
             other = stretches.get(piece.entry, piece)
-            stretches[piece.entry] = Piece(
-                piece.entry, min(piece.first, other.first), max(piece.last, other.last)
-            )
+            stretches[piece.entry] = Piece(piece.entry, min(piece.first, other.first), max(piece.last, other.last))
         return list(stretches.values())
 
     def _plan(self, color: Color, weigh: Callable[[Entry], Weights]) -> list[FlatBuffer]:
         items = []
         for entry in color.entries:
             weights, kind = weigh(entry), f"{internals.dtype_name(entry.param.dtype)} {_is_late(entry)}"
-            items.append(
-                Item(entry.layout.units, entry.layout.unit_size, weights.cost, weights.state_bytes, kind)
-            )
+            items.append(Item(entry.layout.units, entry.layout.unit_size, weights.cost, weights.state_bytes, kind))
         loads = color.transport.share(self._load)
         plan: list[Buffer] = make_plan(items, loads, max(1, int(self.settings.comm_buffer_size_MB * 2**18)))
         self._load = loads[color.transport.rank]
@@ -114,9 +106,7 @@ class ShardedPlacement(Placement):
     def _repeat(self, description: Any, colors: Sequence[Color]) -> list[FlatBuffer]:
         found = {entry.key: (entry, color.transport) for color in colors for entry in color.entries}
         return [
-            FlatBuffer(
-                [found[key][0] for key in keys], [Bucket(*bucket) for bucket in buckets], found[keys[0]][1]
-            )
+            FlatBuffer([found[key][0] for key in keys], [Bucket(*bucket) for bucket in buckets], found[keys[0]][1])
             for keys, _, buckets in description
         ]
 
@@ -137,9 +127,7 @@ class ShardedPlacement(Placement):
             for entry in color.entries
         }
         if description is None and self.topology.sharding.size > 1:
-            raise ValueError(
-                "This state dict is from Paddle's own sharder. Use save_checkpoint to change sharders."
-            )
+            raise ValueError("This state dict is from Paddle's own sharder. Use save_checkpoint to change sharders.")
         for keys, saved, _ in description or ():
             for key in keys:
                 if now[key] != saved:
@@ -163,15 +151,13 @@ class ShardedPlacement(Placement):
     # Gradients in.
 
     def _hook(self, entries: Sequence[Entry]) -> None:
-        placement = weakref.ref(
-            self
-        )  # Hooks cannot be removed, and must not keep a discarded optimizer at work.
+        placement = weakref.ref(self)  # Hooks cannot be removed, and must not keep a discarded optimizer at work.
         for entry in set(entries) - self._hooked:
 
-            def hook(entry: weakref.ref[Entry] = weakref.ref(entry)) -> None:  # noqa: B008
+            def hook(entry: weakref.ref[Entry] = weakref.ref(entry)) -> None:
                 alive, its_entry = placement(), entry()
                 if alive is not None and its_entry in alive.buffers:
-                    alive._after_backward(its_entry)  # type: ignore[arg-type]
+                    alive._after_backward(its_entry)
 
             internals.after_backward(entry.param, hook)
             self._hooked.add(entry)
@@ -184,9 +170,7 @@ class ShardedPlacement(Placement):
             return self._backward_passes[member] == wanted and not _is_late(member)
 
         with internals.plain_arithmetic():
-            while self._reducing < len(self.parcels) and all(
-                map(is_ready, self.parcels[self._reducing].entries)
-            ):
+            while self._reducing < len(self.parcels) and all(map(is_ready, self.parcels[self._reducing].entries)):
                 self._reduce_next(lambda member: internals.gradient(member.param))
 
     def _reduce_next(self, gradient: Callable[[Entry], Tensor | None]) -> None:
@@ -247,9 +231,7 @@ class ShardedPlacement(Placement):
             flags = paddle.ones([len(here)], "int32") if all(here) else paddle.to_tensor(here).astype("int32")
             for transport in (self.buffers[entries[0]].transport, self.topology.data):
                 transport.all_reduce(flags, maximum=True).wait()
-            present += (
-                entries if all(here) else [entry for entry, flag in zip(entries, flags.tolist()) if flag]
-            )
+            present += entries if all(here) else [entry for entry, flag in zip(entries, flags.tolist()) if flag]
         return sorted(present, key=lambda entry: entry.index)
 
     def _require_backward_passes(self, replaced: list[Entry]) -> None:
@@ -274,16 +256,12 @@ class ShardedPlacement(Placement):
 
     def clear_grad(self, params: Sequence[Tensor], set_to_zero: bool) -> None:
         with internals.plain_arithmetic():
-            if (
-                self.reducing_early
-            ):  # Other ranks may have sent more buckets than this one, and would wait for ever.
+            if self.reducing_early:  # Other ranks may have sent more buckets than this one, and would wait for ever.
                 while self._reducing < len(self.parcels):
                     self._reduce_next(lambda entry: internals.gradient(entry.param))
                 self._pending.wait()
             self._new_round()
-            held = {
-                id(e.param) for e, buffer in self.buffers.items() if set_to_zero and buffer.holds_gradient(e)
-            }
+            held = {id(e.param) for e, buffer in self.buffers.items() if set_to_zero and buffer.holds_gradient(e)}
             super().clear_grad([param for param in params if id(param) not in held], set_to_zero)
             for buffer in self.flat_buffers():
                 buffer.clear_gradients(set_to_zero)

@@ -45,12 +45,8 @@ def plain(value: Any, what: str) -> Any:
         return [plain(item, f"{what}[{i}]") for i, item in enumerate(value)]
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: plain(item, f"{what}[{key!r}]") for key, item in value.items()}
-    found = (
-        "a dict with keys that are not strings" if isinstance(value, dict) else f"a {type(value).__name__}"
-    )
-    raise TypeError(
-        f"{what} is {found}. A checkpoint holds numbers, strings, lists and dicts: use .tolist() or str()."
-    )
+    found = "a dict with keys that are not strings" if isinstance(value, dict) else f"a {type(value).__name__}"
+    raise TypeError(f"{what} is {found}. A checkpoint holds numbers, strings, lists and dicts: use .tolist() or str().")
 
 
 def _digest(body: Any) -> int:
@@ -60,9 +56,7 @@ def _digest(body: Any) -> int:
 def write(root: Path, manifest: Manifest) -> None:
     body = dataclasses.asdict(manifest)
     draft = root / manifest.directory / NAME
-    draft.write_text(
-        json.dumps({"format": _FORMAT, "version": VERSION, "crc32": _digest(body), "contents": body})
-    )
+    draft.write_text(json.dumps({"format": _FORMAT, "version": VERSION, "crc32": _digest(body), "contents": body}))
     for path in (draft, draft.parent, root):
         sync(path)
     os.replace(draft, root / NAME)
@@ -75,9 +69,7 @@ def read(root: Path) -> Manifest:
         raise FileNotFoundError(f"{path} does not exist. Give the directory that save_checkpoint wrote.")
     try:
         document = json.loads(path.read_bytes())
-        _expect(
-            document["format"] == _FORMAT and type(document["version"]) is int, "it is not of this format"
-        )
+        _expect(document["format"] == _FORMAT and type(document["version"]) is int, "it is not of this format")
         _expect(document["version"] >= 1, "its version is not positive")
         if document["version"] <= VERSION:
             _expect(_digest(document["contents"]) == document["crc32"], "its checksum is wrong")
@@ -90,9 +82,7 @@ def read(root: Path) -> Manifest:
 
 
 def damaged(path: Path, cause: object) -> ValueError:
-    detail = (
-        f"{type(cause).__name__}: {cause}" if isinstance(cause, (KeyError, TypeError, IndexError)) else cause
-    )
+    detail = f"{type(cause).__name__}: {cause}" if isinstance(cause, (KeyError, TypeError, IndexError)) else cause
     return ValueError(f"{path} is damaged ({detail}). Nothing was loaded. Use an earlier checkpoint.")
 
 
@@ -113,10 +103,8 @@ def _parse(body: dict[str, Any]) -> Manifest:
         _expect(_FILE.fullmatch(name), f"{name!r} is not a file of this checkpoint")
         _counts([about["bytes"], about["crc32"]])
     manifest.tensors = {key: _parse_tensor(key, about, manifest) for key, about in body["tensors"].items()}
-    for name, about in manifest.parameters.items():
-        _expect(
-            len(about["powers"]) == 2 and all(0 <= power < 1 for power in about["powers"]), f"{name}'s powers"
-        )
+    for name, saved in manifest.parameters.items():
+        _expect(len(saved["powers"]) == 2 and all(0 <= power < 1 for power in saved["powers"]), f"{name}'s powers")
     _expect(manifest.scheduler is None or isinstance(manifest.scheduler, dict), "the scheduler is not a dict")
     return manifest
 
@@ -132,9 +120,7 @@ def _parse_tensor(key: str, about: dict[str, Any], manifest: Manifest) -> Stored
     reached: dict[int, int] = {}
     for part in sorted(stored.parts, key=lambda part: _counts([part.shard, part.start, part.stop])):
         _expect(part.file in manifest.files, f"{key} lies in the unlisted file {part.file!r}")
-        _expect(
-            part.start == reached.get(part.shard, 0) < part.stop, f"{key} has a gap at element {part.start}"
-        )
+        _expect(part.start == reached.get(part.shard, 0) < part.stop, f"{key} has a gap at element {part.start}")
         reached[part.shard] = part.stop
     size, shards = math.prod(shape), split.degree if split else 1
     whole = len(reached) == shards and all(reached.get(shard) == size for shard in range(shards))
@@ -147,9 +133,7 @@ def require_loadable(root: Path, manifest: Manifest) -> None:
     try:
         _parse(dataclasses.asdict(manifest))
     except ValueError as error:
-        raise ValueError(
-            f"The ranks' parts do not make one checkpoint: {error}. Do they hold one model?"
-        ) from None
+        raise ValueError(f"The ranks' parts do not make one checkpoint: {error}. Do they hold one model?") from None
     verify_files(root, manifest, -1, 1)
 
 
