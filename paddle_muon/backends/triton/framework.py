@@ -8,7 +8,7 @@ from typing import Protocol
 from ..base import Array, Rates
 
 RATES = Rates(symmetric=0.55)
-"""Measured on Hopper in fp16, beside cuBLAS."""
+"""On an H200 in fp16, beside cuBLAS: 0.48 to 0.58 at a side of 4,096, and 0.5 to 0.9 at 512 to 1,024."""
 
 
 class Framework(Protocol):
