@@ -5,7 +5,7 @@ BIN := .venv/bin
 LOOPBACK := --host 127.0.0.1 --ips 127.0.0.1 --start_port 21000
 RANKS := $(if $(filter gpu,$(PADDLE)),,--nproc_per_node 2)
 
-.PHONY: demo test test-install lint clean
+.PHONY: demo test test-install test-triton bench lint clean
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -21,6 +21,18 @@ test: .venv/.ready
 
 test-install: .venv/.ready
 	tools/check_install.sh $(BIN)/python
+
+.venv/.%: .venv/.ready
+	$(BIN)/pip install --quiet -e ".[$*]"
+	touch $@
+
+test-triton: .venv/.triton
+	$(BIN)/pytest tests/triton_backend $(ARGS)
+
+bench: .venv/.bench
+	$(BIN)/python tools/benchmark.py $(ARGS)
+	$(BIN)/python tools/benchmark_memory.py
+	$(BIN)/python tools/counting.py
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -205,6 +205,8 @@ def a_cast_after_wrapping_and_a_weight_that_thaws_are_planned_for(context):
     model.to(dtype="bfloat16")
     step(optimizer, [model[1].weight], [I4])
     model[0].weight.stop_gradient = False
+    if context.rank == 0:
+        optimizer.state_dict()  # It must not wait for the other rank.
     (change,) = step(optimizer, [model[0].weight], [I4])
     np.testing.assert_allclose(-change, IDENTITY_GAIN * I4, atol=1e-2)
     assert ("0.weight", "master") in whole_state(context, optimizer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import numbers
+import reprlib
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,21 +15,21 @@ _LIBRARIES = ("paddle_muon", "paddle", "contextlib")
 
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if not any(value == choice and isinstance(value, bool) == isinstance(choice, bool) for choice in choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {reprlib.repr(value)}.")
 
 
 def require_count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}.")
+        raise ValueError(f"{name} must be a positive integer, not {reprlib.repr(value)}.")
     return int(value)
 
 
 def require_number(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
+        raise TypeError(f"{name} must be a number, not {reprlib.repr(value)}.")
     number = float(value)
     if not 0 <= number < below or (positive and number == 0):
-        raise ValueError(f"{name} must be in {'(' if positive else '['}0, {below:g}), not {value!r}.")
+        raise ValueError(f"{name} must be in {'(' if positive else '['}0, {below:g}), not {reprlib.repr(value)}.")
     return number
 
 

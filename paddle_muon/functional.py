@@ -31,9 +31,7 @@ def orthogonalize(
     The result has the shape and dtype of `x`, and no gradient. The options are those of `Muon`.
     """
     if not isinstance(x, Tensor) or not x.is_floating_point():
-        raise TypeError(
-            f"x must be a floating-point Paddle tensor, not {getattr(x, 'dtype', type(x).__name__)}."
-        )
+        raise TypeError(f"x must be a floating-point Paddle tensor, not {getattr(x, 'dtype', type(x).__name__)}.")
     if len(x.shape) < 2:
         raise ValueError(f"x must have the shape [..., rows, cols], not {list(x.shape)}.")
     engine = make_backend(backend, x.place.is_cpu_place())
@@ -50,5 +48,5 @@ def orthogonalize(
         def work(start: int) -> None:
             blocks[start : start + room] = engine.cast(ortho(blocks[start : start + room] * 1), "float32")
 
-        engine.run(work, range(0, result.shape[0], room))
+        engine.run(work, range(0, result.shape[0], room), side=min(rows, cols))
         return paddle.reshape(result, x.shape).astype(x.dtype)

@@ -30,7 +30,12 @@ def dtype_name(dtype: object) -> str:
 
 def flat(tensor: Tensor) -> Tensor:
     """A contiguous tensor's memory, in one dimension and outside autograd."""
-    return tensor.detach().reshape([-1])
+    return paddle._C_ops.reshape(tensor.detach(), [-1])
+
+
+def fp32(tensor: Tensor) -> Tensor:
+    """The tensor itself if it is fp32 already; some versions of `astype` would copy it."""
+    return tensor if tensor.dtype == paddle.float32 else tensor.astype("float32")
 
 
 def span(vector: Tensor, start: int, stop: int) -> Tensor:

@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 Dims = tuple[tuple[int, int], ...]
@@ -46,15 +47,15 @@ class Stack:
     split: Side | None = None
     """The side of each block that continues on the other tensor-parallel ranks."""
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int, int]:
         return extent(self.batch), extent(self.rows), extent(self.cols)
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @cached_property
     def dims(self) -> Dims:
         """All axes of the view, compacted. It has `size` elements, in [block, row, column] order."""
         return compact(self.batch + self.rows + self.cols) or ((1, 1),)
@@ -89,7 +90,7 @@ class Layout:
     """The number of tensor-parallel ranks that share the tensor."""
     callback: Callback | None = None
 
-    @property
+    @cached_property
     def unit_size(self) -> int:
         return sum(stack.size for stack in self.stacks)
 

@@ -92,6 +92,8 @@ class Muon(paddle.optimizer.Optimizer):
     ) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("Muon runs in dynamic mode only. Call paddle.disable_static() first.")
+        if isinstance(learning_rate, (Iterable, nn.Layer)):
+            raise TypeError("Muon's first argument is learning_rate, as in Paddle. Write Muon(3e-4, model=model).")
         if not isinstance(learning_rate, LRScheduler):
             learning_rate = require_number("learning_rate", learning_rate)
         require_choice("multi_precision", multi_precision, (True, False))
@@ -182,6 +184,10 @@ class Muon(paddle.optimizer.Optimizer):
         pairs = [(param, internals.gradient(param)) for param in parameters or self._parameter_list]
         self._step(pairs)
         return [], [(param, grad) for param, grad in pairs if grad is not None]
+
+    def apply_gradients(self, params_grads: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Steps with these (parameter, gradient) pairs."""
+        self._step(params_grads)
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Zeroes every `grad` and `main_grad`, or with `set_to_zero=False` drops them."""

@@ -14,6 +14,8 @@ from paddle_muon import Muon, MuonShardingOptimizer
     ("options", "message"),
     [
         ({"learning_rate": -1}, "learning_rate"),
+        ({"learning_rate": [parameter(I4)]}, "first argument is learning_rate"),
+        ({"parameters": [parameter(I4)]}, "None of parameters belongs"),
         ({"momentum": 1}, r"momentum must be in \[0, 1\)"),
         ({"weight_decay": paddle.regularizer.L2Decay(0.1)}, "weight_decay must be a number"),
         ({"adam_epsilon": 0}, "adam_epsilon"),
@@ -41,7 +43,7 @@ from paddle_muon import Muon, MuonShardingOptimizer
         ({"parameters": nn.Linear(2, 2)}, "Pass it as model="),
         ({"parameters": [{"params": [parameter(I4)], "lr": 1}]}, "unknown key 'lr'"),
         ({"parameters": [{"params": [parameter(I4)]}, parameter(I4)]}, "all tensors or all group dicts"),
-        ({"parameters": [{"params": [parameter(np.ones(3))], "use_muon": True}]}, "is not a matrix"),
+        ({"parameters": [{"params": [parameter(np.ones(3))], "use_muon": True}], "model": None}, "is not a matrix"),
         ({"model": None}, "needs model="),
         ({"model": "gpt"}, "paddle.nn.Layer"),
         ({"model": nn.Linear(2, 2, paddle.ParamAttr(regularizer=paddle.regularizer.L2Decay(0.1)))}, "regularizer"),

@@ -114,7 +114,7 @@ def _images(model):
             lambda name, p: name == "classifier.1.weight" or p.shape[1] == 1, {"features.0.0.weight": {(27, 32): 1}},
         ),
         (
-            lambda: nn.Transformer(16, 2, 1, 1, 24), lambda model: model(paddle.randn([2, 5, 16]), paddle.randn([2, 5, 16])),
+            lambda: nn.Transformer(16, 2, 1, 1, 24), lambda model: model(*paddle.randn([2, 2, 5, 16])),
             lambda name, p: False, {"decoder.layers.0.linear2.weight": {(24, 16): 1}},
         ),
         (
@@ -290,3 +290,28 @@ def test_a_pattern_that_matches_nothing_names_the_nearest():
     model = module(attention=module(qkv_proj=linear(4, 12)), mlp=linear(4, 4))
     with pytest.warns(UserWarning, match=r"'qvk_proj' in muon_param_info_map .* Nearest: attention.qkv_proj.weight"):
         Muon(model=model, muon_param_info_map={"qvk_proj": FFNInfo()})
+
+
+def test_lookalikes_are_told_apart():
+    model = module(
+        latents=[1, 6, 8],
+        experts=module(down=[1, 6, 8]),
+        positions=nn.Embedding(16, 8),
+        normed=nn.utils.weight_norm(nn.Conv1D(4, 6, 3, bias_attr=False)),
+        up=linear(8, 16),
+        last=linear(8, 16),
+    )
+    found = routes(model=model)
+    assert found["latents"].startswith("embedding")
+    assert (found["experts.down"], found["normed.weight_v"], found["last.weight"]) == (
+        {(6, 8): 1},
+        {(12, 6): 1},
+        {(8, 16): 1},
+    )
+
+
+def test_a_declaration_makes_up_for_an_incomplete_config():
+    model = module(SimpleNamespace(model_type="llama"), qkv_proj=linear(4, 12))
+    assert routes(model=model, muon_param_info_map={"qkv": QKVInfo(2, order="grouped")}) == {
+        "qkv_proj.weight": {(4, 4): 3}
+    }

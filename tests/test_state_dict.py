@@ -127,3 +127,15 @@ def test_adamws_state_is_not_taken_for_muons():
     step(adamw, model.parameters(), [randn(*p.shape) for p in model.parameters()])
     with pytest.raises(ValueError, match=r"0\.weight takes Muon here"):
         optimizer.set_state_dict(adamw.state_dict())
+
+
+def test_paddles_high_level_model_saves_and_loads_it(tmp_path):
+    trained, fresh = (paddle.Model(nn.Linear(4, 4)) for _ in range(2))
+    for model in (trained, fresh):
+        model.prepare(Muon(model=model.network), nn.MSELoss())
+    trained.train_batch([randn(8, 4)], [randn(8, 4, seed=1)])
+    trained.save(str(tmp_path / "model"))
+    fresh.load(str(tmp_path / "model"))
+    assert_same(tensors_of(fresh._optimizer), tensors_of(trained._optimizer))
+    with pytest.raises(ValueError, match="not an optimizer's state dict"):
+        fresh._optimizer.set_state_dict(trained.network.state_dict())

@@ -177,7 +177,7 @@ def test_frozen_weights_have_no_state_until_they_thaw(backend):
     np.testing.assert_allclose(tensors_of(optimizer)["param_1.moment1_0"], 0.19, rtol=1e-5)
 
 
-@pytest.mark.parametrize("way", ["step", "minimize", "main_grad", "mixed", "mixed groups", "auto_cast"])
+@pytest.mark.parametrize("way", ["step", "minimize", "main_grad", "mixed", "mixed groups", "auto_cast", "pairs"])
 def test_every_way_of_stepping_runs_muon(way, backend):
     layer = nn.Linear(4, 4)
     model = MixPrecisionLayer(layer, "bfloat16") if way.startswith(("main", "mixed")) else layer
@@ -188,7 +188,10 @@ def test_every_way_of_stepping_runs_muon(way, backend):
     loss = (model(paddle.eye(4)) * paddle.eye(4) * 3).sum()
     loss.backward()
     with paddle.amp.auto_cast(enable=way == "auto_cast", dtype="bfloat16"):
-        optimizer.minimize(loss) if way == "minimize" else optimizer.step()
+        if way == "pairs":
+            optimizer.apply_gradients([(layer.weight, layer.weight.grad)])
+        else:
+            optimizer.minimize(loss) if way == "minimize" else optimizer.step()
     np.testing.assert_allclose(before - values(layer.weight), IDENTITY_GAIN * I4, atol=2e-5)
     optimizer.clear_grad()
     assert not values(getattr(layer.weight, "main_grad", layer.weight.grad)).any()

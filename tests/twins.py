@@ -1,5 +1,7 @@
 """Layers whose weights are fused, or not, and compute the same function. Each fused one splits its own output."""
 
+import itertools
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -169,7 +171,7 @@ class Convolution(nn.Layer):
 
 MODES = ("per_head", "qkv_sep")
 TWINS = [
-    *((Attention, order, gate, mode) for order in ("grouped", "concatenated") for gate in (None, "blocks", "pairs") for mode in MODES),
+    *itertools.product([Attention], ("grouped", "concatenated"), (None, "blocks", "pairs"), MODES),
     *((LatentAttention, mode) for mode in MODES),
     *((SwiGLU, way) for way in ("halves", "interleaved", "blocks", "callback")),
     *((Experts, stacked, split) for stacked in (True, False) for split in (True, False)),

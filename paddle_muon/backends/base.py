@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -75,8 +75,11 @@ class Backend(ABC):
         """Holds threads and workspaces for the length of one step."""
         yield
 
-    def run(self, work: Callable[[Job], None], jobs: Sequence[Job], *, in_turn: bool = False) -> None:
-        """Calls `work` on each job: in order and on this thread if `in_turn`, else as suits the backend."""
+    def run(self, work: Callable[[Job], None], jobs: Sequence[Job], *, in_turn: bool = False, side: int = 0) -> None:
+        """Calls `work` on each job: in order and on this thread if `in_turn`, else as suits the backend.
+
+        `side` is the shorter side of the matrices that the jobs multiply.
+        """
         for job in jobs:
             work(job)
 
@@ -115,7 +118,7 @@ class Backend(ABC):
 
     @abstractmethod
     def symmetric(self, a: Array, b: Array, alpha: float, c: Array, beta: float) -> Array:
-        """alpha A B + beta C, for symmetric A, B and C where A and B commute."""
+        """alpha A B + beta C, for symmetric A and B that commute. C is A or B."""
 
     @abstractmethod
     def apply(self, q: Array, x: Array, beta: float = 0.0) -> Array:
@@ -127,11 +130,11 @@ class Backend(ABC):
 
     @abstractmethod
     def eigh(self, r: Array) -> tuple[Array, Array]:
-        """Eigenvalues [blocks, n], and eigenvectors as rows. May overwrite `r`."""
+        """Eigenvalues [blocks, n], and eigenvectors as columns. May overwrite `r`."""
 
     @abstractmethod
     def outer(self, vectors: Array, root: Array) -> Array:
-        """Vt diag(root^2) V, for V as `eigh` returns it. May overwrite `vectors`."""
+        """V diag(root^2) Vt, for V as `eigh` returns it. May overwrite `vectors`."""
 
     @abstractmethod
     def solve_lower(self, g: Array, x: Array, floor: float) -> Array:
@@ -140,9 +143,7 @@ class Backend(ABC):
     # Elementwise work on state. `grad_scale` is a one-element fp32 tensor that multiplies G, or None.
 
     @abstractmethod
-    def directions(
-        self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any
-    ) -> tuple[Array, Any]:
+    def directions(self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any) -> tuple[Array, Any]:
         """Advances the momentum of `parts`. Returns their U as new fp32 blocks, and a hint for `normalize`."""
 
     @abstractmethod
@@ -160,5 +161,5 @@ class Backend(ABC):
         """Advances both moments, then W = keep W - rate (bias-corrected Adam direction)."""
 
     @abstractmethod
-    def squared_norm(self, tensor: Any) -> Any:
-        """A flat Paddle tensor's sum of squares, as an fp32 tensor of shape [1]."""
+    def squared_norm(self, tensors: Iterable[Any]) -> Any:
+        """The sum of squares over one or more flat Paddle tensors, as an fp32 tensor of shape [1]."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -19,7 +19,10 @@ from . import lapack
 from .base import TINY, AdamCoefficients, Backend, Job, Operands, Part, Rates
 from .cpu import Workspace, thread_count
 
-_BATCHED_BELOW = 100  # For shorter sides, one batched NumPy call beats a symmetric BLAS call for each block.
+_SYRK_FROM = 96  # For shorter sides, the product's savings do not pay for two more passes over the result.
+_BATCHED_BELOW = 200  # For shorter sides, one batched NumPy call beats a symmetric BLAS call for each block.
+_THREADED_FROM = 512  # For shorter sides, BLAS's threads spend longer meeting than they save.
+_THREADED_EIGH_FROM = 1280
 _CHUNK = 1 << 16  # Elements of five arrays that fit in the second-level cache together.
 
 
@@ -50,12 +53,12 @@ def _squares(x: np.ndarray) -> np.ndarray:
 
 class BlasBackend(Backend):
     name = "blas"
-    rates = Rates(symmetric=0.62, eigh=(3.8, 1500.0))
-    join_below = 1 << 13
+    rates = Rates(symmetric=0.62, eigh=(2.0, 2600.0))
+    join_below = 1 << 11
     job_elements = 1 << 17
 
     def __init__(self) -> None:
-        self._threads = 1
+        self._threads = self._blas_threads = 1
         self._pool: ThreadPoolExecutor | None = None
         self._workspace = Workspace()
 
@@ -68,19 +71,21 @@ class BlasBackend(Backend):
         finally:
             self._pool, self._workspace = None, Workspace()
 
-    def run(self, work: Callable[[Job], None], jobs: Sequence[Job], *, in_turn: bool = False) -> None:
+    def run(self, work: Callable[[Job], None], jobs: Sequence[Job], *, in_turn: bool = False, side: int = 0) -> None:
         """One thread for each job, unless so few are left that BLAS's own threads do better."""
-        few = len(jobs) % self._threads
-        if in_turn or 2 * few > self._threads:
-            few = len(jobs) if in_turn else 0
-        many = jobs[: len(jobs) - few]
-        if self._pool and self._threads > 1:
+        few = len(jobs) if in_turn else len(jobs) % self._threads
+        if not in_turn and (2 * few > self._threads or side < _THREADED_FROM):
+            few = 0
+        many, last = jobs[: len(jobs) - few], jobs[len(jobs) - few :]
+        if self._pool and self._threads > 1 and len(many) > 1:
             list(self._pool.map(work, many))
         else:
             super().run(work, many)
-        if few:
-            with _blas_pools().limit(limits=self._threads):
-                super().run(work, jobs[-few:])
+        if last:
+            self._blas_threads = self._threads if side >= _THREADED_FROM else 1
+            with _blas_pools().limit(limits=self._blas_threads):
+                super().run(work, last)
+            self._blas_threads = 1
 
     def view(self, tensor: Any) -> np.ndarray:
         return internals.to_numpy(tensor)
@@ -113,63 +118,55 @@ class BlasBackend(Backend):
             across = x.transpose(0, 2, 1)
             return np.matmul(across, x, out=out) if columns else np.matmul(x, across, out=out)
         for block, result in zip(np.ascontiguousarray(x), out):
-            lapack.syrk(block, result, 1, 0, columns=columns)
+            lapack.syrk(block, result, columns=columns)
         return out
 
     def gram(self, x: np.ndarray) -> np.ndarray:
         return self._gram(x, columns=x.shape[1] > x.shape[2])
 
-    def _product(
-        self,
-        a: np.ndarray,
-        b: np.ndarray,
-        alpha: float,
-        c: np.ndarray,
-        beta: float,
-        each: Callable[..., None],
-    ) -> np.ndarray:
-        out = self._workspace.empty(c.shape, c.dtype)
-        if min(c.shape[1:]) < _BATCHED_BELOW:
-            np.matmul(a, b, out=out)
-            if alpha != 1:
-                out *= alpha
-            if beta:
-                out += np.multiply(c, beta, out=self._workspace.empty(c.shape, c.dtype))
-            return out
-        if beta:
-            np.multiply(c, beta, out=out)
+    def _product(self, a: np.ndarray, b: np.ndarray, each: Callable[..., None]) -> np.ndarray:
+        out = self._workspace.empty((len(a), a.shape[1], b.shape[2]), a.dtype)
+        if min(out.shape[1:]) < _BATCHED_BELOW:
+            return np.matmul(a, b, out=out)
         for left, right, result in zip(np.ascontiguousarray(a), np.ascontiguousarray(b), out):
-            each(left, right, result, alpha, 1 if beta else 0)
+            each(left, right, result)
+        return out
+
+    def _shifted(self, z: np.ndarray, alpha: float, beta: float) -> np.ndarray:
+        """alpha Z + beta I. In fp32, folding the accumulate term into a factor like this loses nothing."""
+        out = np.multiply(z, alpha, out=self._workspace.empty(z.shape, z.dtype))
+        out.reshape(len(z), -1)[:, :: z.shape[1] + 1] += beta
         return out
 
     def symmetric(self, a: np.ndarray, b: np.ndarray, alpha: float, c: np.ndarray, beta: float) -> np.ndarray:
-        def square(left: np.ndarray, _: np.ndarray, out: np.ndarray, alpha: float, beta: float) -> None:
-            lapack.syrk(left, out, alpha, beta, columns=True)
-
-        return self._product(a, b, alpha, c, beta, square if a is b else lapack.commuting_product)
+        if a is not b or a.shape[1] < _SYRK_FROM:
+            return self._product(c, self._shifted(b if c is a else a, alpha, beta), lapack.commuting_product)
+        out = self._gram(a, columns=True)
+        out *= alpha
+        out += np.multiply(c, beta, out=self._workspace.empty(c.shape, c.dtype))
+        return out
 
     def apply(self, q: np.ndarray, x: np.ndarray, beta: float = 0.0) -> np.ndarray:
-        a, b = (x, q) if x.shape[1] > x.shape[2] else (q, x)
-        return self._product(a, b, 1, x, beta, lapack.gemm)
+        q = self._shifted(q, 1.0, beta) if beta else q
+        return self._product(x, q, lapack.gemm) if x.shape[1] > x.shape[2] else self._product(q, x, lapack.gemm)
 
     def add_identity(self, z: np.ndarray, value: float) -> np.ndarray:
-        out = self._workspace.empty(z.shape, z.dtype)
-        out[...] = z
-        out.reshape(len(z), -1)[:, :: z.shape[1] + 1] += value
-        return out
+        return self._shifted(z, 1.0, value)
 
     def eigh(self, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         r = np.ascontiguousarray(r)
         values = np.full(r.shape[:2], np.nan, r.dtype)
-        work = self._workspace.empty([lapack.eigh_workspace(r.shape[1])], r.dtype)
-        for block, spectrum in zip(r, values):
-            if math.isfinite(block.trace()):  # Else NaN flows on, as it does in the other methods.
-                lapack.eigh(block, spectrum, work)
+        # Its many short BLAS calls gain little from threads, and crawl if those have to share a core.
+        alone = self._blas_threads > 1 and r.shape[1] < _THREADED_EIGH_FROM
+        with _blas_pools().limit(limits=1) if alone else contextlib.nullcontext():
+            for block, spectrum in zip(r, values):
+                if math.isfinite(block.trace()):  # Else NaN flows on, as it does in the other methods.
+                    block[...] = lapack.eigh(block, spectrum, self._workspace.empty)
         return values, r
 
     def outer(self, vectors: np.ndarray, root: np.ndarray) -> np.ndarray:
-        vectors *= root[:, :, None]
-        return self._gram(vectors, columns=True)
+        vectors *= root[:, None, :]
+        return self._gram(vectors, columns=False)
 
     def solve_lower(self, g: np.ndarray, x: np.ndarray, floor: float) -> np.ndarray:
         solved = np.array(x, order="C")
@@ -237,8 +234,11 @@ class BlasBackend(Backend):
                 weight *= keep
             weight -= t
 
-    def squared_norm(self, tensor: Any) -> Any:
-        vector = self.view(tensor.astype("float32"))
+    def squared_norm(self, tensors: Iterable[Any]) -> Any:
+        total, step = 0.0, 16 * _CHUNK
         with np.errstate(all="ignore"):
-            chunks = (vector[lo : lo + 16 * _CHUNK] for lo in range(0, len(vector), 16 * _CHUNK))
-            return internals.from_numpy(np.array([sum(float(chunk @ chunk) for chunk in chunks)], np.float32))
+            for tensor in tensors:
+                vector = self.view(internals.fp32(tensor))
+                for lo in range(0, len(vector), step):
+                    total += float(np.dot(vector[lo : lo + step], vector[lo : lo + step]))
+            return internals.from_numpy(np.array([total], np.float32))

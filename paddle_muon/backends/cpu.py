@@ -35,7 +35,7 @@ def _set_at_start(variable: str) -> bool:
 class Workspace(threading.local):
     """Hands out arrays, and reuses their memory once they are gone. Fresh memory costs page faults."""
 
-    _SMALL = 1 << 16
+    _SMALL = 1 << 20  # Below this, malloc reuses memory well enough.
 
     def __init__(self) -> None:
         self._blocks: list[tuple[np.ndarray, weakref.ref[np.ndarray]]] = []

@@ -47,27 +47,25 @@ def _call(name: str, dtype: np.dtype, *arguments: bytes | int | float | np.ndarr
     _routine(("s" if single else "d") + name, len(pointers))(*pointers)
 
 
-def gemm(a: np.ndarray, b: np.ndarray, out: np.ndarray, alpha: float, beta: float) -> None:
-    """out = alpha A B + beta out."""
+def gemm(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
+    """out = A B."""
     rows, cols = out.shape
-    _call("gemm", out.dtype, b"N", b"N", cols, rows, a.shape[1], float(alpha), b, a, float(beta), out)
+    _call("gemm", out.dtype, b"N", b"N", cols, rows, a.shape[1], 1.0, b, a, 0.0, out)
 
 
-def syrk(x: np.ndarray, out: np.ndarray, alpha: float, beta: float, *, columns: bool) -> None:
-    """out = alpha X Xt + beta out, or with Xt X if `columns`. Computes one triangle and mirrors it."""
+def syrk(x: np.ndarray, out: np.ndarray, *, columns: bool) -> None:
+    """out = X Xt, or Xt X if `columns`. Computes one triangle and mirrors it."""
     inner = x.shape[0 if columns else 1]
-    _call(
-        "syrk", out.dtype, b"U", b"N" if columns else b"T", len(out), inner, float(alpha), x, float(beta), out
-    )
+    _call("syrk", out.dtype, b"U", b"N" if columns else b"T", len(out), inner, 1.0, x, 0.0, out)
     _mirror(out)
 
 
-def commuting_product(a: np.ndarray, b: np.ndarray, out: np.ndarray, alpha: float, beta: float) -> None:
+def commuting_product(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
     """`gemm` where the result is known to be symmetric: computes the panels up to the diagonal only."""
     panel = max(_PANEL // 2, len(out) // 8)
     for lo in range(0, len(out), panel):
         hi = lo + panel
-        gemm(a[lo:hi], b[:, :hi], out[lo:hi, :hi], alpha, beta)
+        gemm(a[lo:hi], b[:, :hi], out[lo:hi, :hi])
     _mirror(out)
 
 
@@ -80,20 +78,32 @@ def _mirror(x: np.ndarray) -> None:
         x[lo:hi, hi:] = x[hi:, lo:hi].T
 
 
-def eigh_workspace(n: int) -> int:
-    # LAPACK's minimum, plus room for its blocked back-transformation.
-    return 2 * n * n + 80 * n + 4200
+def eigh(r: np.ndarray, values: np.ndarray, empty: Callable[..., np.ndarray]) -> np.ndarray:
+    """The eigenvectors of the symmetric `r`, as columns. Overwrites `r`. `empty` allocates scratch arrays.
 
-
-def eigh(r: np.ndarray, values: np.ndarray, work: np.ndarray) -> None:
-    """Overwrites the symmetric `r` with its eigenvectors, as rows."""
-    n = len(r)
-    integers, info = np.empty(3 + 5 * n, np.int32), np.zeros(1, np.int32)
-    _call("syevd", r.dtype, b"V", b"L", n, r, values, work, len(work), integers, len(integers), info)
+    These are the three stages of LAPACK's syevd. Run apart, the first can take the faster triangle and the last
+    can work along rows in wider panels, which together save about a sixth.
+    """
+    n, dtype = len(r), r.dtype
+    beside, factors, info = np.empty(n, dtype), np.empty(n, dtype), np.zeros(1, np.int32)
+    work, integers, rows = empty([n * n + 64 * n], dtype), np.empty(3 + 5 * n, np.int32), empty([n, n], dtype)
+    _call("sytrd", dtype, b"U", n, r, values, beside, factors, work, len(work), info)
+    _call("stedc", dtype, b"I", n, values, beside, rows, work, len(work), integers, len(integers), info)
     if info[0]:
         raise np.linalg.LinAlgError(
             f'The eigendecomposition of a {n} x {n} block failed (LAPACK code {info[0]}). Use ns_method="gram".'
         )
+    vectors = work[: n * n].reshape(n, n)
+    for lo in range(0, n, _PANEL):
+        vectors[:, lo : lo + _PANEL] = rows[lo : lo + _PANEL].T
+    width = 32 if n < 512 else 64
+    triangle = np.zeros((width, width), dtype)
+    for lo in range(0, n - 1, width):
+        hi = min(lo + width, n - 1)
+        reflectors = r[lo + 1 :]
+        _call("larft", dtype, b"B", b"C", hi, hi - lo, reflectors, factors[lo:], triangle)
+        _call("larfb", dtype, b"R", b"T", b"B", b"C", n, hi, hi - lo, reflectors, triangle, vectors, rows)
+    return vectors
 
 
 def solve_lower(lower: np.ndarray, x: np.ndarray, *, columns: bool) -> None:

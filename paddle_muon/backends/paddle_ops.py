@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import paddle
@@ -39,7 +39,7 @@ class PaddleBackend(Backend):
         self.product_dtypes = _product_dtypes()
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
-        return x.astype(dtype)
+        return x if x.dtype == getattr(paddle, dtype) else x.astype(dtype)
 
     def sum(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
         return x.sum(list(axes), keepdim=True)
@@ -68,12 +68,11 @@ class PaddleBackend(Backend):
         return z + self.cast(paddle.eye(z.shape[1], dtype="float32") * value, internals.dtype_name(z.dtype))
 
     def eigh(self, r: Tensor) -> tuple[Tensor, Tensor]:
-        values, vectors = paddle.linalg.eigh(r)
-        return values, vectors.transpose([0, 2, 1])
+        return paddle.linalg.eigh(r)
 
     def outer(self, vectors: Tensor, root: Tensor) -> Tensor:
-        scaled = vectors * root.unsqueeze(2)
-        return paddle.matmul(scaled, scaled, transpose_x=True)
+        scaled = vectors * root.unsqueeze(1)
+        return paddle.matmul(scaled, scaled, transpose_y=True)
 
     def solve_lower(self, g: Tensor, x: Tensor, floor: float) -> Tensor:
         diagonal = self.at_least(g, floor) * paddle.eye(g.shape[1], dtype="float32")
@@ -108,7 +107,7 @@ class PaddleBackend(Backend):
         self, operands: Operands, coefficients: AdamCoefficients, keep: float, rate: float, grad_scale: Any
     ) -> None:
         c = coefficients
-        grad = operands.grad.astype("float32")
+        grad = internals.fp32(operands.grad)
         if rate == 0 and keep != 1:
             operands.weight.scale_(keep)
         internals.fused_adamw(
@@ -122,5 +121,5 @@ class PaddleBackend(Backend):
             (1 - keep) / rate if rate else 0.0,
         )
 
-    def squared_norm(self, tensor: Tensor) -> Tensor:
-        return internals.squared_norm(tensor.astype("float32"))
+    def squared_norm(self, tensors: Iterable[Tensor]) -> Tensor:
+        return paddle.concat([internals.squared_norm(internals.fp32(x)) for x in tensors]).sum(keepdim=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import paddle
+
 from ..checks import require_choice
 from .base import Backend
 from .blas import BlasBackend
@@ -18,4 +20,8 @@ def make_backend(name: str, on_cpu: bool) -> Backend:
         return TritonBackend()
     if name == "blas" and not on_cpu:
         raise ValueError('backend="blas" works on CPU tensors only. Leave it out, or use backend="paddle".')
-    return BlasBackend() if on_cpu and name != "paddle" else PaddleBackend()
+    if on_cpu and name != "paddle":
+        return BlasBackend()
+    if not paddle.get_flags("FLAGS_use_stride_kernel")["FLAGS_use_stride_kernel"]:
+        raise ValueError('backend="paddle" cuts weights with strided views. Leave FLAGS_use_stride_kernel on.')
+    return PaddleBackend()

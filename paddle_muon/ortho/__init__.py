@@ -27,9 +27,7 @@ class Orthogonalizer:
             )
         if method in ("spectral", "mud"):
             if dtype not in (None, "float32"):
-                raise ValueError(
-                    f'ns_method="{method}" runs in float32. Leave out ns_matmul_dtype="{dtype}".'
-                )
+                raise ValueError(f'ns_method="{method}" runs in float32. Leave out ns_matmul_dtype="{dtype}".')
             dtype = "float32"
         if dtype is not None and dtype not in backend.product_dtypes:
             raise ValueError(
@@ -39,13 +37,16 @@ class Orthogonalizer:
         self.backend = backend
         self.schedule = schedule
         self.method = method
+        self._chosen: dict[tuple[int, int], str] = {}
         self.dtype = dtype or backend.product_dtypes[0]
 
     def method_for(self, rows: int, cols: int) -> str:
         """Depends on the block's shape alone, so a block's result never depends on its batch."""
         if self.method != "auto":
             return self.method
-        return cheapest_method(rows, cols, self.schedule, self.backend.rates, self.dtype)
+        if (rows, cols) not in self._chosen:
+            self._chosen[rows, cols] = cheapest_method(rows, cols, self.schedule, self.backend.rates, self.dtype)
+        return self._chosen[rows, cols]
 
     def cost(self, rows: int, cols: int) -> float:
         return method_cost(self.method_for(rows, cols), rows, cols, self.schedule, self.backend.rates)

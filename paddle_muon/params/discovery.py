@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
@@ -22,6 +22,7 @@ _RNN_GATES = ((nn.LSTMCell, 4), (nn.GRUCell, 3), (nn.SimpleRNNCell, 1))
 _HEAD_NAMES = {"lm_head", "head", "classifier", "score", "embed_out", "output_head", "output_layer"}
 _TOP_LEVEL_HEAD_NAMES = {"fc", "output", "out", "logits"}
 _EMBEDDING_NAME = re.compile(r"(^|_)(emb|embed|embeddings?|wte|wpe|tokens?)(_|$)")
+_EXPERT = re.compile(r"expert|moe|proj|weight|mlp|ffn", re.IGNORECASE)
 _LOOKS_FUSED = re.compile(r"qkv|query_key_value|c_attn|gate_up|up_gate|kv_b_proj|q_b_proj")
 
 
@@ -29,8 +30,10 @@ _LOOKS_FUSED = re.compile(r"qkv|query_key_value|c_attn|gate_up|up_gate|kv_b_proj
 class Finding:
     use_muon: bool
     reason: str
-    form: Form = Form()
+    form: Form = field(default_factory=Form)
     info: LayoutInfo | None = None
+    problem: str | None = None
+    """Why its layout could not be found. That is an error only if nobody has declared one."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,9 @@ class Discovery:
                 heads.add(id(param))
         if linear and sum(len(p.shape) > 1 for p in self._params) > 1:
             param, site = linear[-1]
-            to_vocabulary = any(list(param.shape) == [width, words] != [words, width] for words, width in tables)
+            # A position table can have a hidden layer's shape too, but then other layers share that shape.
+            unique = sum(other.shape == param.shape for other, _ in linear) == 1
+            to_vocabulary = unique and any(list(param.shape) == [d, words] != [words, d] for words, d in tables)
             if to_vocabulary or (len(site.path) == 2 and site.path[0] in _TOP_LEVEL_HEAD_NAMES):
                 heads.add(id(param))
         return heads | {id(param) for param in last_under.values()}
@@ -155,9 +160,11 @@ def _conv(param: Tensor, transposed: bool, groups: int) -> Finding:
     return Finding(True, "convolution", Form("out_in", groups))
 
 
-def _matrix(param: Tensor, reason: str, info: LayoutInfo | None = None) -> Finding:
+def _matrix(param: Tensor, reason: str, info: LayoutInfo | None = None, *, expert: bool = True) -> Finding:
     if min(param.shape[-2:]) == 1:
         return Finding(False, "vector")
+    if len(param.shape) == 3 and param.shape[0] == 1 and not expert:
+        return Finding(False, "embedding, by its shape [1, length, width]")
     return Finding(True, reason if len(param.shape) == 2 else f"expert stack{reason.removeprefix('linear')}", info=info)
 
 
@@ -173,7 +180,7 @@ def _without_model(param: Tensor) -> Finding:
 
 def _by_layer(param: Tensor, site: Site) -> Finding:
     layer, leaf = site.layers[-1], site.path[-1]
-    if isinstance(layer, _CONVS + _TRANSPOSED_CONVS) and leaf == "weight":
+    if isinstance(layer, _CONVS + _TRANSPOSED_CONVS) and len(param.shape) > 2:  # Also weight_norm's weight_v.
         return _conv(param, isinstance(layer, _TRANSPOSED_CONVS), layer._groups)
     if len(param.shape) > 3:
         return Finding(False, f"{len(param.shape)}-D, in a layer of unknown type")
@@ -194,11 +201,16 @@ def _by_layer(param: Tensor, site: Site) -> Finding:
         try:
             return _matrix(param, f"{kind}, known from {config.model_type}", known(config))
         except AttributeError as error:
-            raise ValueError(
+            problem = (
                 f"{site.name} belongs to a {config.model_type} model whose config is incomplete ({error}). "
                 "Complete the config, or declare the layout in muon_param_info_map."
-            ) from None
-    return _matrix(param, f"{kind}; looks fused, but is undeclared: whole" if _LOOKS_FUSED.search(role) else kind)
+            )
+            return Finding(True, kind, problem=problem)
+    return _matrix(
+        param,
+        f"{kind}; looks fused, but is undeclared: whole" if _LOOKS_FUSED.search(role) else kind,
+        expert=bool(_EXPERT.search(site.name + type(layer).__name__)),
+    )
 
 
 def lora_factor(site: Site) -> str | None:

@@ -73,6 +73,8 @@ def make_entries(
 ) -> list[Entry]:
     discovery = Discovery(model)
     members = [(param, group) for group in groups for param in group["params"]]
+    if model is not None and not any(discovery.sites(param) for param, _ in members):
+        raise ValueError("None of parameters belongs to model. Pass the model that holds them, or leave one out.")
     matcher = Matcher([param for param, _ in members], discovery)
     excluded, declared = matcher.excluded(exclude_patterns), matcher.declared(info_map)
     copies = _pipeline_copies(model)
@@ -81,17 +83,18 @@ def make_entries(
         sites = discovery.sites(param)
         name = sites[0].name if sites else param.name
         if id(param) in entries:
-            raise ValueError(
-                f"{name} is listed twice in parameters. List each parameter once, tied ones too."
-            )
+            raise ValueError(f"{name} is listed twice in parameters. List each parameter once, tied ones too.")
         _require_usable(name, param)
         route = _route(discovery.find(param), declared.get(index), excluded.get(index), group, options)
+        if route.rule == "muon" and len(param.shape) < 2:
+            raise ValueError(
+                f"{name}, of shape {list(param.shape)}, is not a matrix, yet takes Muon: {route.reason}. "
+                "Narrow the pattern or the group, so that AdamW gets it."
+            )
         layout, split = lay_out(name, param, route)
         if index in declared:
             _require_intermediate_size(name, as_param_info(declared[index][1]), param, split)
-        bias = (
-            sites[0].layers[-1]._parameters.get("bias") if sites and sites[0].path[-1] == "weight" else None
-        )
+        bias = sites[0].layers[-1]._parameters.get("bias") if sites and sites[0].path[-1] == "weight" else None
         key = name if sites else f"param_{index}"
         copy = copies.get(id(param), "later" if getattr(param, "is_firstly_shared", True) is False else None)
         entries[id(param)] = Entry(index, param, key, name, group, route, layout, split, bias, copy)
@@ -115,9 +118,7 @@ def _require_usable(name: str, param: Tensor) -> None:
             "parameter group instead."
         )
     if param.is_dist():
-        raise ValueError(
-            f"{name} is an auto-parallel tensor, which Muon does not support. Use fleet's layers."
-        )
+        raise ValueError(f"{name} is an auto-parallel tensor, which Muon does not support. Use fleet's layers.")
 
 
 def _require_intermediate_size(name: str, info: MuonParamInfo, param: Tensor, split: Split | None) -> None:
@@ -129,9 +130,7 @@ def _require_intermediate_size(name: str, info: MuonParamInfo, param: Tensor, sp
         )
 
 
-def _route(
-    found: Finding, declared: Declared | None, excluded: str | None, group: Group, options: Options
-) -> Route:
+def _route(found: Finding, declared: Declared | None, excluded: str | None, group: Group, options: Options) -> Route:
     key, value = declared or ("", None)
     info = as_param_info(value) if value is not None else MuonParamInfo()
     use_muon, reason = found.use_muon, found.reason
@@ -143,6 +142,8 @@ def _route(
         use_muon, reason = False, f"excluded by {excluded!r}"
     elif value is not None:
         use_muon, reason = True, f"declared by {key!r}"
+    if found.problem and use_muon and info.layout is None:
+        raise ValueError(found.problem)
     layout = info.layout or found.info
     if isinstance(layout, FFNInfo):
         mode = "qkv_sep" if options.ffn_split else "full"
@@ -197,9 +198,7 @@ def _callback_layout(name: str, shape: list[int], info: CallbackInfo, split: Spl
     """Runs the callback once, so that a faulty one is refused now and its blocks can be shown and costed."""
     if split or len(shape) < 2:
         what = "is split by tensor parallelism" if split else "is not a matrix"
-        raise ValueError(
-            f"{name} {what}, so it cannot take a split_concat_func. Declare a layout, or exclude it."
-        )
+        raise ValueError(f"{name} {what}, so it cannot take a split_concat_func. Declare a layout, or exclude it.")
     blocks: list[tuple[int, int]] = []
 
     def record(x: Tensor) -> Tensor:
@@ -211,9 +210,7 @@ def _callback_layout(name: str, shape: list[int], info: CallbackInfo, split: Spl
     except Exception as error:
         raise ValueError(f"split_concat_func failed on {name}, of shape {shape}: {error}") from error
     if result != shape:
-        raise ValueError(
-            f"split_concat_func turns {name}, of shape {shape}, into {result}. Join every slice."
-        )
+        raise ValueError(f"split_concat_func turns {name}, of shape {shape}, into {result}. Join every slice.")
     whole = Stack(0, (), ((math.prod(shape[:-1]), shape[-1]),), ((shape[-1], 1),))
     return Layout((whole,), callback=Callback(info.function, tuple(shape), tuple(blocks)))
 

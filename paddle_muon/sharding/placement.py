@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -18,7 +19,7 @@ from ..step.pieces import Piece
 from ..step.placement import Gradients, Placement, Weights
 from .buffers import FlatBuffer, Parcel
 from .colors import Color, by_color
-from .plan import Bucket, Buffer, Item, Load, make_plan
+from .plan import Bucket, Item, Load, make_plan
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,7 @@ class ShardedPlacement(Placement):
         self.buffers: dict[Entry, FlatBuffer] = {}
         self.parcels: list[Parcel] = []
         """In the order in which backward passes finish them, which is the order of collectives on every rank."""
-        self._load = Load()
-        self._loads: list[Load] = []
+        self._loads = [Load() for _ in self.topology.sharding.ranks]
         self._new_round()
 
     def _new_round(self) -> None:
@@ -63,7 +63,7 @@ class ShardedPlacement(Placement):
     def place(self, entries: Sequence[Entry], weigh: Callable[[Entry], Weights]) -> list[Piece]:
         followed, self._followed = self._followed, None
         colors = by_color(entries, self.topology)
-        buffers = self._repeat(followed, colors) if followed else [b for c in colors for b in self._plan(c, weigh)]
+        buffers = self._repeat(followed, colors) if followed else self._plan(colors, weigh)
         parcels = [parcel for buffer in buffers for parcel in buffer.parcels]
         position = {entry: (color, i) for color, each in enumerate(colors) for i, entry in enumerate(each.entries)}
         # Within a colour, last layers first. Positions are comparable between ranks only within a colour.
@@ -78,13 +78,10 @@ class ShardedPlacement(Placement):
         for buffer in buffers:
             buffer.gather_weights()
             self.buffers |= dict.fromkeys(buffer.entries, buffer)
-        pieces = [piece for parcel in self.parcels for piece in parcel.pieces]
-        weights = {entry: weigh(entry) for entry in self.buffers}
-        self._load = Load(
-            sum(piece.units * weights[piece.entry].cost for piece in pieces),
-            sum(piece.units * weights[piece.entry].state_bytes for piece in pieces),
-        )
-        self._loads = self.topology.sharding.share(self._load)
+        if followed:
+            pieces = [(piece.units, weigh(piece.entry)) for parcel in self.parcels for piece in parcel.pieces]
+            load = Load(sum(n * each.cost for n, each in pieces), sum(n * each.state_bytes for n, each in pieces))
+            self._loads = self.topology.sharding.share(load)
         if self.settings.comm_overlap:
             self._hook(entries)
         stretches: dict[Entry, Piece] = {}
@@ -93,15 +90,25 @@ class ShardedPlacement(Placement):
             stretches[piece.entry] = Piece(piece.entry, min(piece.first, other.first), max(piece.last, other.last))
         return list(stretches.values())
 
-    def _plan(self, color: Color, weigh: Callable[[Entry], Weights]) -> list[FlatBuffer]:
-        items = []
-        for entry in color.entries:
-            weights, kind = weigh(entry), f"{internals.dtype_name(entry.param.dtype)} {_is_late(entry)}"
-            items.append(Item(entry.layout.units, entry.layout.unit_size, weights.cost, weights.state_bytes, kind))
-        loads = color.transport.share(self._load)
-        plan: list[Buffer] = make_plan(items, loads, max(1, int(self.settings.comm_buffer_size_MB * 2**18)))
-        self._load = loads[color.transport.rank]
-        return [FlatBuffer([color.entries[i] for i in b.members], b.buckets, color.transport) for b in plan]
+    def _plan(self, colors: Sequence[Color], weigh: Callable[[Entry], Weights]) -> list[FlatBuffer]:
+        """Needs no other rank, unless a colour's group is smaller: only its members know what it gave them."""
+        sharding, buffers, known = self.topology.sharding, [], True
+        bucket_elements = max(1, int(self.settings.comm_buffer_size_MB * 2**18))
+        for color in colors:
+            transport, items = color.transport, []
+            for entry in color.entries:
+                weights, kind = weigh(entry), f"{internals.dtype_name(entry.param.dtype)} {_is_late(entry)}"
+                items.append(Item(entry.layout.units, entry.layout.unit_size, weights.cost, weights.state_bytes, kind))
+            positions = [sharding.ranks.index(rank) for rank in transport.ranks]
+            loads = [self._loads[i] for i in positions] if known else transport.share(self._loads[sharding.rank])
+            for planned in make_plan(items, loads, bucket_elements):
+                buffers.append(FlatBuffer([color.entries[i] for i in planned.members], planned.buckets, transport))
+            for position, load in zip(positions, loads):
+                self._loads[position] = load
+            known = transport.size == sharding.size
+        if not known:
+            self._loads = sharding.share(self._loads[sharding.rank])
+        return buffers
 
     def _repeat(self, description: Any, colors: Sequence[Color]) -> list[FlatBuffer]:
         found = {entry.key: (entry, color.transport) for color in colors for entry in color.entries}
@@ -151,15 +158,9 @@ class ShardedPlacement(Placement):
     # Gradients in.
 
     def _hook(self, entries: Sequence[Entry]) -> None:
-        placement = weakref.ref(self)  # Hooks cannot be removed, and must not keep a discarded optimizer at work.
         for entry in set(entries) - self._hooked:
-
-            def hook(entry: weakref.ref[Entry] = weakref.ref(entry)) -> None:
-                alive, its_entry = placement(), entry()
-                if alive is not None and its_entry in alive.buffers:
-                    alive._after_backward(its_entry)
-
-            internals.after_backward(entry.param, hook)
+            # Weak, since a hook cannot be removed and must not keep a discarded optimizer at work.
+            internals.after_backward(entry.param, functools.partial(_call_hook, weakref.ref(self), weakref.ref(entry)))
             self._hooked.add(entry)
 
     def _after_backward(self, entry: Entry) -> None:
@@ -289,6 +290,12 @@ class ShardedPlacement(Placement):
             buffer.end_step()
         self._pending.wait()
         self._new_round()
+
+
+def _call_hook(placement: weakref.ref[ShardedPlacement], entry: weakref.ref[Entry]) -> None:
+    alive, its_entry = placement(), entry()
+    if alive is not None and its_entry is not None and its_entry in alive.buffers:
+        alive._after_backward(its_entry)
 
 
 def _address(entry: Entry) -> int | None:

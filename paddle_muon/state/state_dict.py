@@ -29,8 +29,7 @@ def suffix(slot: str) -> str:
 def _position(holdings: Holdings) -> dict[str, list[int]]:
     topology = holdings.placement.topology
     return {
-        name: [group.rank, group.size]
-        for name, group in (("sharding", topology.sharding), ("tensor", topology.tensor))
+        name: [group.rank, group.size] for name, group in (("sharding", topology.sharding), ("tensor", topology.tensor))
     }
 
 
@@ -63,13 +62,11 @@ def export(holdings: Holdings) -> dict[str, Any]:
 
 def _vector(state: Mapping[str, Any], key: str, name: str, length: int) -> Tensor:
     if key not in state:
-        raise ValueError(
-            f"The state dict lacks {key!r}, for {name}. Load the whole dict that state_dict() gave."
-        )
+        raise ValueError(f"The state dict lacks {key!r}, for {name}. Load the whole dict that state_dict() gave.")
     value = state[key]
-    value = (
-        value if isinstance(value, Tensor) else paddle.to_tensor(np.asarray(value), place=paddle.CPUPlace())
-    )
+    if isinstance(value, tuple):  # paddle.Model.load unpickles by itself, and leaves (name, array).
+        value = value[-1]
+    value = value if isinstance(value, Tensor) else paddle.to_tensor(np.asarray(value), place=paddle.CPUPlace())
     if math.prod(value.shape) != length:
         raise ValueError(
             f"{key!r} has shape {list(value.shape)}, but {name} needs {length} numbers. "
@@ -126,9 +123,7 @@ def load(holdings: Holdings, state: Mapping[str, Any], trainable: list[Entry]) -
                 vectors[entry, slot] = _vector(state, f"{entry.key}.{suffix(slot)}", entry.name, length)
         holdings.placement.require_followable(header["plan"], entries)
 
-    replan = (
-        restored or set(entries) != set(holdings.placed) or header["plan"] != holdings.placement.describe()
-    )
+    replan = restored or set(entries) != set(holdings.placed) or header["plan"] != holdings.placement.describe()
     if any(holdings.placement.topology.world.share(bool(replan))):  # Planning takes every rank.
         routes.adopt(holdings, restored)
         holdings.placement.follow(header["plan"])
@@ -143,9 +138,7 @@ def load(holdings: Holdings, state: Mapping[str, Any], trainable: list[Entry]) -
     routes.announce(restored)
 
 
-def match(
-    holdings: Holdings, saved: Iterable[str], trainable: list[Entry], keys: Mapping[Entry, str]
-) -> list[Entry]:
+def match(holdings: Holdings, saved: Iterable[str], trainable: list[Entry], keys: Mapping[Entry, str]) -> list[Entry]:
     """The entries that have saved state. Every trainable one must, and no saved state may be left over."""
     saved = set(saved)
     unknown = sorted(saved - set(keys.values()))
@@ -167,9 +160,9 @@ def some(names: list[str]) -> str:
 def load_plain(holdings: Holdings, state: Mapping[str, Any], trainable: list[Entry]) -> None:
     """Loads whole tensors under upstream's keys, such as `linear_0.w_0_moment1_0`."""
     if holdings.options.normuon_beta is not None:
-        raise ValueError(
-            f"This state dict has no {HEADER!r}, and so none of NorMuon's state. Leave out normuon_beta."
-        )
+        raise ValueError(f"This state dict has no {HEADER!r}, and so none of NorMuon's state. Leave out normuon_beta.")
+    if not any("_moment1_" in str(key) for key in state):
+        raise ValueError("This is not an optimizer's state dict. Pass what optimizer.state_dict() gave.")
     masters = state.get("master_weights", {})
     vectors, powers = {}, {}
     for entry in trainable:
@@ -193,9 +186,7 @@ def load_plain(holdings: Holdings, state: Mapping[str, Any], trainable: list[Ent
     holdings.plan(trainable)
     holdings.allocate()
     for shard in holdings.resting_shards():
-        internals.write(
-            shard.values, internals.span(vectors[shard.entry, shard.slot], shard.start, shard.stop)
-        )
+        internals.write(shard.values, internals.span(vectors[shard.entry, shard.slot], shard.start, shard.stop))
     for entry, values in powers.items():
         holdings.powers[entry.index] = values
     holdings.start()

@@ -45,9 +45,7 @@ def plain_clip(clip: Any) -> Any:
 
 
 def is_custom(clip: Any) -> bool:
-    known = (
-        type(clip)._dygraph_clip is kind._dygraph_clip for kind in _KNOWN_CLIPS if isinstance(clip, kind)
-    )
+    known = (type(clip)._dygraph_clip is kind._dygraph_clip for kind in _KNOWN_CLIPS if isinstance(clip, kind))
     return clip is not None and not any(known)
 
 
@@ -76,7 +74,8 @@ class Gate:
         if not (must_read or self._by_global_norm):
             return "step"
         sums = self._sums(check, overflow, 1.0)
-        self._norm = internals.span(sums, 0, 1).sqrt()
+        if self._by_global_norm:
+            self._norm = internals.span(sums, 0, 1).sqrt()
         if not must_read:
             return "step"
         clipped, others, overflows = sums.tolist()  # The step's one wait for the device.
@@ -91,33 +90,31 @@ class Gate:
                 self._norm = internals.span(sums, 0, 1).sqrt() * (1 / _SHRINK)
         return "step"
 
-    def _squares(self, piece: Piece, shrink: float = 1.0) -> Tensor:
-        grad = piece.of(self.grads[piece.entry])
-        return self._backend.squared_norm(grad if shrink == 1 else grad.astype("float32") * shrink)
+    def _squares(self, pieces: Sequence[Piece], shrink: float = 1.0) -> Tensor:
+        grads = (piece.of(self.grads[piece.entry]) for piece in pieces)
+        return self._backend.squared_norm(grad if shrink == 1 else internals.fp32(grad) * shrink for grad in grads)
 
     def _sums(self, check: bool, overflow: Any, shrink: float) -> Tensor:
         """Over all ranks: squares that count towards the global norm, other squares, and scalers' overflows."""
-        terms: dict[tuple[int, float], list[Tensor]] = {}
+        terms: dict[tuple[int, float], list[Piece]] = {}
         for piece in self._pieces:
             entry = piece.entry
             counts = self._by_global_norm and _needs_clip(entry) and self._placement.is_first_copy(entry)
             if counts or check:
                 key = (0 if counts else 1, self._placement.mean(entry) ** 2)
-                terms.setdefault(key, []).append(self._squares(piece, shrink))
-        sums = [paddle.zeros([1], "float32") for _ in range(3)]
-        for (index, weight), squares in terms.items():
-            sums[index] += paddle.concat(squares).sum(keepdim=True) * weight
+                terms.setdefault(key, []).append(piece)
+        sums = [paddle.zeros([1], "float32")] * 3
+        for (index, weight), pieces in terms.items():
+            sums[index] = sums[index] + self._squares(pieces, shrink) * weight
         if overflow is not None:
-            sums[2] += (
-                overflow.astype("float32").reshape([1]) if isinstance(overflow, Tensor) else float(overflow)
-            )
+            sums[2] = sums[2] + (internals.fp32(overflow).reshape([1]) if isinstance(overflow, Tensor) else overflow)
         vector = paddle.concat(sums)
         self._placement.topology.world.all_reduce(vector).wait()
         return vector
 
     def nonfinite_names(self) -> list[str]:
         """The parameters whose pieces on this rank have an infinity or a NaN."""
-        bad = (p.entry.name for p in self._pieces if not math.isfinite(self._squares(p, _SHRINK).item()))
+        bad = (p.entry.name for p in self._pieces if not math.isfinite(self._squares([p], _SHRINK).item()))
         return list(dict.fromkeys(bad))
 
     def clipping(self) -> Clipping:
@@ -126,9 +123,7 @@ class Gate:
         clipped = [entry for entry in self.grads if _needs_clip(entry)]
         factors: dict[Entry, Tensor] = {}
         if self._custom:
-            pairs = clip(
-                [(entry.param, grad.reshape(entry.param.shape)) for entry, grad in self.grads.items()]
-            )
+            pairs = clip([(entry.param, grad.reshape(entry.param.shape)) for entry, grad in self.grads.items()])
             new = {id(param): grad for param, grad in pairs if grad is not None}
             self.grads = {e: internals.flat(new[id(e.param)]) for e in self.grads if id(e.param) in new}
         elif self._by_global_norm:
@@ -136,13 +131,9 @@ class Gate:
         elif isinstance(clip, nn.ClipGradByNorm):
             squares: dict[Entry, Tensor] = {}
             for piece in self._pieces:
-                squares[piece.entry] = self._squares(piece) + squares.get(piece.entry, 0.0)
+                squares[piece.entry] = self._squares([piece]) + squares.get(piece.entry, 0.0)
             totals = self._placement.totals(clipped, squares, 1, "float32")
-            factors = {
-                entry: self._factor(totals[entry].sqrt() * mean(entry))
-                for entry in squares
-                if entry in totals
-            }
+            factors = {entry: self._factor(totals[entry].sqrt() * mean(entry)) for entry in squares if entry in totals}
         elif isinstance(clip, nn.ClipGradByValue):
             clipping.bounds = {entry: (clip.min / mean(entry), clip.max / mean(entry)) for entry in clipped}
         # Pieces are updated together only if they have the very same scale tensor, so make each once.
@@ -158,8 +149,4 @@ class Gate:
 
     def _factor(self, norm: Tensor) -> Tensor:
         limit = paddle.full([1], self._clip.clip_norm, "float32")
-        return (
-            limit / paddle.maximum(norm, limit)
-            if math.isfinite(self._clip.clip_norm)
-            else paddle.ones_like(limit)
-        )
+        return limit / paddle.maximum(norm, limit) if math.isfinite(self._clip.clip_norm) else paddle.ones_like(limit)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,7 +12,7 @@ from paddle import Tensor
 
 from .. import internals
 from ..backends.base import Array, Backend, Operands, Part
-from ..layout import Layout
+from ..layout import Layout, Stack
 from .pieces import Batch, Piece
 
 
@@ -52,23 +53,19 @@ def _joined(vectors: list[Tensor]) -> Tensor:
     return vectors[0] if len(vectors) == 1 else paddle.concat(vectors)
 
 
-def _fp32(vector: Tensor) -> Tensor:
-    return vector if vector.dtype == paddle.float32 else vector.astype("float32")
-
-
 @contextlib.contextmanager
 def opened(
     backend: Backend, batch: Batch, pieces: Sequence[Piece], grads: list[Tensor], state: dict[str, Tensor]
 ) -> Iterator[Opened]:
     """On leaving, the parameters get whatever the rule did not write to them directly."""
     weights = [piece.weight() for piece in pieces]
-    weight = state["master"] if "master" in state else _fp32(_joined(weights))
+    weight = state["master"] if "master" in state else internals.fp32(_joined(weights))
     converts = backend.converts and pieces[0].entry.is_muon
     rounded = weights[0] if converts and len(weights) == 1 and weights[0].dtype in internals.HALF else None
     grad = _joined(grads)
     view = backend.view
     operands = Operands(
-        view(grad if converts else _fp32(grad)),
+        view(grad if converts else internals.fp32(grad)),
         view(weight),
         view(state["moment1"]),
         view(state["moment2"]) if "moment2" in state else None,
@@ -83,6 +80,11 @@ def opened(
             start += piece.size
 
 
+@functools.lru_cache(maxsize=1024)
+def _chunks(stack: Stack, units: int, unit_size: int, room: int) -> tuple[Stack, ...]:
+    return tuple(stack.repeated(units, unit_size).chunks(room))
+
+
 def muon_jobs(layout: Layout, runs: Sequence[Opened], limit: int) -> list[MuonJob]:
     """Groups blocks of one shape into jobs of at most `limit` elements, or one block if that is more."""
     jobs: list[MuonJob] = []
@@ -93,7 +95,7 @@ def muon_jobs(layout: Layout, runs: Sequence[Opened], limit: int) -> list[MuonJo
         room = 1 if layout.callback else max(layout.degree if unit_stack.split else 1, limit // (rows * cols))
         for run in runs:
             done = 0
-            for stack in unit_stack.repeated(run.units, layout.unit_size).chunks(room):
+            for stack in _chunks(unit_stack, run.units, layout.unit_size, room):
                 count = stack.shape[0]
                 if key not in filling or filling[key].blocks + count > room:
                     filling[key] = MuonJob()
@@ -115,7 +117,5 @@ def adamw_jobs(runs: Sequence[Opened], limit: int) -> list[Operands]:
             continue
         arrays = {name: array for name, array in vars(run.operands).items() if array is not None}
         for lo in range(0, run.units, limit):
-            jobs.append(
-                replace(run.operands, **{name: array[lo : lo + limit] for name, array in arrays.items()})
-            )
+            jobs.append(replace(run.operands, **{name: array[lo : lo + limit] for name, array in arrays.items()}))
     return jobs

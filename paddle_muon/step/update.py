@@ -27,9 +27,7 @@ from .placement import Gradients
 def settings_for(entry: Entry, options: Options, lr: float) -> Settings:
     """Read at every step, as Paddle reads them, so that callbacks and groups may change."""
     param, group = entry.param, entry.group
-    lr *= group.get("learning_rate", 1.0) * (getattr(param, "optimize_attr", None) or {}).get(
-        "learning_rate", 1.0
-    )
+    lr *= group.get("learning_rate", 1.0) * (getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1.0)
     if options.lr_ratio:
         lr *= float(options.lr_ratio(param))
     own_decay = None if entry.is_muon else options.adam_weight_decay
@@ -92,9 +90,7 @@ class Update:
                 yield self._settings[entry], self._clipping.scales.get(entry), positions[0], list(pieces)
 
     @contextlib.contextmanager
-    def _open(
-        self, batch: Batch, state: State, position: int, pieces: Sequence[Piece]
-    ) -> Iterator[list[Opened]]:
+    def _open(self, batch: Batch, state: State, position: int, pieces: Sequence[Piece]) -> Iterator[list[Opened]]:
         with contextlib.ExitStack() as stack:
             runs = []
             for joined in joinable(self._backend, pieces):
@@ -120,7 +116,7 @@ class Update:
         jobs = muon_jobs(layout, runs, min(backend.job_elements, self._holdings.options.max_elements))
         # Collectives must keep their order, and a user's callback must stay on the caller's thread.
         in_turn = layout.callback or any(stack.split for stack in layout.stacks)
-        backend.run(work, jobs, in_turn=bool(in_turn))
+        backend.run(work, jobs, in_turn=bool(in_turn), side=max(map(min, layout.unit_blocks()), default=0))
 
     def _resolve_adamw_hyperball(self) -> None:
         """Its norms span the whole tensor, whose pieces may lie in other batches and on other ranks."""
@@ -136,9 +132,7 @@ class Update:
                     with self._open(batch, state, position, [piece]) as (run,):
                         scale = self._clipping.scales.get(entry)
                         dots = self._rules.preview_adamw(run.operands, self._settings[entry], scale)
-                    sums[entry] = paddle.concat([self._backend.tensor(dot) for dot in dots]) + sums.get(
-                        entry, 0.0
-                    )
+                    sums[entry] = paddle.concat([self._backend.tensor(dot) for dot in dots]) + sums.get(entry, 0.0)
         totals = self._holdings.placement.totals(entries, sums, 3, "float64")
         for entry, dots in zip(entries, paddle.stack([totals[entry] for entry in entries]).tolist()):
             self._settings[entry] = hyperball_as_adamw(self._settings[entry], *dots)

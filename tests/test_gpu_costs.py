@@ -1,0 +1,67 @@
+"""What a GPU would feel in a step on the "paddle" backend, counted."""
+
+import paddle
+import pytest
+from counting import counted
+from helpers import parameter, randn, set_grad
+from paddle import nn
+
+from paddle_muon import Muon, QKVInfo
+
+
+def count_step(shapes, heads=None, dtype="float32", **options):
+    params = [parameter(randn(*shape), dtype) for shape in shapes]
+    for param in params:
+        if dtype != "float32":
+            param.main_grad = None
+        set_grad(param, randn(*param.shape))
+    layouts = {p.name: QKVInfo(heads, order="grouped", mode="per_head") for p in params if heads and p.shape[-1] == 96}
+    optimizer = Muon(0.01, params, backend="paddle", muon_param_info_map=layouts, **options)
+    optimizer.step()
+    with counted() as counts:
+        optimizer.step()
+    return counts
+
+
+LAYER = [(32, 96), (32, 32), (32, 128), (128, 32), (32,)]
+
+
+def test_the_counter_sees_each_kind_of_cost():
+    with counted() as counts:
+        paddle.matmul(paddle.ones([512, 64]), paddle.ones([64, 512])).sum().item()
+    assert (counts.flops, counts.syncs, counts.kernels) == (2 * 512 * 64 * 512, 1, 4)
+    assert counts.temporary_bytes >= 4 * 512 * 512
+
+
+@pytest.mark.parametrize("clip", [None, nn.ClipGradByGlobalNorm(1.0), nn.ClipGradByNorm(1.0), nn.ClipGradByValue(1.0)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("policy", "syncs"), [("skip", 1), ("raise", 1), ("ignore", 0)])
+def test_a_step_waits_for_the_device_once_at_most(policy, syncs, dtype, clip):
+    assert count_step(LAYER * 2, dtype=dtype, grad_clip=clip, on_nonfinite=policy).syncs == syncs
+
+
+def test_kernel_calls_follow_batches_and_not_layers_or_heads():
+    few, many = count_step(LAYER * 2, heads=4), count_step(LAYER * 12, heads=16)
+    assert 0 < few.ortho_kernels == many.ortho_kernels
+    # What is left for each parameter: its gradient's norm, and the copy of its new weight.
+    assert many.kernels - few.kernels <= 2 * 10 * len(LAYER)
+    capped = count_step([(32, 32)] * 12, muon_max_group_bytes=4 * 4 * 32 * 32)
+    assert capped.ortho_kernels == 3 * count_step([(32, 32)] * 12).ortho_kernels
+
+
+@pytest.mark.parametrize("shape", [(64, 256), (256, 64)])
+def test_a_four_to_one_block_takes_two_thirds_of_the_standard_flops(shape):
+    standard = count_step([shape], ns_method="standard").flops
+    assert standard == (20 * 4 + 10) * 64**3
+    assert count_step([shape]).flops <= 0.67 * standard
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "shapes", [[(64, 64)] * 100, [(100, 64, 64)], [(500_000,)]], ids=["matrices", "experts", "adamw"]
+)
+@pytest.mark.filterwarnings("ignore:No parameter takes Muon")
+def test_temporary_memory_is_bounded_by_the_group_size(shapes, dtype):
+    limit = 8 * 4 * 64 * 64
+    options = {"dtype": dtype, "grad_clip": nn.ClipGradByGlobalNorm(1.0), "muon_max_group_bytes": limit}
+    assert count_step(shapes, **options).temporary_bytes <= 10 * limit

@@ -1,0 +1,147 @@
+"""Accuracy and stability of each orthogonalisation method."""
+
+import numpy as np
+import paddle
+import pytest
+from half_precision import tensor_cores
+from helpers import I4, IDENTITY_GAIN, parameter, randn, step, unit_muon, values
+from reference import STEPS, mud, newton_schulz, relative_error
+
+from paddle_muon import orthogonalize
+from paddle_muon.backends import cpu
+from paddle_muon.backends.blas import BlasBackend
+from paddle_muon.backends.paddle_ops import PaddleBackend
+from paddle_muon.ortho import Orthogonalizer
+from paddle_muon.ortho.schedules import make_schedule
+
+
+def with_spectrum(shape, spectrum):
+    u, _, vt = np.linalg.svd(randn(*shape).astype(np.float64), full_matrices=False)
+    return ((u * spectrum) @ vt).astype(np.float32)
+
+
+def inputs(shape):
+    """Gaussian; singular values from 1 to 1e-6; rank 1."""
+    n = min(shape)
+    return np.stack([randn(*shape), with_spectrum(shape, np.geomspace(1, 1e-6, n)), with_spectrum(shape, np.eye(n)[0])])
+
+
+def run(x, **options):
+    return values(orthogonalize(paddle.to_tensor(x), **options))
+
+
+@pytest.mark.parametrize("shape", [(128, 512), (530, 210), (96, 96), (5, 3), (1, 7)])
+@pytest.mark.parametrize("method", ["auto", "standard", "gram", "spectral"])
+def test_every_method_computes_the_same_function(shape, method, backend):
+    x = inputs(shape)
+    got = run(x, ns_method=method, ns_matmul_dtype="float32", backend=backend)
+    for result, matrix, tolerance in zip(got, x, (1e-4, 1e-2, 1e-2)):
+        assert relative_error(result, newton_schulz(matrix)) < tolerance
+
+
+@pytest.mark.parametrize("shape", [(20, 50), (50, 20), (210, 300), (300, 210), (12, 12)])
+def test_mud_matches_its_own_reference(shape, backend):
+    x = randn(*shape) * np.geomspace(1, 1e-3, shape[1], dtype=np.float32) ** 0.5
+    assert relative_error(run(x, ns_method="mud", backend=backend), mud(x)) < 1e-4
+
+
+WAYS = [(backend, method, "float32") for backend in ("paddle", "blas") for method in ("standard", "gram", "spectral")]
+WAYS += [("paddle", "standard", "float16"), ("paddle", "standard", "bfloat16"), ("paddle", "gram", "float16")]
+
+
+@pytest.mark.parametrize(("backend", "method", "dtype"), WAYS)
+@pytest.mark.parametrize("preset", STEPS)
+def test_no_schedule_blows_up_at_any_length(backend, method, dtype, preset):
+    x = inputs((128, 512))
+    for steps in range(STEPS[preset], 13):
+        with tensor_cores():
+            got = run(x, ns_coeff_type=preset, ns_steps=steps, ns_method=method, ns_matmul_dtype=dtype, backend=backend)
+        largest = np.linalg.eigvalsh(got @ got.transpose(0, 2, 1))[:, -1] ** 0.5
+        assert ((largest > 0.6) & (largest < 1.3)).all(), (steps, largest)
+
+
+@pytest.mark.parametrize("method", ["standard", "gram"])
+@pytest.mark.parametrize("magnitude", [1e5, 1e20, 1e-12])
+def test_fp16_products_see_a_block_that_was_normalised_in_fp32(method, magnitude):
+    weight = parameter(0 * I4)
+    with tensor_cores():
+        optimizer = unit_muon([weight], backend="paddle", ns_method=method)
+        (change,) = step(optimizer, [weight], [magnitude * I4])
+    assert optimizer._holdings.ortho.dtype == "float16"
+    np.testing.assert_allclose(-change, IDENTITY_GAIN * I4, atol=1e-2)
+
+
+@pytest.mark.parametrize("method", ["auto", "standard", "gram", "spectral", "mud"])
+def test_a_block_does_not_depend_on_its_batch(method, backend):
+    x = randn(40, 24)
+    company = np.stack([1e25 * randn(40, 24, seed=1), x, np.zeros_like(x), np.full_like(x, 1e-25)])
+    alone, batched = (run(each, ns_method=method, backend=backend) for each in (x, company))
+    assert relative_error(batched[1], alone) < 1e-5
+
+
+@pytest.mark.parametrize(("preset", "lengths"), [("quintic", [2, 3]), ("simple", [3, 2]), ("polar_express", [1, 1, 3])])
+def test_gram_restarts_where_its_authors_rule_says(preset, lengths):
+    assert [len(segment) for segment in make_schedule(preset, None, None).segments] == lengths
+
+
+def test_auto_chooses_by_shape_backend_and_dtype():
+    quintic = make_schedule("quintic", None, None)
+    blas = Orthogonalizer(BlasBackend(), quintic, "auto", None)
+    assert [blas.method_for(*shape) for shape in ((64, 64), (768, 64), (768, 768))] == ["standard", "gram", "spectral"]
+    with tensor_cores():
+        half, bf16 = (Orthogonalizer(PaddleBackend(), quintic, "auto", dtype) for dtype in (None, "bfloat16"))
+    assert [half.method_for(512, cols) for cols in (512, 760, 776)] == ["standard", "standard", "gram"]
+    assert bf16.method_for(512, 4096) == "standard"
+
+
+def test_orthogonalize_keeps_shape_and_dtype_and_leaves_its_argument_alone(backend):
+    x = paddle.to_tensor(randn(2, 3, 6, 4)).astype("bfloat16").transpose([0, 1, 3, 2])
+    before = values(x.clone())
+    got = orthogonalize(x, backend=backend)
+    assert (got.shape, got.dtype) == (x.shape, x.dtype)
+    assert relative_error(values(got)[1, 2], newton_schulz(before[1, 2])) < 1e-2
+    full = paddle.to_tensor(randn(4, 4))
+    orthogonalize(full, backend=backend)
+    np.testing.assert_array_equal(full.numpy(), randn(4, 4))
+    assert orthogonalize(paddle.zeros([0, 4, 4])).shape == [0, 4, 4]
+    for bad in (paddle.ones([4]), paddle.ones([4, 4], "int32"), I4):
+        with pytest.raises((TypeError, ValueError), match="x must"):
+            orthogonalize(bad)
+
+
+@pytest.mark.parametrize("count", [1, 3, 4])
+def test_threads_change_no_result(count, monkeypatch):
+    results = []
+    for threads in (1, 2):
+        monkeypatch.setattr("paddle_muon.backends.blas.thread_count", lambda threads=threads: threads)
+        results.append(run(randn(count, 512, 520), backend="blas"))
+    assert relative_error(*results) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("omp", "set_by_user", "local_ranks", "threads"),
+    [
+        ("1", False, 1, 8),
+        ("1", True, 1, 1),
+        ("3", False, 1, 3),
+        ("1", False, 4, 2),
+        ("6", True, 2, 4),
+        ("", True, 16, 1),
+    ],
+)
+def test_threads_respect_the_user_and_the_other_ranks(omp, set_by_user, local_ranks, threads, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(cpu, "_set_at_start", lambda _: set_by_user)
+    monkeypatch.setenv("OMP_NUM_THREADS", omp)
+    monkeypatch.setenv("PADDLE_LOCAL_SIZE", str(local_ranks))
+    assert cpu.thread_count() == threads
+
+
+def test_a_workspace_reuses_memory_only_once_every_view_is_gone():
+    workspace = cpu.Workspace()
+    view = workspace.empty((1024, 1024))[1:].T
+    address = view.ctypes.data - 4096
+    held = workspace.empty((1024, 1024))
+    assert held.ctypes.data != address
+    del view
+    assert workspace.empty((512, 1024)).ctypes.data == address
