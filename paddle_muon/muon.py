@@ -151,6 +151,7 @@ class Muon(paddle.optimizer.Optimizer):
         self._entries_by_id = {id(entry.param): entry for entry in entries}
         self._has_stepped = False
         self._skipped = 0
+        self._last_norm: Tensor | None = None  # The global norm before clipping, where the clip needs one.
         if paddle.distributed.get_world_size() > 1:
             fleet_hook.install()
 
@@ -233,6 +234,7 @@ class Muon(paddle.optimizer.Optimizer):
             column_scales = {entry: s for scaler in self._column_scalers for entry, s in scaler().items()}
             gate = Gate(holdings.ortho.backend, placement, holdings.pieces, grads, self._grad_clip)
             verdict = gate.verdict(policy != "ignore", overflow)
+            self._last_norm = gate.norm
             names = gate.nonfinite_names() if verdict == "nonfinite" else []
             if verdict == "step":
                 clipping = gate.clipping()

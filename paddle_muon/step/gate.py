@@ -65,7 +65,7 @@ class Gate:
         self._clip = plain_clip(clip)
         self._custom = is_custom(self._clip)
         self._by_global_norm = isinstance(self._clip, nn.ClipGradByGlobalNorm) and not self._custom
-        self._norm: Tensor | None = None
+        self.norm: Tensor | None = None
         self.grads = grads
 
     def verdict(self, check: bool, overflow: Any) -> str:
@@ -75,7 +75,7 @@ class Gate:
             return "step"
         sums = self._sums(check, overflow, 1.0)
         if self._by_global_norm:
-            self._norm = internals.span(sums, 0, 1).sqrt()
+            self.norm = internals.span(sums, 0, 1).sqrt()
         if not must_read:
             return "step"
         clipped, others, overflows = sums.tolist()  # The step's one wait for the device.
@@ -87,7 +87,7 @@ class Gate:
             if not math.isfinite(sum(sums.tolist())):
                 return "nonfinite"
             if not math.isfinite(clipped):
-                self._norm = internals.span(sums, 0, 1).sqrt() * (1 / _SHRINK)
+                self.norm = internals.span(sums, 0, 1).sqrt() * (1 / _SHRINK)
         return "step"
 
     def _squares(self, pieces: Sequence[Piece], shrink: float = 1.0) -> Tensor:
@@ -127,7 +127,7 @@ class Gate:
             new = {id(param): grad for param, grad in pairs if grad is not None}
             self.grads = {e: internals.flat(new[id(e.param)]) for e in self.grads if id(e.param) in new}
         elif self._by_global_norm:
-            factors = dict.fromkeys(clipped, self._factor(self._norm))
+            factors = dict.fromkeys(clipped, self._factor(self.norm))
         elif isinstance(clip, nn.ClipGradByNorm):
             squares: dict[Entry, Tensor] = {}
             for piece in self._pieces:
