@@ -4,8 +4,9 @@ PADDLE ?= cpu
 BIN := .venv/bin
 LOOPBACK := --host 127.0.0.1 --ips 127.0.0.1 --start_port 21000
 RANKS := $(if $(filter gpu,$(PADDLE)),,--nproc_per_node 2)
+LAUNCH := GLOO_SOCKET_IFNAME=lo $(BIN)/python -m paddle.distributed.launch $(RANKS) $(LOOPBACK) --log_level ERROR
 
-.PHONY: demo test test-install test-triton bench lint clean
+.PHONY: demo test test-slow test-install test-triton bench lint clean
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -13,11 +14,13 @@ RANKS := $(if $(filter gpu,$(PADDLE)),,--nproc_per_node 2)
 	touch $@
 
 demo: .venv/.ready
-	GLOO_SOCKET_IFNAME=lo $(BIN)/python -m paddle.distributed.launch $(RANKS) $(LOOPBACK) --log_level ERROR \
-		tools/train_gpt.py $(ARGS)
+	$(LAUNCH) tools/train_gpt.py $(ARGS)
 
 test: .venv/.ready
-	$(BIN)/pytest --ignore tests/triton_backend --ignore tests/paddleformers $(ARGS)
+	$(BIN)/pytest --ignore tests/triton_backend --ignore tests/paddleformers -m "not slow" $(ARGS)
+
+test-slow: .venv/.ready
+	$(BIN)/pytest dist_tests -m slow $(ARGS)
 
 test-install: .venv/.ready
 	tools/check_install.sh $(BIN)/python
@@ -33,6 +36,7 @@ bench: .venv/.bench
 	$(BIN)/python tools/benchmark.py $(ARGS)
 	$(BIN)/python tools/benchmark_memory.py
 	$(BIN)/python tools/counting.py
+	$(LAUNCH) tools/benchmark_ranks.py
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

@@ -161,7 +161,7 @@ def mixed_dtypes_and_expert_stacks_share_a_step(context):
 
 @case("sharding3", "data2-sharding2")
 def gradients_that_are_not_cleared_go_on_accumulating(context):
-    assert_equals_one_process(context, [(4, 6)] * 4 + [(50,)], clear=False)
+    assert_equals_one_process(context, [(4, 6)] * 4 + [(50,), ()], clear=False)
 
 
 @case("sharding2")

@@ -1,5 +1,7 @@
 """What the cases share: a small model, and a way to see a sharded optimizer's state whole."""
 
+from unittest import mock
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -9,6 +11,8 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 from paddle_muon import FFNInfo, Muon, QKVInfo
 from paddle_muon.muon import find_muon
+from paddle_muon.sharding import placement
+from paddle_muon.sharding.plan import make_plan
 
 VOCABULARY, WIDTH, HEADS, KV_HEADS, HEAD = 23, 16, 4, 2, 4
 LAYOUTS = {"qkv_proj": QKVInfo(HEADS, KV_HEADS, order="grouped"), "gate_up_proj": FFNInfo()}
@@ -102,3 +106,8 @@ def masters(model, state):
     """Each parameter's master weight, or the weight itself."""
     named = getattr(model, "_layers", model).named_parameters()
     return {name: state.get((name, "master"), values(param).ravel()) for name, param in named}
+
+
+def small_buckets():
+    """Many buckets from a small model. Fleet's setting counts whole megabytes."""
+    return mock.patch.object(placement, "make_plan", lambda items, loads, _: make_plan(items, loads, 300))

@@ -3,19 +3,34 @@
 import importlib
 import itertools
 
-# In the order in which they run: a later job may load what an earlier one saved.
 TOPOLOGIES = {
     "sharding2": {"sharding": 2},
     "sharding3": {"sharding": 3},
     "sharding4": {"sharding": 4},
     "data2-sharding2": {"dp": 2, "sharding": 2},
+    "data2": {"dp": 2},
+    "tensor2": {"mp": 2},
+    "tensor2-sharding2": {"mp": 2, "sharding": 2},
+    "pipeline2-sharding2": {"pp": 2, "sharding": 2},
+    "pipeline2-tensor2": {"pp": 2, "mp": 2},
 }
-MODULES = ["cases_parity", "cases_exchange"]
+MODULES = [
+    "cases_parity",
+    "cases_exchange",
+    "cases_overlap",
+    "cases_tensor",
+    "cases_topologies",
+    "cases_checkpoint",
+    "cases_refinements",
+]
 _cases = {name: {} for name in TOPOLOGIES}
 
 
 def case(*topologies, **grid):
-    """Registers a function of (context, **one point of the grid) for these topologies."""
+    """Registers a function of (context, **one point of the grid) for these topologies.
+
+    One whose name starts with an underscore is not a test by itself: a test in a test_*.py module launches it.
+    """
 
     def register(function):
         for topology, point in itertools.product(topologies, itertools.product(*grid.values())):

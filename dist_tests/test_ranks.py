@@ -6,7 +6,7 @@ import pytest
 from launching import Job
 from registry import TOPOLOGIES, all_cases
 
-CASES = [(topology, name) for topology, cases in all_cases().items() for name in cases]
+CASES = [(topology, name) for topology, cases in all_cases().items() for name in cases if name[0] != "_"]
 
 
 @pytest.fixture(scope="session")

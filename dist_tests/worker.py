@@ -1,4 +1,4 @@
-"""One rank of a test job: python worker.py TOPOLOGY DIRECTORY [CASE...]."""
+"""One rank of a test job: python worker.py TOPOLOGY DIRECTORY CASE...."""
 
 import json
 import sys
@@ -23,6 +23,7 @@ class Context:
         strategy = fleet.DistributedStrategy()
         degrees = {f"{kind}_degree": TOPOLOGIES[topology].get(kind, 1) for kind in ("dp", "mp", "pp", "sharding")}
         strategy.hybrid_configs = {**degrees, "mp_configs": {"need_broadcast_data": False}}
+        strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 32, "enable_partial_send_recv": False}
         fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
         self.strategy, self.hcg = fleet.fleet._user_defined_strategy, fleet.get_hybrid_communicate_group()
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -54,7 +55,7 @@ def main(topology, directory, *only):
     context = Context(topology, directory)
     with (context.directory / f"{topology}-{context.rank}.jsonl").open("w", buffering=1) as results:
         for name, (function, point) in all_cases()[topology].items():
-            if only and name not in only:
+            if name not in only:
                 continue
             context.configure()
             paddle.seed(0)

@@ -21,11 +21,11 @@ from .parallel.fleet_hook import chain
 from .params.discovery import unwrap
 from .params.entries import Entry, tensor_split
 from .params.forms import Split
-from .state import manifest as manifests
-from .state import routes
-from .state.manifest import Manifest
-from .state.parts import PartReader, PartWriter, Stored, sync, whole_shape
-from .state.state_dict import match, require_slots, some
+from .saving import manifest as manifests
+from .saving import routes
+from .saving.manifest import Manifest
+from .saving.parts import PartReader, PartWriter, Stored, sync, whole_shape
+from .saving.state_dict import match, require_slots, some
 
 
 @dataclass
@@ -204,8 +204,8 @@ def _prepare(model: nn.Layer, optimizer: Any) -> Muon:
         if hasattr(type(link), "reset_param_storage"):
             link.reset_param_storage()
     muon._trainable()  # Under Paddle's own sharder, this is where Muon learns the topology.
-    if muon._holdings.placement.topology.world.size < dist.get_world_size():
-        muon._holdings.placement.join_data_parallel_world()
+    placement = muon._holdings.placement
+    placement.topology = placement.topology_for_replicas()
     return muon
 
 

@@ -30,7 +30,16 @@ def dtype_name(dtype: object) -> str:
 
 def flat(tensor: Tensor) -> Tensor:
     """A contiguous tensor's memory, in one dimension and outside autograd."""
-    return paddle._C_ops.reshape(tensor.detach(), [-1])
+    return shaped(tensor.detach(), [-1] if tensor.ndim else [1])
+
+
+def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A contiguous tensor's memory in another shape. `reshape` would copy to or from no dimensions."""
+    if tensor.ndim and len(shape):
+        return paddle._C_ops.reshape(tensor, list(shape))
+    view = paddle.empty(shape, tensor.dtype)
+    rehome(view, tensor)
+    return view
 
 
 def fp32(tensor: Tensor) -> Tensor:
@@ -135,7 +144,7 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 
 def attach_gradient(param: Tensor, home: Tensor) -> None:
     """Makes later backward passes accumulate into the fp32 vector `home`."""
-    view = home.reshape(param.shape)
+    view = shaped(home, param.shape)
     if hasattr(param, "main_grad"):
         param.main_grad = view
     elif param._grad_ivar() is None or param._grad_ivar().is_selected_rows():

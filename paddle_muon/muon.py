@@ -22,8 +22,8 @@ from .parallel.transport import Topology
 from .params.entries import Entry, make_entries
 from .params.groups import read_groups
 from .params.summary import summarize
-from .state import state_dict as state_dicts
-from .state.flex import sharded_state_dict
+from .saving import state_dict as state_dicts
+from .saving.flex import sharded_state_dict
 from .state.offload import default_group_bytes, make_store
 from .step import limits
 from .step.gate import Gate
@@ -147,7 +147,7 @@ class Muon(paddle.optimizer.Optimizer):
         )
         self._multi_precision = multi_precision
         self._scaler_overflow: Any = None
-        self._column_scalers: list[Callable[[], dict[Entry, Tensor]]] = []
+        self._column_scaler: Callable[[], dict[Entry, Tensor]] | None = None
         self._entries_by_id = {id(entry.param): entry for entry in entries}
         self._has_stepped = False
         self._skipped = 0
@@ -231,7 +231,7 @@ class Muon(paddle.optimizer.Optimizer):
             self._prepare_step()
             placement, policy = holdings.placement, holdings.options.on_nonfinite
             grads = placement.collect(given)
-            column_scales = {entry: s for scaler in self._column_scalers for entry, s in scaler().items()}
+            column_scales = self._column_scaler() if self._column_scaler else {}
             gate = Gate(holdings.ortho.backend, placement, holdings.pieces, grads, self._grad_clip)
             verdict = gate.verdict(policy != "ignore", overflow)
             self._last_norm = gate.norm
@@ -258,7 +258,8 @@ class Muon(paddle.optimizer.Optimizer):
             holdings.allocate()
         else:
             with topology.world.together():
-                limits.require_clip_fits(self._grad_clip, trainable, topology, topology.sharding.size > 1)
+                limits.require_clip_fits(self._grad_clip, topology, topology.sharding.size > 1)
+                limits.require_ties_known(self._grad_clip, trainable, topology, overlap=False)
                 limits.require_nonzero_for_hyperball(trainable, topology)
                 holdings.allocate()
             self._has_stepped = True

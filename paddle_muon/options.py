@@ -7,8 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from .checks import require_choice, require_count, require_number
-from .params.infos import MODES
 
+MODES = {
+    "per_head": "per_head",
+    "qkv_sep": "qkv_sep",
+    "full": "full",
+    "split_head": "per_head",
+    "split_qkv": "qkv_sep",
+    "fused_qkv": "full",
+}
 _MOST_GROUP_BYTES = 4 * (2**31 - 1)  # Many GPU kernels index with 32 bits.
 
 
@@ -54,9 +61,7 @@ class Options:
         require_choice("weight_decay_mode", self.weight_decay_mode, ("decoupled", "cautious"))
         require_choice("on_nonfinite", self.on_nonfinite, ("skip", "raise", "ignore"))
         self.qkv_mode = MODES[self.qkv_mode]
-        self.max_group_bytes = min(
-            require_count("muon_max_group_bytes", self.max_group_bytes), _MOST_GROUP_BYTES
-        )
+        self.max_group_bytes = min(require_count("muon_max_group_bytes", self.max_group_bytes), _MOST_GROUP_BYTES)
 
     @property
     def max_elements(self) -> int:

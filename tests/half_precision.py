@@ -13,8 +13,6 @@ def _rounded(function):
         if tensors[0].dtype not in HALF:
             return function(*tensors, **options)
         assert len({tensor.dtype for tensor in tensors}) == 1, "A GPU would refuse mixed dtypes."
-        for name in {"alpha", "beta"} & set(options):  # Paddle's GPU kernels may round these too.
-            options[name] = paddle.full([1], options[name]).astype(tensors[0].dtype).astype("float32").item()
         return function(*(tensor.astype("float32") for tensor in tensors), **options).astype(tensors[0].dtype)
 
     return call

@@ -13,7 +13,7 @@ I4 = np.eye(4, dtype=np.float32)
 
 
 def randn(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+    return np.array(np.random.default_rng([seed, *shape]).standard_normal(shape), np.float32)
 
 
 def parameter(values, dtype="float32"):
@@ -52,11 +52,7 @@ def unit_muon(params, learning_rate=1.0, **options):
 
 def tensors_of(optimizer):
     """A copy of the state's tensors."""
-    return {
-        key: values(value)
-        for key, value in optimizer.state_dict().items()
-        if isinstance(value, paddle.Tensor)
-    }
+    return {key: values(value) for key, value in optimizer.state_dict().items() if isinstance(value, paddle.Tensor)}
 
 
 def assert_same(got, want):

@@ -13,7 +13,7 @@ CLIPS = [None, nn.ClipGradByGlobalNorm(0.5), nn.ClipGradByNorm(0.5), nn.ClipGrad
 
 @pytest.mark.parametrize("clip", CLIPS, ids=lambda clip: type(clip).__name__)
 def test_updates_equal_paddles_adamw(clip, backend):
-    shapes = [(7,), (5, 9), (300, 500), (1,)]
+    shapes = [(7,), (5, 9), (300, 500), (1,), ()]
     changes = []
     for ours in (True, False):
         params = [parameter(randn(*shape) * 0.1) for shape in shapes]

@@ -1,5 +1,4 @@
 import json
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -8,8 +7,6 @@ from helpers import assert_same, randn, step, tensors_of, values
 from paddle import nn
 
 from paddle_muon import FFNInfo, Muon
-
-SAMPLES = Path(__file__).parent / "samples"
 
 
 def build(dtype="float32", main_grad=False, width=63, **options):

@@ -37,13 +37,16 @@ def _view(vector: np.ndarray, stack: Stack) -> np.ndarray:
     return np.ndarray(sizes, np.float32, vector, 4 * stack.offset, [4 * stride for stride in strides])
 
 
-def _beside(parts: Sequence[Part], blocks: np.ndarray) -> Iterator[tuple[Operands, Stack, np.ndarray]]:
-    """Each part, and its share of `blocks` in the shape of its view."""
+def _beside(parts: Sequence[Part], blocks: np.ndarray, *fields: str) -> Iterator[list[np.ndarray]]:
+    """Matching slices of `blocks` and of the parts' `fields`, short enough to stay in the cache together."""
     start = 0
     for operands, stack in parts:
-        count = stack.shape[0]
-        yield operands, stack, blocks[start : start + count].reshape([size for size, _ in stack.dims])
-        start += count
+        views = [_view(getattr(operands, field), stack) for field in fields]
+        views.insert(0, blocks[start : start + stack.shape[0]].reshape(views[0].shape))
+        start += stack.shape[0]
+        step = max(1, len(views[0]) * _CHUNK // stack.size)
+        for lo in range(0, len(views[0]), step):
+            yield views if step >= len(views[0]) else [view[lo : lo + step] for view in views]
 
 
 def _squares(x: np.ndarray) -> np.ndarray:
@@ -69,7 +72,7 @@ class BlasBackend(Backend):
             with ThreadPoolExecutor(self._threads) as self._pool, _blas_pools().limit(limits=1):
                 yield
         finally:
-            self._pool, self._workspace = None, Workspace()
+            self._pool = None
 
     def run(self, work: Callable[[Job], None], jobs: Sequence[Job], *, in_turn: bool = False, side: int = 0) -> None:
         """One thread for each job, unless so few are left that BLAS's own threads do better."""
@@ -183,27 +186,25 @@ class BlasBackend(Backend):
     ) -> tuple[np.ndarray, Any]:
         fresh = (1 - momentum) * (1.0 if grad_scale is None else grad_scale.item())
         blocks = self._blocks(parts)
-        for operands, stack, u in _beside(parts, blocks):
-            moment = _view(operands.moment1, stack)
-            np.multiply(_view(operands.grad, stack), fresh, out=u)
+        for u, grad, moment in _beside(parts, blocks, "grad", "moment1"):
+            np.multiply(grad, fresh, out=u)
             moment *= momentum
             moment += u
             if nesterov:
-                u += np.multiply(moment, momentum, out=self._workspace.empty(u.shape))
+                u += moment * momentum
             else:
                 u[...] = moment
         return blocks, None
 
     def weights(self, parts: Sequence[Part]) -> np.ndarray:
         blocks = self._blocks(parts)
-        for operands, stack, share in _beside(parts, blocks):
-            share[...] = _view(operands.weight, stack)
+        for share, weight in _beside(parts, blocks, "weight"):
+            share[...] = weight
         return blocks
 
     def descend(self, parts: Sequence[Part], update: np.ndarray, keep: float, rate: float) -> None:
-        update *= rate
-        for operands, stack, step in _beside(parts, update):
-            weight = _view(operands.weight, stack)
+        for step, weight in _beside(parts, update, "weight"):
+            step *= rate
             if keep != 1:
                 weight *= keep
             weight -= step

@@ -1,4 +1,4 @@
-"""The CPU's resources: how many threads this process may use, and scratch memory for each."""
+"""The CPU's resources: how many threads this process may use, and scratch memory."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+_LOCK = threading.Lock()
 
 
 def thread_count() -> int:
@@ -32,7 +34,7 @@ def _set_at_start(variable: str) -> bool:
     return any(line.startswith(f"{variable}=".encode()) for line in environment.split(b"\0"))
 
 
-class Workspace(threading.local):
+class Workspace:
     """Hands out arrays, and reuses their memory once they are gone. Fresh memory costs page faults."""
 
     _SMALL = 1 << 20  # Below this, malloc reuses memory well enough.
@@ -44,15 +46,19 @@ class Workspace(threading.local):
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size < self._SMALL:
             return np.empty(shape, dtype)
-        idle = [i for i, (_, user) in enumerate(self._blocks) if user() is None]
-        fitting = [i for i in idle if len(self._blocks[i][0]) >= size]
-        if fitting:
-            memory, _ = self._blocks.pop(min(fitting, key=lambda i: len(self._blocks[i][0])))
-        else:
-            if idle:  # Replacing a block that is too small keeps their number from growing.
-                del self._blocks[idle[0]]
-            memory = np.empty(size, np.uint8)
-        # Through a memoryview, so that every view of `array` keeps `array` itself alive.
-        array = np.frombuffer(memory.data, dtype, math.prod(shape))
-        self._blocks.append((memory, weakref.ref(array)))
+        with _LOCK:
+            idle = [i for i, (_, user) in enumerate(self._blocks) if user() is None]
+            fitting = [i for i in idle if len(self._blocks[i][0]) >= size]
+            if fitting:
+                memory, _ = self._blocks.pop(min(fitting, key=lambda i: len(self._blocks[i][0])))
+            else:
+                if idle:  # Replacing a block that is too small keeps their number from growing.
+                    del self._blocks[idle[0]]
+                memory = np.empty(size, np.uint8)
+            # Through a memoryview, so that every view of `array` keeps `array` itself alive.
+            array = np.frombuffer(memory.data, dtype, math.prod(shape))
+            self._blocks.append((memory, weakref.ref(array)))
         return array.reshape(shape)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Workspace, ()

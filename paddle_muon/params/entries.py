@@ -60,6 +60,11 @@ class Entry:
         return self.route.rule == "muon"
 
     @property
+    def in_model(self) -> bool:
+        """Whether `model=` holds it, so that its layer is known."""
+        return self.key == self.name
+
+    @property
     def size(self) -> int:
         return self.layout.units * self.layout.unit_size
 
@@ -96,7 +101,10 @@ def make_entries(
             _require_intermediate_size(name, as_param_info(declared[index][1]), param, split)
         bias = sites[0].layers[-1]._parameters.get("bias") if sites and sites[0].path[-1] == "weight" else None
         key = name if sites else f"param_{index}"
-        copy = copies.get(id(param), "later" if getattr(param, "is_firstly_shared", True) is False else None)
+        copy = (
+            copies.get(id(param))
+            or {True: "first", False: "later", None: None}[getattr(param, "is_firstly_shared", None)]
+        )
         entries[id(param)] = Entry(index, param, key, name, group, route, layout, split, bias, copy)
     share_segments_with_biases(list(entries.values()))
     return list(entries.values())
@@ -216,7 +224,7 @@ def _callback_layout(name: str, shape: list[int], info: CallbackInfo, split: Spl
 
 
 def _pipeline_copies(model: nn.Layer | None) -> dict[int, Any]:
-    """Paddle 3.3 leaves `is_firstly_shared` true on every stage, so ask the pipeline itself."""
+    """Paddle 3.3 no longer sets `is_firstly_shared`, so ask the pipeline itself."""
     copies = {}
     for shared in getattr(unwrap(model), "shared_comm", {}).values():
         attributes = shared["weight_attr"]

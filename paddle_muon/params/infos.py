@@ -10,15 +10,7 @@ from typing import Any, Literal
 
 from ..checks import require_choice, require_count
 from ..layout import Dims
-
-MODES = {
-    "per_head": "per_head",
-    "qkv_sep": "qkv_sep",
-    "full": "full",
-    "split_head": "per_head",
-    "split_qkv": "qkv_sep",
-    "fused_qkv": "full",
-}
+from ..options import MODES
 
 
 class MisfitError(ValueError):
@@ -74,9 +66,7 @@ class LayoutInfo:
 
     def _consecutive(self, sizes: Sequence[int], length: int, degree: int) -> Cut:
         if sum(sizes) != length * degree:
-            raise MisfitError(
-                f"{self!r} does not cover: its sizes add up to {sum(sizes)}. Correct the sizes."
-            )
+            raise MisfitError(f"{self!r} does not cover: its sizes add up to {sum(sizes)}. Correct the sizes.")
         local = tuple(self._share(size, "a block's size", degree) for size in sizes)
         bands, offset = [], 0
         for size, run in itertools.groupby(local):
@@ -312,9 +302,7 @@ class MuonParamInfo:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, require_count(name, getattr(self, name)))
         if split_concat_func is not None and not callable(split_concat_func):
-            raise TypeError(
-                f"split_concat_func must be a function (matrix, ortho_fn), not {split_concat_func!r}."
-            )
+            raise TypeError(f"split_concat_func must be a function (matrix, ortho_fn), not {split_concat_func!r}.")
         ways = {
             "layout": self.layout,
             "qkv_info": qkv_info,

@@ -11,7 +11,7 @@ from typing import Any
 from .. import internals
 from ..parallel.transport import Topology, Transport
 from ..params.entries import Entry
-from ..state.routes import record
+from ..saving.routes import record
 from ..step.gate import plain_clip
 from ..step.holdings import Holdings
 from ..step.update import settings_for
@@ -39,9 +39,7 @@ def by_color(entries: Sequence[Entry], topology: Topology) -> list[Color]:
         transport = topology.sharding if group is None else _transport(entry, group, topology)
         found = colors.setdefault((color_key(color), transport.ranks), Color(color_key(color), transport))
         found.entries.append(entry)
-    return sorted(
-        colors.values(), key=lambda color: (color.transport.size, color.key is None, str(color.key))
-    )
+    return sorted(colors.values(), key=lambda color: (color.transport.size, color.key is None, str(color.key)))
 
 
 def _transport(entry: Entry, group: Any, topology: Topology) -> Transport:
@@ -64,9 +62,7 @@ def require_agreement(
     """Fails on every rank if ranks that will exchange buffers would lay them out or update them differently."""
     claims = {("settings", topology.world.ranks): _settings(holdings, clip, settings)}
     listed = {
-        f"the colour {color.key!r}": "present"
-        for color in colors
-        if color.transport.size == topology.sharding.size
+        f"the colour {color.key!r}": "present" for color in colors if color.transport.size == topology.sharding.size
     }
     claims["colours", topology.sharding.ranks] = listed
     everything: Facts = {}
@@ -91,9 +87,7 @@ def require_agreement(
         return
     key, rank, other = dispute
     own = topology.world.ranks[topology.world.rank]
-    details = dict(
-        zip(topology.world.ranks, topology.world.share(claims.get(key, {}) if own in (rank, other) else {}))
-    )
+    details = dict(zip(topology.world.ranks, topology.world.share(claims.get(key, {}) if own in (rank, other) else {})))
     ours, theirs = details[rank], details[other]
     what = next((what for what in (*ours, *theirs) if ours.get(what) != theirs.get(what)), key[0])
     raise ValueError(
@@ -104,9 +98,7 @@ def require_agreement(
 
 def _settings(holdings: Holdings, clip: Any, extra: dict[str, Any]) -> Facts:
     ortho, clip = holdings.ortho, plain_clip(clip)
-    options = {
-        field.name: getattr(holdings.options, field.name) for field in dataclasses.fields(holdings.options)
-    }
+    options = {field.name: getattr(holdings.options, field.name) for field in dataclasses.fields(holdings.options)}
     bounds = {name: getattr(clip, name) for name in ("clip_norm", "min", "max") if hasattr(clip, name)}
     values = {
         **{name: "a function" if callable(value) else value for name, value in options.items()},
@@ -126,7 +118,7 @@ def _parameters(holdings: Holdings, entries: Sequence[Entry]) -> Facts:
     for position, entry in enumerate(entries):
         param = entry.param
         # Generated names may differ between ranks that build different experts; structured ones may not.
-        name = entry.name if entry.key == entry.name else "a tensor"
+        name = entry.name if entry.in_model else "a tensor"
         settings = settings_for(entry, holdings.options, 1.0)
         facts[f"parameter {position}"] = (
             f"{name} {list(param.shape)} {internals.dtype_name(param.dtype)} ({record(entry.route)}, rate ratio "

@@ -56,9 +56,7 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
             )
         hcg = hcg or getattr(fleet.fleet, "_hcg", None)
         if hcg is None and paddle.distributed.get_world_size() > 1:
-            raise RuntimeError(
-                "Call fleet.init(is_collective=True, strategy=...) before MuonShardingOptimizer."
-            )
+            raise RuntimeError("Call fleet.init(is_collective=True, strategy=...) before MuonShardingOptimizer.")
         self._inner_opt = muon
         self._hcg = hcg
         self._released: dict[Hashable, list[FlatBuffer]] = {}
@@ -66,7 +64,8 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
         with topology.world.together():
             settings = _read_settings(getattr(fleet.fleet, "_user_defined_strategy", None), topology)
             colors = by_color(muon._trainable(), topology)
-            limits.require_clip_fits(muon._grad_clip, muon._trainable(), topology, topology.world.size > 1)
+            limits.require_clip_fits(muon._grad_clip, topology, topology.world.size > 1)
+            limits.require_ties_known(None, muon._trainable(), topology, settings.comm_overlap)
         self._placement = ShardedPlacement(topology, settings)
         facts = {"learning_rate": muon.get_lr(), **dataclasses.asdict(settings)}
         require_agreement(holdings, topology, muon._grad_clip, facts, colors)
@@ -155,9 +154,7 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
             )
         return self
 
-    def _apply_optimize(
-        self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
-    ) -> None:
+    def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0) -> None:
         self.reset_param_storage()
         self._inner_opt._apply_optimize(loss, startup_program, params_grads)
 
@@ -170,9 +167,7 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
 
     def _set_broadcast_overlap(self, broadcast_overlap: bool, layers: Any = None) -> None:
         if broadcast_overlap:
-            raise NotImplementedError(
-                "Weights cannot be sent during the next forward pass. Use comm_overlap."
-            )
+            raise NotImplementedError("Weights cannot be sent during the next forward pass. Use comm_overlap.")
 
     _set_all_gather_overlap_forward = _set_broadcast_overlap
 
@@ -200,11 +195,7 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
 
     @property
     def _local_parameter_list(self) -> list[Any]:
-        return [
-            SimpleNamespace(main_grad=p.owned_gradient(), grad=None)
-            for p in self._placement.parcels
-            if p.pieces
-        ]
+        return [SimpleNamespace(main_grad=p.owned_gradient(), grad=None) for p in self._placement.parcels if p.pieces]
 
     def __getattr__(self, name: str) -> Any:
         if name == "_inner_opt":

@@ -31,7 +31,7 @@ class ExchangeSettings:
 
 def _is_late(entry: Entry) -> bool:
     """The pipeline sums a tied weight's gradient over stages after the last backward pass."""
-    return hasattr(entry.param, "is_firstly_shared")
+    return entry.pipeline_copy is not None
 
 
 class ShardedPlacement(Placement):

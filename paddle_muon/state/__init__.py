@@ -1,1 +1,1 @@
-"""Where state lives, and how it is saved."""
+"""Where state lives."""

@@ -9,6 +9,7 @@ import paddle
 from paddle import nn
 
 from .. import internals
+from ..checks import warn
 from ..options import Options
 from ..ortho import Orthogonalizer
 from ..parallel.transport import Topology
@@ -26,9 +27,7 @@ def require_workable(entries: Sequence[Entry], options: Options, ortho: Orthogon
             )
         if ortho.method == "mud" and entry.is_muon and entry.route.mode == "full" and entry.split:
             rows, cols = layout.stacks[0].block_shape(layout.degree)
-            if len(entry.split.segments) > 1 and layout.stacks[0].split == (
-                "cols" if rows > cols else "rows"
-            ):
+            if len(entry.split.segments) > 1 and layout.stacks[0].split == ("cols" if rows > cols else "rows"):
                 raise ValueError(
                     f'ns_method="mud" depends on the order of the shorter side of {entry.name}, which tensor '
                     "parallelism shuffles. Split the weight into its parts, or use another method."
@@ -54,17 +53,21 @@ def require_nonzero_for_hyperball(entries: Sequence[Entry], topology: Topology) 
                 )
 
 
-def require_clip_fits(clip: Any, entries: Sequence[Entry], topology: Topology, sharded: bool) -> None:
+def require_clip_fits(clip: Any, topology: Topology, sharded: bool) -> None:
     clip = plain_clip(clip)
     if is_custom(clip) and (sharded or topology.tensor.size > 1 or topology.stages > 1):
         raise NotImplementedError(
             f"grad_clip is a {type(clip).__name__}, which would see only this rank's part of the gradients. "
             "Use ClipGradByGlobalNorm, ClipGradByNorm or ClipGradByValue."
         )
-    if topology.stages > 1 and isinstance(clip, nn.ClipGradByGlobalNorm):
-        for entry in entries:
-            if hasattr(entry.param, "is_firstly_shared") and entry.key != entry.name:
-                raise ValueError(
-                    f"{entry.name} is shared between pipeline stages, and the global norm must count it once. "
-                    "Pass the PipelineLayer to Muon as model=."
-                )
+
+
+def require_ties_known(clip: Any, entries: Sequence[Entry], topology: Topology, overlap: bool) -> None:
+    """Only the PipelineLayer knows which weights its stages share."""
+    if topology.stages == 1 or any(entry.in_model or entry.pipeline_copy for entry in entries):
+        return
+    way_out = "Pass the PipelineLayer to Muon as model=."
+    if overlap:
+        raise ValueError(f"comm_overlap would send a tied weight's gradient before the stages sum it. {way_out}")
+    if isinstance(plain_clip(clip), nn.ClipGradByGlobalNorm):
+        warn(f"If pipeline stages share a weight, the global norm will count it once for each. {way_out}")

@@ -8,7 +8,6 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.distributed import fleet
 
 from .. import internals
 from ..parallel.transport import Topology, Transport
@@ -33,11 +32,12 @@ class Placement:
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
 
-    def join_data_parallel_world(self) -> None:
-        """For an optimizer that fleet has not wrapped: under plain `DataParallel`, every rank is a replica."""
-        hcg = getattr(fleet.fleet, "_hcg", None)
+    def topology_for_replicas(self) -> Topology:
+        """If fleet has not wrapped the optimizer, as under plain `DataParallel`, every rank is a replica."""
+        if self.topology.world.size == paddle.distributed.get_world_size():
+            return self.topology
         world = Transport(paddle.distributed.get_group(0))
-        self.topology = Topology.of(hcg) if hcg else Topology(world, Transport(), world, Transport())
+        return Topology(world, Transport(), world, Transport())
 
     def place(self, entries: Sequence[Entry], weigh: Callable[[Entry], Weights]) -> list[Piece]:
         """Takes on more parameters, and returns this rank's pieces of them."""
@@ -53,9 +53,7 @@ class Placement:
     def require_followable(self, description: Any, entries: Sequence[Entry]) -> None:
         """Raises unless `follow` can repeat the described plan."""
         if description and self.topology.sharding.size > 1:
-            raise ValueError(
-                "This state dict is from MuonShardingOptimizer. Use save_checkpoint to change sharders."
-            )
+            raise ValueError("This state dict is from MuonShardingOptimizer. Use save_checkpoint to change sharders.")
 
     def follow(self, description: Any) -> None:
         """Makes the next `place` repeat a described plan."""
@@ -93,9 +91,7 @@ class Placement:
         later_peer = replicated and self.topology.tensor.rank > 0
         return not (self.topology.data.rank > 0 or later_peer or entry.pipeline_copy == "later")
 
-    def totals(
-        self, entries: Sequence[Entry], parts: dict[Entry, Tensor], width: int, dtype: str
-    ) -> Gradients:
+    def totals(self, entries: Sequence[Entry], parts: dict[Entry, Tensor], width: int, dtype: str) -> Gradients:
         """Sums `width` numbers for each parameter over the ranks that hold different parts of it."""
         sums = {entry: parts[entry] if entry in parts else paddle.zeros([width], dtype) for entry in entries}
         by_group: dict[tuple[int, ...], tuple[Transport, list[Entry]]] = {}
@@ -107,7 +103,5 @@ class Placement:
         for transport, members in by_group.values():
             vector = paddle.concat([sums[entry] for entry in members])
             transport.all_reduce(vector).wait()
-            sums.update(
-                {e: internals.span(vector, i * width, (i + 1) * width) for i, e in enumerate(members)}
-            )
+            sums.update({e: internals.span(vector, i * width, (i + 1) * width) for i, e in enumerate(members)})
         return sums

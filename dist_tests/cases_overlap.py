@@ -1,0 +1,183 @@
+"""Overlap, what travels, and faults."""
+
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import paddle
+import pytest
+from cases_parity import assert_parity
+from helpers import assert_same, parameter, randn, set_grad, step, tensors_of, unit_muon, values, working_scaler
+from late import late_transport
+from paddle import nn
+from paddle.distributed import fleet
+from ranks import make_model, make_muon, small_buckets
+from registry import case
+
+from paddle_muon import MuonShardingOptimizer
+from paddle_muon.rules import Rules
+
+
+def train(context, micro_batches=2, scaler=None, after_backward=lambda: None, dtype="bfloat16", **options):
+    model = make_model(dtype, main_grad=dtype != "float32")
+    with small_buckets():
+        optimizer = context.shard(make_muon(model, muon_max_group_bytes=1, **options))
+    for number in range(3):
+        for micro in range(micro_batches):
+            loss = model((number, context.rank, micro))
+            (scaler.scale(loss) if scaler else loss).backward()
+        after_backward()
+        if scaler:
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            optimizer.step()
+        optimizer.clear_grad(set_to_zero=number != 1)
+    return {**tensors_of(optimizer), **{name: values(param) for name, param in model.named_parameters()}}
+
+
+@case("sharding3", "data2-sharding2")
+def overlap_matches_one_process(context):
+    context.configure(comm_overlap=True, accumulate_steps=2)
+    with small_buckets():
+        assert_parity(context, micro_batches=2)
+
+
+@case("sharding2", "data2-sharding2", overlap=[False, True], dtype=["bfloat16", "float32"])
+def a_transport_that_completes_late_changes_no_bit(context, overlap, dtype):
+    want = train(context, dtype=dtype)
+    context.configure(overlap, accumulate_steps=2)
+    with late_transport() as log:
+        assert_same(train(context, dtype=dtype), want)
+    assert {"reduce_scatter", "all_gather", "reduce", "broadcast"} <= {name for name, _ in log}
+
+
+@case("sharding2")
+def gradients_leave_during_backward_and_weights_during_the_step(context):
+    for overlap in (True, False):
+        context.configure(overlap, accumulate_steps=2)
+        with late_transport() as log:
+            rule = Rules.muon
+            with mock.patch.object(Rules, "muon", lambda *a, rule=rule: log.append(("muon", 0)) or rule(*a)):
+                train(context, after_backward=lambda: log.append(("backward done", 0)))
+        names = [name for name, _ in log]
+        names = names[: names.index("backward done", names.index("backward done") + 1)]
+        assert (names.index("reduce_scatter") < names.index("backward done")) == overlap
+        assert ("muon" in names[names.index("all_gather") :]) == overlap
+
+
+@case("sharding2", "sharding4")
+def the_traffic_is_that_of_zero_1_in_few_collectives(context):
+    calls = []
+    for layers in (8, 32):
+        params = [parameter(randn(*shape), "bfloat16") for shape in [(64, 64), (32, 96), (64,)] * layers + [(64, 33)]]
+        optimizer = context.shard(unit_muon(params, grad_clip=nn.ClipGradByGlobalNorm(1.0)))
+        for param in params:
+            param.main_grad = paddle.ones(param.shape)
+        with late_transport() as log:
+            optimizer.step()
+        assert sum(size for _, size in log) <= 1.02 * (4 + 2) * sum(int(param.size) for param in params)
+        calls.append(Counter(name for name, _ in log))
+    assert calls[1].total() <= min(calls[0].total() + 2 * context.size, 24), calls
+
+
+@case("sharding2", passes=[1, 3])
+def a_wrong_number_of_backward_passes_is_an_error_on_every_rank(context, passes):
+    context.configure(comm_overlap=True, accumulate_steps=2)
+    model = make_model()
+    optimizer = context.shard(make_muon(model))
+    before = [values(param) for param in model.parameters()]
+    for micro in range(passes if passes == 1 or context.rank == 0 else 2):
+        model(micro).backward()
+    with pytest.raises(RuntimeError, match=f"{passes} backward passes .*accumulate_steps is 2"):
+        optimizer.step()
+    np.testing.assert_equal([values(param) for param in model.parameters()], before)
+    optimizer.clear_grad()
+    for micro in range(2):
+        model(micro).backward()
+    optimizer.step()
+    assert all((values(param) != old).any() for param, old in zip(model.parameters()[1:2], before[1:2]))
+
+
+@case("sharding2")
+def a_batch_may_be_dropped_but_a_sent_gradient_not_replaced(context):
+    context.configure(comm_overlap=True)
+    weights = [parameter(randn(4, 4)) for _ in range(3)]
+    optimizer = context.shard(unit_muon(weights))
+    sum(weight.sum() for weight in weights[context.rank :]).backward()  # So the ranks have sent different buckets.
+    optimizer.clear_grad()
+    sum(weight.sum() for weight in weights).backward()
+    weights[0].main_grad = paddle.ones([4, 4])
+    with pytest.raises(RuntimeError, match="was replaced after"):
+        optimizer.step()
+
+
+@case("sharding2", overlap=[False, True])
+def fleets_scaler_unscales_main_grad(context, overlap):
+    want = train(context, dtype="float16")
+    context.configure(overlap, accumulate_steps=2)
+    with late_transport():
+        got = train(context, scaler=fleet.distributed_scaler(working_scaler(16.0)), dtype="float16")
+    for key in want:  # Gradients pass through fp16, where scaling changes what underflows.
+        np.testing.assert_allclose(got[key], want[key], atol=0.05 * np.abs(want[key]).max())
+
+
+@case("sharding2", way=["plain scaler", "groups"])
+def a_scaler_that_would_race_with_overlap_is_refused(context, way):
+    context.configure(comm_overlap=True)
+    weight = parameter(randn(4, 4))
+    optimizer = context.shard(unit_muon([{"params": [weight]}] if way == "groups" else [weight]))
+    scaler = fleet.distributed_scaler(working_scaler()) if way == "groups" else working_scaler()
+    scaler.scale(weight.sum()).backward()
+    with pytest.raises(NotImplementedError, match="no parameter groups"):
+        scaler.step(optimizer)
+    optimizer.clear_grad()
+
+
+@case("sharding3", difference=["momentum", "shape", "count", "dtype", "rule", "bucket"])
+def ranks_that_disagree_all_fail_and_name_the_difference(context, difference):
+    def differs(what):
+        return difference == what and context.rank == 2
+
+    context.configure(comm_buffer_size_MB=1 if differs("bucket") else 256)
+    model = nn.Sequential(nn.Linear(4, 5 if differs("shape") else 4), *[nn.Linear(4, 4)] * differs("count"))
+    model.to(dtype="bfloat16" if differs("dtype") else "float32")
+    muon = unit_muon(
+        None, model=model, momentum=0.9 if differs("momentum") else 0.95, muon_exclude_patterns=["0"] * differs("rule")
+    )
+    message = {
+        "momentum": r"momentum: rank 0 has 0.95, and rank 2 has 0.9\.",
+        "shape": r"0.weight \[4, 4\].* rank 2 has 0.weight \[4, 5\]",
+        "count": "rank 0 has none, and rank 2 has 1.weight",
+        "dtype": "float32.*bfloat16",
+        "rule": "'muon'.*'adamw'",
+        "bucket": "comm_buffer_size_MB",
+    }
+    with pytest.raises(ValueError, match=message[difference]):
+        MuonShardingOptimizer(muon)
+
+
+@case("sharding2", offload=[False, True])
+def freed_weights_come_back_with_their_values(context, offload):
+    experts, dense = parameter(randn(3, 4, 6), "bfloat16"), parameter(randn(4, 4), "bfloat16")
+    bias, full = parameter(randn(9), "bfloat16"), parameter(randn(4, 4))
+    experts.color = bias.color = {"color": "experts", "group": context.hcg.get_sharding_parallel_group()}
+    full.color = {"color": "full"}
+    params = [experts, bias, dense, full]
+    options = {"offload": "disk", "offload_dir": context.directory} if offload else {}
+    optimizer = context.shard(unit_muon(params, **options))
+    for _ in range(2):  # Before the first step, and after one.
+        before = [values(param) for param in params]
+        with late_transport():
+            optimizer.clear_param_storage("experts")
+            optimizer.clear_param_storage("experts")
+            assert [bool(p._is_initialized() and p._holder_size()) for p in params] == [False, False, True, True]
+            optimizer.reset_param_storage()
+        np.testing.assert_equal([values(param) for param in params], before)
+        step(optimizer, params, [randn(*param.shape) for param in params])
+    optimizer.clear_param_storage(None)
+    set_grad(full, randn(4, 4))
+    optimizer.step()
+    context.assert_identical(params)
+    with pytest.raises(ValueError, match="No parameter of colour 'full' has a master"):
+        optimizer.clear_param_storage("full")

@@ -1,0 +1,179 @@
+"""Tensor parallelism equals one process."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import paddle.nn.functional as F
+import pytest
+from helpers import parameter, randn, set_grad, step, unit_muon, values
+from late import late_transport
+from paddle import nn
+from paddle.distributed import fleet
+from paddle.distributed.fleet import meta_parallel
+from ranks import BACKENDS, alone_state
+from reference import AdamWReference, MuonReference, relative_error
+from registry import case
+from tensor_cases import TENSOR_CASES, layer_for, local, shard_of
+
+from paddle_muon import FFNInfo, Muon, MuonParamInfo, QKVInfo
+
+BOTH = ("tensor2", "tensor2-sharding2")
+REFINEMENTS = {
+    "plain": ({}, {}),
+    "normuon": ({"normuon_beta": 0.9}, {"normuon_beta": 0.9}),
+    "cautious": ({"weight_decay_mode": "cautious"}, {"cautious": True}),
+    "hyperball": ({}, {"hyperball": True}),
+}
+
+
+@case(*BOTH, backend=BACKENDS, refinement=list(REFINEMENTS))
+def every_layout_matches_the_reference_on_the_whole_tensor(context, backend, refinement):
+    rank, (ours, theirs) = context.hcg.get_model_parallel_rank(), REFINEMENTS[refinement]
+    names = list(TENSOR_CASES)
+    for name in names if refinement == "plain" or context.shards == 1 else names[-11:]:
+        layout = TENSOR_CASES[name][0]
+        weight, bias = randn(*layout.shape), randn(layout.shape[-1])
+        layer, options = layer_for(name, weight, bias, rank)
+        if refinement == "hyperball":
+            declared = {"weight": MuonParamInfo(layout=layout.info, use_hyperball=True)}
+            options["muon_param_info_map"] = declared | {"bias": MuonParamInfo(False, use_hyperball=True)}
+        optimizer = context.shard(
+            Muon(0.05, backend=backend, weight_decay=0.5, ns_matmul_dtype="float32", **options, **ours)
+        )
+        adamw = {key: value for key, value in theirs.items() if key != "normuon_beta"}
+        references = [
+            MuonReference(weight, layout.blocks, decay=0.5, **theirs),
+            AdamWReference(bias, decay=0.5, **adamw),
+        ]
+        params = [layer.weight, layer.bias]
+        for number in range(2):
+            grads = [
+                [randn(*r.weight.shape, seed=1 + 2 * number + replica) for replica in range(context.replicas)]
+                for r in references
+            ]
+            with late_transport():
+                changes = step(
+                    optimizer, params, [local(name, g[context.replica], p, rank) for g, p in zip(grads, params)]
+                )
+            for change, reference, grad, param in zip(changes, references, grads, params):
+                want = local(name, reference.step(np.mean(grad, 0), 0.05), param, rank)
+                assert relative_error(change, want) < 1e-4, (name, param.shape)
+
+
+@case("tensor2", axis=[0, 1], wrapped=[False, True])
+def a_shard_is_not_taken_for_the_matrix(context, axis, wrapped):
+    weight = shard_of(np.zeros((4, 4)), axis, [0, 1])
+    optimizer = fleet.distributed_optimizer(unit_muon([weight])) if wrapped else unit_muon([weight])
+    (change,) = step(optimizer, [weight], [np.ones(weight.shape)])
+    np.testing.assert_allclose(-change, 0.17411, atol=1e-4 if paddle.get_device() == "cpu" else 1e-2)
+
+
+@case("tensor2")
+def heads_need_no_traffic_and_ranks_take_different_matrices(context):
+    weights = [shard_of(np.zeros((8, 24)), 1, range(12)) for _ in range(2)]
+    by_head = {weight.name: QKVInfo(4, order="grouped", mode="per_head") for weight in weights}
+    for declared, collectives in ((by_head, []), (None, ["gather", "gather", "scatter", "scatter"])):
+        with late_transport() as log:
+            step(unit_muon(weights, muon_param_info_map=declared, on_nonfinite="ignore"), weights, [randn(8, 12)] * 2)
+        assert [name for name, _ in log] == collectives
+
+
+@case("tensor2")
+def what_cannot_be_shared_is_refused(context):
+    weight = shard_of(np.ones((40, 16)), 1, range(8))
+    for info, options, message in [
+        (QKVInfo(2, 1, order="grouped"), {}, "16 columns.* among 2 tensor-parallel ranks: kv_head_num is 1"),
+        (MuonParamInfo(split_concat_func=lambda m, f: f(m)), {}, "split by tensor parallelism"),
+        (FFNInfo(), {"ns_method": "mud", "muon_ffn_split": False}, "depends on the order"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            unit_muon([weight], muon_param_info_map={weight.name: info}, **options)
+    with pytest.raises(ValueError, match="across its groups or experts"):
+        flattened = shard_of(np.ones((8, 4)), 0, range(4))
+        unit_muon([flattened], muon_param_info_map={flattened.name: MuonParamInfo(num_experts=2)})
+    del weight.split_axis
+    with pytest.raises(ValueError, match="no split_axis"):
+        unit_muon([weight])
+
+
+class Layer(nn.Layer):
+    """Attention with four heads and a SwiGLU, from fleet's own layers or from plain ones."""
+
+    def __init__(self, parallel, seed=0):
+        super().__init__()
+        degree, rank = (2, fleet.get_hybrid_communicate_group().get_model_parallel_rank()) if parallel else (1, 0)
+        self.shares = {}
+        for name, shape, parts in (
+            ("qkv", (8, 24), 3),
+            ("out", (8, 8), 0),
+            ("gate_up", (8, 20), 2),
+            ("down", (10, 8), 0),
+        ):
+            if not parallel:
+                layer = nn.Linear(*shape)
+            elif parts:
+                layer = meta_parallel.ColumnParallelLinear(*shape, has_bias=True, gather_output=False)
+            else:
+                layer = meta_parallel.RowParallelLinear(*shape, has_bias=True, input_is_parallel=True)
+            indices = np.arange(shape[1 if parts else 0]).reshape(parts or 1, degree, -1)[:, rank].ravel()
+            self.shares[f"{name}.weight"] = (slice(None), indices) if parts else indices
+            self.shares[f"{name}.bias"] = indices if parts else slice(None)
+            layer.weight.set_value(np.ascontiguousarray(randn(*shape, seed=seed)[self.shares[f"{name}.weight"]]) * 0.3)
+            setattr(self, name, layer)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).reshape([x.shape[0], 3, -1, 2]).transpose([1, 2, 0, 3]).unbind()
+        heads = F.softmax(paddle.matmul(q, k, transpose_y=True)) @ v
+        x = x + self.out(heads.transpose([1, 0, 2]).reshape([x.shape[0], -1]))
+        gate, up = paddle.chunk(self.gate_up(x), 2, -1)
+        return x + self.down(F.silu(gate) * up)
+
+
+def layer_muon(model, **options):
+    layouts = {"qkv": QKVInfo(4, order="concatenated"), "gate_up": FFNInfo()}
+    options = {"grad_clip": nn.ClipGradByGlobalNorm(0.1), "adam_epsilon": 1e-4, "ns_matmul_dtype": "float32"} | options
+    return Muon(0.02, model=model, muon_param_info_map=layouts, **options)
+
+
+@case(*BOTH, way=["sharded", "overlapped", "bare"], clip=["global", "tensor"])
+def fleets_layers_match_one_process(context, way, clip):
+    context.configure(comm_overlap=way == "overlapped")
+    model, twin = Layer(True), Layer(False)
+    options = {} if clip == "global" else {"grad_clip": nn.ClipGradByNorm(0.02)}
+    wrap = fleet.distributed_optimizer if way == "bare" else context.shard
+    wrapped = fleet.distributed_model(model)
+    optimizer, alone = wrap(layer_muon(wrapped, **options)), layer_muon(twin, **options)
+    before = {name: values(param) for name, param in twin.named_parameters()}
+    for number in range(3):
+        for replica in range(context.replicas):
+            x = paddle.to_tensor(randn(64, 8, seed=10 * number + replica))
+            (twin(x).square().mean() / context.replicas).backward()
+            if replica == context.replica:
+                wrapped(x).square().mean().backward()
+        for each in (optimizer, alone):
+            each.step()
+            each.clear_grad()
+    for (name, param), whole in zip(model.named_parameters(), twin.parameters()):
+        share = model.shares[name]
+        assert relative_error(values(param) - before[name][share], (values(whole) - before[name])[share]) < 1e-3, name
+
+
+@case("tensor2-sharding2")
+def the_global_norm_counts_each_tensor_once(context):
+    own_group = [dist.new_group([rank]) for rank in range(context.size)][context.rank]
+    replicated, split, experts = (
+        parameter(np.zeros((2, 2))),
+        shard_of(np.zeros((2, 2)), 1, [0]),
+        parameter(np.zeros((2, 1, 2))),
+    )
+    experts.color = {"color": "experts", "group": own_group}
+    params = [replicated, split, experts]
+    optimizer = context.shard(unit_muon(params, grad_clip=nn.ClipGradByGlobalNorm(1.0), adam_beta1=0.95))
+    entries = [3 / 2, 4 / 2, 12 / 8**0.5]  # Norms 3, 4 and 12 over all ranks.
+    for param, entry in zip(params, entries):
+        set_grad(param, np.full(param.shape, entry))
+    optimizer.step()
+    moments = {key: part for (key, slot), part in alone_state(optimizer).items() if slot == "moment1"}
+    assert moments
+    for key, moment in moments.items():
+        np.testing.assert_allclose(moment, 0.05 * entries[int(key[-1])] / 13, rtol=1e-5)

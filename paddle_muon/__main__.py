@@ -1,0 +1,13 @@
+"""python -m paddle_muon: checks the install, and exits non-zero on a mismatch."""
+
+import argparse
+import sys
+
+from .check import run_check
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(prog="python -m paddle_muon", description=run_check.__doc__).parse_args()
+    try:
+        run_check()
+    except RuntimeError as error:
+        sys.exit(str(error))

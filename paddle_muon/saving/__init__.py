@@ -1,0 +1,1 @@
+"""Saved state: state dicts, and the manifest and parts of a checkpoint."""

@@ -1,0 +1,124 @@
+import itertools
+import json
+import sys
+
+import plan_shards
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from plan_shards import imbalance, items_of, ours, shares_of
+from shapes import DEFAULT_FILE, read_model
+
+from paddle_muon.sharding.plan import Item, Load, make_plan, overlaps
+
+DENSE, SPARSE = ["gpt2-124m", "qwen3-0.6b", "llama3-8b"], ["qwen3-30b-a3b", "deepseek-v3"]
+
+
+def longest_first(items, ranks):
+    loads = [0.0] * ranks
+    for cost in sorted((item.unit_cost for item in items if item.unit_cost for _ in range(item.units)), reverse=True):
+        loads[loads.index(min(loads))] += cost
+    return max(loads)
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks"), [*itertools.product(DENSE + SPARSE, [2, 8, 32]), *((m, 256) for m in SPARSE)]
+)
+def test_real_models_are_level_in_memory_and_work(model, ranks):
+    items = items_of(read_model(DEFAULT_FILE, model))
+    shares, _ = ours(items, ranks)
+    assert sum(share.muon_elements + share.adamw_elements for share in shares) == sum(item.size for item in items)
+    assert imbalance([share.state_bytes for share in shares]) <= (1.07 if ranks == 256 else 1.05)
+    costs = [share.cost for share in shares]
+    assert max(costs) <= longest_first(items, ranks) * (1 + 1e-9)
+    assert ranks > 8 or imbalance(costs) <= 1.03
+
+
+@pytest.mark.parametrize("model", DENSE + SPARSE)
+def test_most_of_a_real_model_goes_by_reduce_scatter(model):
+    items = items_of(read_model(DEFAULT_FILE, model))
+    _, plan = ours(items, 4)
+    for muon in (True, False):
+        buckets = [b for buffer in plan if bool(items[buffer.members[0]].unit_cost) == muon for b in buffer.buckets]
+        assert sum(b.stop - b.start for b in buckets if b.owner is None) > 0.45 * sum(b.stop - b.start for b in buckets)
+
+
+def test_buckets_follow_bytes_and_not_tensors():
+    distinct = [Item(1, 100 + n, 1000.0 + n, 800) for n in range(300)] + [Item(n, 1, 0.0, 12) for n in range(1, 300)]
+    assert sum(len(buffer.buckets) for buffer in make_plan(distinct, [Load() for _ in range(4)], 10**6)) <= 10
+
+
+def test_loads_carry_over_from_one_colour_to_the_next():
+    loads = [Load(), Load()]
+    owners = [make_plan([Item(1, 16, 5.0, 128)], loads, 100)[0].buckets[0].owner for _ in range(3)]
+    make_plan([Item(64, 1, 0.0, 8)], loads, 100)
+    assert (owners, loads) == ([0, 1, 0], [Load(10, 448), Load(5, 448)])
+
+
+kinds = st.sampled_from(["float32", "bfloat16"])
+matrices = st.builds(
+    lambda n, size, cost, kind: Item(n, size, cost, 8 * size, kind),
+    st.sampled_from([1, 1, 2, 5, 8]),
+    st.sampled_from([6, 16, 128]),
+    st.sampled_from([1.0, 7.0]),
+    kinds,
+)
+vectors = st.builds(lambda n, kind: Item(n, 1, 0.0, 12, kind), st.integers(1, 700), kinds)
+
+
+@settings(max_examples=400)
+@given(st.lists(matrices | vectors, min_size=1, max_size=20), st.integers(1, 9), st.sampled_from([1, 50, 10**6]))
+def test_every_unit_has_one_owner_who_has_one_stretch_of_each_item(items, ranks, bucket_elements):
+    loads = [Load() for _ in range(ranks)]
+    plan = make_plan(items, loads, bucket_elements)
+    assert sorted(index for buffer in plan for index in buffer.members) == list(range(len(items)))
+    for buffer in plan:
+        sizes = [items[index].size for index in buffer.members]
+        assert len({items[index].kind for index in buffer.members}) == 1
+        assert [b.start for b in buffer.buckets] + [sum(sizes)] == [0] + [b.stop for b in buffer.buckets]
+        assert all(
+            b.start < b.stop and (b.owner is not None or (b.stop - b.start) % ranks == 0) for b in buffer.buckets
+        )
+        for rank in range(ranks):
+            reached = {}
+            for _, member, start, stop in overlaps(sizes, [b.owned(rank, ranks) for b in buffer.buckets]):
+                unit = items[buffer.members[member]].unit_size
+                assert (start % unit, stop % unit, reached.get(member, start)) == (0, 0, start)
+                reached[member] = stop
+        if not any(items[index].unit_cost and items[index].units > 1 for index in buffer.members):
+            starts = itertools.accumulate(sizes, initial=0)
+            assert all(start % min(size & -size, 128) == 0 for start, size in zip(starts, sizes))
+    shares = shares_of(items, plan, ranks)
+    assert [(share.cost, share.state_bytes) for share in shares] == [(load.cost, load.state_bytes) for load in loads]
+    assert max(load.cost for load in loads) == longest_first(items, ranks)
+
+
+def run_tool(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["plan_shards.py", *map(str, arguments)])
+    plan_shards.main()
+
+
+def test_the_tool_prints_json_and_a_table(monkeypatch, capsys):
+    run_tool(monkeypatch, DEFAULT_FILE, "--model", "deepseek-v3", "--ranks", 1024, "--json")
+    ranks = json.loads(capsys.readouterr().out)["ranks"]
+    assert (len(ranks), set(ranks[0])) == (1024, {"muon_elements", "adamw_elements", "cost"})
+    run_tool(monkeypatch, DEFAULT_FILE, "--model", "gpt2-124m", "--ranks", 8)
+    assert "ZeRO-1 AdamW" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "is not JSON"),
+        ('{"other": []}', "Its models: other"),
+        ('{"m": [{"shape": [4, 4], "rule": "Muon"}]}', "row 1: rule must be"),
+        ('{"m": [{"shape": [4, "4"], "rule": "muon"}]}', "shape must hold"),
+        ('{"m": [{"shape": [4, 4], "rule": "muon", "column_blocks": [3]}]}', "sum of column_blocks"),
+        ('{"m": [{"shape": [4, 4], "rule": "muon", "counts": 2}]}', "may have name, count"),
+    ],
+)
+def test_the_tool_says_what_is_wrong_with_a_file(text, message, tmp_path, monkeypatch, capsys):
+    (tmp_path / "shapes.json").write_text(text)
+    with pytest.raises(SystemExit):
+        run_tool(monkeypatch, tmp_path / "shapes.json", "--model", "m", "--ranks", 2)
+    assert message in capsys.readouterr().err

@@ -1,0 +1,27 @@
+import runpy
+import sys
+
+import pytest
+
+from paddle_muon import run_check
+from paddle_muon.backends.blas import BlasBackend
+from paddle_muon.backends.paddle_ops import PaddleBackend
+
+
+def test_it_checks_and_times_each_backend_and_recommends_one(capsys):
+    run_check()
+    output = capsys.readouterr().out
+    assert "paddle  matches float64" in output
+    assert "The fastest here is backend=" in output
+
+
+@pytest.mark.parametrize(("broken", "primitive"), [(PaddleBackend, "descend"), (BlasBackend, "adamw")])
+def test_a_backend_that_is_two_percent_off_fails_it(broken, primitive, monkeypatch, capsys):
+    right = getattr(broken, primitive)
+    monkeypatch.setattr(
+        broken, primitive, lambda self, a, b, keep, rate, *rest: right(self, a, b, keep, 1.02 * rate, *rest)
+    )
+    monkeypatch.setattr(sys, "argv", ["paddle_muon"])
+    with pytest.raises(SystemExit, match=f'wrong on this machine: backend="{broken.name}": the update of'):
+        runpy.run_module("paddle_muon", run_name="__main__")
+    assert capsys.readouterr().out.count("FAILED") == 1

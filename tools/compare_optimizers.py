@@ -1,0 +1,168 @@
+"""Trains the demo GPT with AdamW, Muon, Muon with MUD and NorMuon on the same batches, and compares them.
+
+Each gets the same learning-rate sweep on one seed. Each winner is repeated on three seeds, and Muon's winners
+also run shorter schedules to the end, which shows how few tokens reach AdamW's final loss.
+
+python tools/compare_optimizers.py --jobs 2 --plot comparison.png
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import multiprocessing
+import os
+import sysconfig
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from corpus import Corpus, read_text
+
+OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "AdamW": ("adamw", {}),
+    "Muon": ("muon", {}),
+    "Muon, MUD": ("muon", {"ns_method": "mud"}),
+    "NorMuon": ("muon", {"normuon_beta": 0.95}),
+}
+SEEDS = (0, 1, 2)
+SHORTER = (0.4, 0.6)
+CONTEXT = 64
+
+
+class Run(NamedTuple):
+    optimizer: str
+    lr: float
+    seed: int
+    steps: int
+    batch: int
+    text: str | None
+
+
+@functools.cache
+def corpus_of(text: str | None) -> Corpus:
+    if text:
+        return Corpus(read_text(Path(text)), CONTEXT)
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    return Corpus("\n\n".join(path.read_text("ascii", errors="ignore") for path in sources), CONTEXT)
+
+
+def train(run: Run) -> tuple[Run, list[tuple[int, float, float]]]:
+    """(tokens, seconds, validation loss) at ten points. Seconds leave out validation."""
+    import paddle
+    from train_gpt import GPT, Config, loss_on, make_optimizer, validation_loss
+
+    # A run has one thread, so on CPU its processor time is its wall time on an otherwise idle core.
+    clock = time.process_time if paddle.get_device() == "cpu" else time.perf_counter
+    corpus, (name, options) = corpus_of(run.text), OPTIMIZERS[run.optimizer]
+    paddle.seed(run.seed)
+    model = GPT(Config(len(corpus.alphabet), context=CONTEXT))
+    optimizer = make_optimizer(model, name, run.lr, run.steps, **options)
+    curve, seconds = [], 0.0
+    for steps in np.array_split(np.arange(run.steps), min(10, run.steps)):
+        start = clock()
+        for step in steps.tolist():
+            loss = loss_on(model, corpus.training_windows(step, run.batch, CONTEXT, run.seed))
+            loss.backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            optimizer._learning_rate.step()
+        loss.item()  # Waits for the device.
+        seconds += clock() - start
+        curve.append(((step + 1) * run.batch * CONTEXT, seconds, validation_loss(model, corpus, 256)))
+    return run, curve
+
+
+class Results:
+    """Finished runs, also kept in a file so that an interrupted comparison goes on where it stopped."""
+
+    def __init__(self, path: Path, jobs: int) -> None:
+        self._path, self._jobs = path, jobs
+        lines = path.read_text().splitlines() if path.exists() else []
+        self._curves = {Run(*run): np.array(curve) for run, curve in map(json.loads, lines)}
+
+    def get(self, runs: list[Run]) -> list[np.ndarray]:
+        todo = [run for run in dict.fromkeys(runs) if run not in self._curves]
+        if todo:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with multiprocessing.get_context("spawn").Pool(self._jobs) as pool, self._path.open("a", 1) as file:
+                for run, curve in pool.imap_unordered(train, todo):
+                    self._curves[run] = np.array(curve)
+                    file.write(json.dumps([run, curve]) + "\n")
+                    print(f"  {run.optimizer}, rate {run.lr:g}, seed {run.seed}, {run.steps} steps: {curve[-1][2]:.4f}")
+        return [self._curves[run] for run in runs]
+
+
+def crossing(points: np.ndarray, target: float) -> np.ndarray:
+    """(tokens, seconds) at which rows of (tokens, seconds, loss) first reach `target`; NaN unless two bracket it."""
+    for before, after in zip(points, points[1:]):
+        if before[2] > target >= after[2]:
+            return (before + (after - before) * (before[2] - target) / (before[2] - after[2]))[:2]
+    return np.full(2, np.nan)
+
+
+def plot(curves: dict[str, np.ndarray], target: float, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    for axes, column, label in zip(figure.subplots(1, 2, sharey=True), (0, 1), ("training tokens", "seconds")):
+        for name, seeds in curves.items():
+            mean = seeds.mean(0)
+            axes.plot(mean[:, column], mean[:, 2], label=name)
+            axes.fill_between(mean[:, column], seeds[:, :, 2].min(0), seeds[:, :, 2].max(0), alpha=0.2)
+        axes.axhline(target, color="gray", linestyle=":")
+        axes.set(xlabel=label, ylabel="" if column else "validation loss")
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--text", help="a text file; by default the source of Python's standard library")
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--batch", type=int, default=16)
+    parser.add_argument("--rates", type=float, nargs="+", default=[1.5e-3, 3e-3, 6e-3, 1.2e-2])
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time, one thread each")
+    parser.add_argument("--results", type=Path, default=Path("build/comparison.jsonl"), help="delete it to start anew")
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+    if min(args.batch, args.jobs, *args.rates) <= 0 or args.steps < 3:
+        parser.error("--batch, --jobs and --rates must be positive, and --steps at least 3")
+    try:
+        print(
+            f"{len(corpus_of(args.text).train):,} training characters; a run sees {args.steps * args.batch * CONTEXT:,}"
+        )
+    except (OSError, ValueError) as error:
+        parser.error(f"--text {args.text}: {error}")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    results = Results(args.results, args.jobs)
+
+    sweep = [Run(name, lr, 0, args.steps, args.batch, args.text) for name in OPTIMIZERS for lr in args.rates]
+    finals = np.array([curve[-1, 2] for curve in results.get(sweep)]).reshape(len(OPTIMIZERS), -1)
+    winners = [sweep[row * len(args.rates) + int(np.nanargmin(losses))] for row, losses in enumerate(finals)]
+    repeats = results.get([winner._replace(seed=seed) for winner in winners for seed in SEEDS])
+    curves = dict(zip(OPTIMIZERS, np.array(repeats).reshape(len(OPTIMIZERS), len(SEEDS), -1, 3)))
+    shorter = results.get([w._replace(steps=round(w.steps * share)) for w in winners[1:] for share in SHORTER])
+
+    print(f"\n{'final loss at rate':20}" + "".join(f"{lr:10g}" for lr in args.rates))
+    for name, losses in zip(OPTIMIZERS, finals):
+        print(f"{name:20}" + "".join(f"{loss:10.3f}" for loss in losses))
+    goal, goal_of_seed_0 = curves["AdamW"].mean(0)[-1], curves["AdamW"][0, -1]
+    print("\nShares of AdamW's tokens and time that reach its final loss: along the curve; with a shorter schedule")
+    for row, (name, seeds) in enumerate(curves.items()):
+        line = f"{name:10} rate {winners[row].lr:<7g} loss {seeds[:, -1, 2].mean():.3f} +- {seeds[:, -1, 2].std(ddof=1):.3f}"
+        line += f" in {seeds[:, -1, 1].mean():5.1f} s"
+        if row:
+            ends = np.array([curve[-1] for curve in (*shorter[(row - 1) * len(SHORTER) :][: len(SHORTER)], seeds[0])])
+            for points, end in ((seeds.mean(0), goal), (ends, goal_of_seed_0)):
+                line += "   tokens {:.2f}, time {:.2f}".format(*crossing(points, end[2]) / end[:2])
+        print(line)
+    if args.plot:
+        plot(curves, goal[2], args.plot)
+
+
+if __name__ == "__main__":
+    main()
