@@ -1,0 +1,176 @@
+"""The three steps of PaddleFormers' `Trainer` that Muon takes over: building, wrapping and resuming."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import paddle
+from paddle.distributed import fleet
+
+from .. import muon
+from ..parallel.fleet_hook import chain
+from ..params.groups import read_groups
+from ..sharding.optimizer import MuonShardingOptimizer
+from ..saving.state_dict import some
+from .patching import Patches
+from .upstream import Muon, add_import_paths
+
+# These read the buffers of Paddle's own sharders, or bypass the optimizer's step.
+_UNSUPPORTED = ("enable_zero_cost_checkpoint", "sharded_model_from_ema", "enable_auto_parallel")
+
+
+class MuonTrainerMixin:
+    """Makes a PaddleFormers `Trainer` use Muon, without `install()`::
+
+        class MuonTrainer(MuonTrainerMixin, Trainer):
+            pass
+
+    Leave `optim` at its default. The `muon_*` training arguments apply.
+    """
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        earlier = cls.__mro__[: cls.__mro__.index(MuonTrainerMixin)]
+        for base in earlier:
+            if "create_optimizer" in vars(base) and not issubclass(base, MuonTrainerMixin):
+                raise TypeError(
+                    f"{cls.__name__} would take {base.__name__}'s optimizer, not Muon. List the mixin first: "
+                    f"class {cls.__name__}(MuonTrainerMixin, {base.__name__})."
+                )
+
+    def muon_options(self) -> dict[str, Any]:
+        """Override this to give `Muon` keywords that the training arguments lack, or to replace theirs."""
+        return {}
+
+    def create_optimizer(self, lr_scheduler: Any = None) -> Any:
+        return create_optimizer(self, lr_scheduler)
+
+    def _wrap_distributed_optimizer(self, optimizer: Any) -> Any:
+        return wrap_optimizer(self, super()._wrap_distributed_optimizer, optimizer)  # type: ignore[misc]
+
+    def _load_flex_checkpoint(self, resume_from_checkpoint: str) -> None:
+        load_checkpoint(self, super()._load_flex_checkpoint, resume_from_checkpoint)  # type: ignore[misc]
+
+
+def create_optimizer(trainer: Any, lr_scheduler: Any) -> Any:
+    if trainer.optimizer is not None:
+        return trainer.optimizer
+    args, model = trainer.args, trainer.model
+    _require_supported(args)
+    parameters = trainer.optimizer_grouped_parameters
+    groups, grouped = read_groups(parameters, model)
+    # The Trainer's rule for AdamW. Groups say for themselves what decays.
+    exempt = {p.name for name, p in model.named_parameters() if "bias" in name or "norm" in name}
+    options = {
+        "learning_rate": trainer.lr_scheduler if lr_scheduler is None else lr_scheduler,
+        "parameters": groups if grouped else groups[0]["params"],
+        "model": model,
+        "weight_decay": args.weight_decay,
+        "apply_decay_param_fun": None if grouped else lambda name: name not in exempt,
+        "grad_clip": paddle.nn.ClipGradByGlobalNorm(args.max_grad_norm) if args.max_grad_norm > 0 else None,
+        "adam_beta1": args.adam_beta1,
+        "adam_beta2": args.adam_beta2,
+        "adam_epsilon": args.adam_epsilon,
+        "multi_precision": True,
+        "momentum": args.muon_momentum,
+        "ns_steps": args.muon_ns_steps,
+        "ns_coeff_type": args.muon_ns_coeff_type,
+        "ns_coeffs": args.muon_ns_coeffs,
+        "muon_version": args.muon_version,
+        "muon_extra_scale_factor": args.muon_extra_scale_factor,
+        "muon_exclude_patterns": args.muon_exclude_patterns,
+        "muon_qkv_update_mode": args.muon_qkv_update_mode,
+        "muon_ffn_split": args.muon_ffn_split,
+        "muon_param_info_map": _declared_by(model, args, {p.name for group in groups for p in group["params"]}),
+        "offload": "host" if args.tensorwise_offload_optimizer else None,
+    }
+    optimizer = Muon(**options | getattr(trainer, "muon_options", dict)())
+    # The Trainer learns the norm by patching fleet's clip, which our step does not call.
+    optimizer._report_norm = functools.partial(trainer.global_training_logs.__setitem__, "global_norm")
+    trainer.optimizer = optimizer
+    return optimizer
+
+
+def _require_supported(args: Any) -> None:
+    for name in _UNSUPPORTED:
+        if getattr(args, name, False):
+            raise NotImplementedError(f"paddle_muon does not support the training argument {name}. Turn it off.")
+    stages = [stage.value for stage in args.sharding if stage.value != "stage1"]
+    if stages:
+        raise NotImplementedError(
+            f'sharding="{stages[0]}" slices matrices, which Muon must see whole. Use sharding="stage1".'
+        )
+    for name in ("save_checkpoint_format", "load_checkpoint_format"):
+        if getattr(args, name) != "flex_checkpoint":
+            raise ValueError(f'Muon needs {name}="flex_checkpoint", not {getattr(args, name)!r}.')
+
+
+def _declared_by(model: Any, args: Any, stepped: set[str]) -> dict[str, Any] | None:
+    """The model's own map, less the entries for parameters that are not trained."""
+    if not hasattr(model, "build_muon_param_info_map"):
+        return None
+    settings = ("muon_qkv_update_mode", "muon_ffn_split", "muon_exclude_patterns")
+    model.config.muon_configs = {name: getattr(args, name) for name in settings}
+    with Patches() as patches:
+        add_import_paths(patches)  # The model imports them as it builds the map, and the mixin has not installed them.
+        declared = model.build_muon_param_info_map(model, model.config)
+    idle = {param.name for param in model.parameters()} - stepped
+    return {key: info for key, info in declared.items() if key not in idle}
+
+
+def _holds_muon(optimizer: Any) -> bool:
+    return any(isinstance(link, muon.Muon) for link in chain(optimizer))
+
+
+def wrap_optimizer(trainer: Any, stock: Callable[[Any], Any], optimizer: Any) -> Any:
+    """The stock method adds a clip for experts and one for logging. Our step has one clip that serves for both."""
+    if not _holds_muon(optimizer):
+        return stock(optimizer)
+    sharded = any(isinstance(link, MuonShardingOptimizer) for link in chain(optimizer))
+    if trainer.args.sharding_parallel_size > 1 and not sharded:
+        optimizer = MuonShardingOptimizer(optimizer)
+    return fleet.distributed_optimizer(optimizer)
+
+
+def load_checkpoint(trainer: Any, stock: Callable[[str], None], path: str) -> None:
+    """Runs the stock loader on a stand-in for the optimizer.
+
+    Shown a sharder, the loader would make state for it from upstream's buffers, and rebuild half-precision weights
+    from them. The stand-in has only live views of our state, so the loader fills those and reads every weight.
+    """
+    optimizer, args = trainer.optimizer, trainer.args
+    if not _holds_muon(optimizer):
+        stock(path)
+        return
+
+    def sharded_state_dict(model_state: Any) -> dict[str, Any]:
+        state = optimizer.sharded_state_dict(model_state)
+        if not args.ignore_load_lr_and_optim and not args.aoa_config:
+            _require_saved(path, [key for key in state if not key.endswith(".w_0")])
+        return state
+
+    trainer.optimizer = SimpleNamespace(
+        sharded_state_dict=sharded_state_dict, _inner_opt=None, _parameter_list=[], _create_accumulators=lambda *_: None
+    )
+    try:
+        with Patches() as patches:
+            if getattr(fleet.fleet, "_hcg", None) is None:  # The loader asks for it even where it has no use for it.
+                patches.set(fleet, "get_hybrid_communicate_group", lambda: None)
+            stock(path)
+    finally:
+        trainer.optimizer = optimizer
+
+
+def _require_saved(path: str, keys: list[str]) -> None:
+    """Paddle's loader only logs a missing key, and the run would go on with zeros for that state."""
+    files = Path(path, "optimizer_state").glob("*.metadata")
+    missing = sorted(set(keys).difference(*(paddle.load(str(file)).state_dict_metadata for file in files)))
+    if missing:
+        raise ValueError(
+            f"{path} lacks the optimizer state {some(missing)}. Use the muon_exclude_patterns and frozen parameters "
+            "that it was saved with, or ignore_load_lr_and_optim=True to start with fresh state."
+        )

@@ -1,0 +1,148 @@
+"""`Muon` as Paddle's development branch spells it: its argument order, its defaults, and substrings for patterns."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import paddle
+from paddle import Tensor, nn
+from paddle.optimizer.lr import LRScheduler
+
+from .. import muon
+from ..params.groups import read_groups
+from ..params.infos import MLAInfo, MuonParamInfo, QKVInfo
+from ..sharding.optimizer import MuonShardingOptimizer
+from .patching import Patches
+
+SHARDER_MODULE = "paddle.distributed.fleet.meta_optimizers.muon_sharding_optimizer"
+
+# PaddleFormers' defaults. They are written for every model, so most models lack some of them.
+_USUAL_EXCLUSIONS = ("embed", "bias", "lm_head", "mlp.gate")
+# As a plain substring, "mlp.gate" would take mlp.gate_proj and mlp.gate_up_proj too, and miss mlp.router.
+_ROUTER = r"mlp\.(gate(?!\w*proj)|router)"
+
+
+def _regexes(substrings: Iterable[str]) -> dict[str, str]:
+    listed = list(substrings)
+    if isinstance(substrings, str) or not all(isinstance(text, str) and text for text in listed):
+        raise TypeError(f'muon_exclude_patterns must be a list of substrings, such as ["embed"], not {substrings!r}.')
+    return {text: _ROUTER if text == "mlp.gate" else re.escape(text) for text in listed}
+
+
+def should_use_muon(name: str, shape: Sequence[int], exclude_patterns: Iterable[str] | None) -> bool:
+    """Whether a parameter is a matrix or a stack of them, with none of the substrings in its name."""
+    return len(shape) in (2, 3) and not any(re.search(r, name) for r in _regexes(exclude_patterns or ()).values())
+
+
+def _exclusions(substrings: Iterable[str] | None, model: nn.Layer | None, parameters: Any) -> list[str] | None:
+    """Leaves out the usual ones that match nothing, so that only the user's own draw a warning."""
+    if substrings is None:
+        return None
+    regexes = _regexes(substrings)
+    if not isinstance(model, nn.Layer):
+        return list(regexes.values())
+    members = {id(param) for group in read_groups(parameters, model)[0] for param in group["params"]}
+    names = [n for name, param in model.named_parameters() if id(param) in members for n in (name, param.name)]
+    return [r for text, r in regexes.items() if text not in _USUAL_EXCLUSIONS or any(re.search(r, n) for n in names)]
+
+
+def _either(name: str, value: float | None, alias: str, aliased: float | None, default: float) -> float:
+    if value is not None and aliased is not None:
+        raise TypeError(f"{name}={value} and {alias}={aliased} are one setting. Give one of them.")
+    return next(each for each in (value, aliased, default) if each is not None)
+
+
+class Muon(muon.Muon):
+    """`paddle_muon.Muon` with upstream's positional order and defaults. It takes all of its keywords as well.
+
+    `beta1`, `beta2` and `epsilon` are other spellings of `adam_beta1` (0.9), `adam_beta2` (0.95) and
+    `adam_epsilon` (1e-9). `muon_exclude_patterns` holds substrings, not regular expressions.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float | LRScheduler = 0.02,
+        parameters: Iterable[Any] | None = None,
+        momentum: float = 0.95,
+        adam_beta1: float | None = None,
+        adam_beta2: float | None = None,
+        weight_decay: float = 0.01,
+        ns_steps: int | None = 5,
+        ns_coeff_type: str = "simple",
+        *,
+        adam_epsilon: float | None = None,
+        beta1: float | None = None,
+        beta2: float | None = None,
+        epsilon: float | None = None,
+        model: nn.Layer | None = None,
+        multi_precision: bool = False,
+        muon_version: Any = 1,
+        muon_exclude_patterns: Iterable[str] | None = None,
+        muon_qkv_update_mode: str = "split_head",
+        muon_ffn_split: bool = False,
+        **others: Any,
+    ) -> None:
+        if hasattr(parameters, "__next__"):  # It is read twice.
+            parameters = list(parameters or ())
+        super().__init__(
+            learning_rate,
+            parameters,
+            model=model,
+            momentum=momentum,
+            weight_decay=weight_decay,
+            adam_beta1=_either("adam_beta1", adam_beta1, "beta1", beta1, 0.9),
+            adam_beta2=_either("adam_beta2", adam_beta2, "beta2", beta2, 0.95),
+            adam_epsilon=_either("adam_epsilon", adam_epsilon, "epsilon", epsilon, 1e-9),
+            multi_precision=multi_precision,
+            ns_steps=ns_steps,
+            ns_coeff_type=ns_coeff_type,
+            muon_version=muon_version,
+            muon_exclude_patterns=_exclusions(muon_exclude_patterns, model, parameters),
+            muon_qkv_update_mode=muon_qkv_update_mode,
+            muon_ffn_split=muon_ffn_split,
+            **others,
+        )
+        self._report_norm: Callable[[float], None] | None = None
+
+    def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        """Also finds a parameter that the model lists as a reshaped view, as PaddleFormers lists expert stacks."""
+        params = {_memory(param): param for param in self._own_parameter_list}
+        weights = {
+            name: SimpleNamespace(
+                local_tensor=params.get(_memory(weight.local_tensor), weight.local_tensor),
+                local_shape=weight.local_shape,
+                global_shape=weight.global_shape,
+                global_offset=weight.global_offset,
+            )
+            for name, weight in model_sharded_state_dict.items()
+        }
+        return super().sharded_state_dict(weights)
+
+    def _step(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
+        super()._step(pairs)
+        if self._report_norm and self._last_norm is not None:
+            self._report_norm(self._last_norm.item())
+
+    def _muon_update(self, *_: Any) -> None:
+        """PaddleFormers' offload patch wraps this name, even in an AdamW run, and fails if it is missing."""
+        raise NotImplementedError("paddle_muon updates matrices in batches, not one by one. Call step().")
+
+
+def _memory(tensor: Tensor) -> tuple[int, int]:
+    return (tensor.data_ptr(), tensor.size) if tensor._is_initialized() else (id(tensor), -1)
+
+
+def add_import_paths(patches: Patches) -> None:
+    patches.set(paddle.optimizer, "Muon", Muon)
+    patches.add_module(
+        "paddle.optimizer.muon",
+        Muon=Muon,
+        MuonParamInfo=MuonParamInfo,
+        QKVInfo=QKVInfo,
+        MLAInfo=MLAInfo,
+        _default_should_use_muon=should_use_muon,
+    )
+    patches.add_module(SHARDER_MODULE, MuonShardingOptimizer=MuonShardingOptimizer)

@@ -1,0 +1,10 @@
+import pytest
+
+from paddle_muon import compat
+
+
+@pytest.fixture
+def installed():
+    compat.install()
+    yield
+    compat.uninstall()

@@ -1,0 +1,228 @@
+"""The real Trainer, on one process."""
+
+import functools
+import sys
+
+import numpy as np
+import paddle
+import pytest
+import tiny
+from helpers import assert_same
+from paddleformers.trainer import Trainer, TrainingArguments
+from tiny import HALFWAY, SAVING, HalfModel, make_model, make_trainer, own_loop, scrambled, train, weights_of
+
+from paddle_muon import Blocks, compat
+from paddle_muon.compat import MuonTrainerMixin
+from paddle_muon.muon import find_muon
+
+
+class MuonTrainer(MuonTrainerMixin, Trainer):
+    pass
+
+
+@functools.cache
+def by_default():
+    model = make_model()
+    own_loop(model)
+    return weights_of(model)
+
+
+def rules_of(trainer):
+    trainer.create_optimizer_and_scheduler(tiny.STEPS)
+    return {entry.name: entry.route.rule for entry in find_muon(trainer.optimizer)._holdings.entries}
+
+
+@pytest.mark.parametrize("model_type", tiny.MODEL_TYPES)
+def test_the_trainer_updates_and_logs_norms_as_our_own_loop(installed, tmp_path, model_type):
+    trainer, twin = train(make_model(model_type), tmp_path), make_model(model_type)
+    norms = own_loop(twin)
+    assert_same(weights_of(trainer.model), weights_of(twin))
+    np.testing.assert_allclose(trainer.logged_norms, norms, rtol=1e-5)
+
+
+@pytest.mark.parametrize("model_type", ["ernie4_5", "gpt_oss"])
+def test_a_resumed_run_ends_bit_for_bit_as_the_unbroken_one(installed, tmp_path, model_type):
+    tied = {"tie_word_embeddings": model_type == "ernie4_5"}
+    whole = train(make_model(model_type, **tied), tmp_path / "whole", **SAVING)
+    resumed = train(scrambled(make_model(model_type, **tied)), tmp_path / "rest", resume=tmp_path / "whole" / HALFWAY)
+    assert_same(weights_of(resumed.model), weights_of(whole.model))
+
+
+def test_bf16_weights_train_on_master_weights_and_resume_bit_for_bit(installed, tmp_path):
+    half = {"bf16": True, "amp_master_grad": True}
+    whole, twin = train(HalfModel(), tmp_path / "whole", **half, **SAVING), HalfModel()
+    resumed = train(scrambled(HalfModel()), tmp_path / "rest", resume=tmp_path / "whole" / HALFWAY, **half)
+    own_loop(twin, main_grad=True)
+    assert {param.dtype for param in resumed.model.parameters()} == {paddle.bfloat16}
+    assert_same(weights_of(whole.model), weights_of(twin))
+    assert_same(weights_of(resumed.model), weights_of(twin))
+
+
+def test_experts_listed_as_flattened_views_resume_bit_for_bit(installed, tmp_path):
+    """qwen3_moe and deepseek_v3 list their stacks so."""
+    from paddle.distributed.flex_checkpoint.dcp.sharded_weight import build_sharded_state_dict
+
+    def flattening():
+        model = make_model("gpt_oss")
+        for experts in (layer.mlp.experts for layer in model.model.layers):
+            experts.sharded_state_dict = lambda structured_name_prefix="", experts=experts: build_sharded_state_dict(
+                {name: p.reshape([-1, p.shape[-1]]) for name, p in experts.state_dict().items()},
+                None,
+                structured_name_prefix,
+            )
+        assert len(model.sharded_state_dict()["model.layers.0.mlp.experts.down_proj"].local_shape) == 2
+        return model
+
+    whole = train(flattening(), tmp_path / "whole", **SAVING)
+    resumed = train(scrambled(flattening()), tmp_path / "rest", resume=tmp_path / "whole" / HALFWAY)
+    assert_same(weights_of(resumed.model), weights_of(whole.model))
+
+
+def test_resuming_with_state_that_was_never_saved_is_refused(installed, tmp_path):
+    train(make_model(), tmp_path, **SAVING)
+    with pytest.raises(ValueError, match=r"lacks the optimizer state .*o_proj"):
+        train(make_model(), tmp_path / "rest", resume=tmp_path / HALFWAY, muon_exclude_patterns=["o_proj"])
+
+
+CUSTOM = [[3.0, -3.2, 1.2], [1.875, -1.25, 0.375]]
+
+
+@pytest.mark.parametrize(
+    ("argument", "keyword", "value"),
+    [
+        ("muon_momentum", "momentum", 0.5),
+        ("muon_version", "muon_version", 1),
+        ("muon_extra_scale_factor", "muon_extra_scale_factor", 0.5),
+        ("muon_exclude_patterns", "muon_exclude_patterns", ["o_proj"]),
+        ("muon_qkv_update_mode", "muon_qkv_update_mode", "split_qkv"),
+        ("muon_qkv_update_mode", "muon_qkv_update_mode", "fused_qkv"),
+        ("muon_ffn_split", "muon_ffn_split", False),
+        ("muon_ns_steps", "ns_steps", 3),
+        ("muon_ns_coeff_type", "ns_coeff_type", "polar_express"),
+        ("muon_ns_coeffs", "ns_coeffs", CUSTOM),
+        ("adam_beta1", "adam_beta1", 0.5),
+        ("adam_beta2", "adam_beta2", 0.5),
+        ("adam_epsilon", "adam_epsilon", 1e-3),
+    ],
+)
+def test_each_training_argument_acts_as_its_keyword(installed, tmp_path, argument, keyword, value):
+    got, twin = weights_of(train(make_model(), tmp_path, **{argument: value}).model), make_model()
+    own_loop(twin, **{keyword: value})
+    assert_same(got, weights_of(twin))
+    assert tiny.worst_difference(got, by_default(), weights_of(make_model())) > 0.01
+
+
+def test_no_muon_training_argument_is_left_untested():
+    tested = test_each_training_argument_acts_as_its_keyword.pytestmark[0].args[1]
+    offered = {name for name in TrainingArguments.__dataclass_fields__ if name.startswith(("muon_", "ns_"))}
+    assert offered == {argument for argument, _, _ in tested if argument.startswith("muon_")}
+
+
+@pytest.mark.filterwarnings("error:.*matches no parameter")
+@pytest.mark.parametrize("model_type", [*tiny.MODEL_TYPES, "ernie4_5_moe"])
+def test_by_default_every_projection_takes_muon_and_nothing_else_does(installed, tmp_path, model_type):
+    rules = rules_of(make_trainer(make_model(model_type), tmp_path))
+    projections = {name for name in rules if "_proj" in name and "bias" not in name}
+    assert len(projections) >= 8
+    assert {name for name, rule in rules.items() if rule == "muon"} == projections
+
+
+@pytest.mark.parametrize("by_mixin", [False, True])
+def test_a_models_own_map_is_honoured(request, tmp_path, by_mixin):
+    def build_muon_param_info_map(model, config):
+        from paddle.optimizer.muon import MuonParamInfo, _default_should_use_muon
+
+        def halves(matrix, ortho_fn):
+            return paddle.concat([ortho_fn(half) for half in matrix.chunk(2, 1)], 1)
+
+        patterns = [*config.muon_configs["muon_exclude_patterns"], "down_proj"]
+        return {
+            param.name: MuonParamInfo(
+                use_muon=_default_should_use_muon(name, param.shape, patterns),
+                split_concat_func=halves if "o_proj" in name else None,
+            )
+            for name, param in model.named_parameters()
+        }
+
+    model, twin = make_model(), make_model()
+    model.build_muon_param_info_map = build_muon_param_info_map
+    if by_mixin:
+        train(model, tmp_path, MuonTrainer, optim="adamw")
+        assert "paddle.optimizer.muon" not in sys.modules
+    else:
+        request.getfixturevalue("installed")
+        train(model, tmp_path)
+    own_loop(twin, muon_exclude_patterns=["down_proj"], muon_param_info_map={"o_proj": Blocks([tiny.WIDTH // 2] * 2)})
+    assert tiny.worst_difference(weights_of(model), weights_of(twin), weights_of(make_model())) < 1e-3
+
+
+def test_tensorwise_offload_is_our_offload_and_leaves_paddle_unpatched(installed, tmp_path):
+    kernel, offload = paddle._C_ops.adamw_, {"tensorwise_offload_optimizer": True}
+    with pytest.warns(UserWarning, match='offload="host" has nothing to gain on CPU'):
+        train(make_model(), tmp_path / "whole", **offload, **SAVING)
+        resumed = train(scrambled(make_model()), tmp_path / "rest", resume=tmp_path / "whole" / HALFWAY, **offload)
+    assert paddle._C_ops.adamw_ is kernel
+    assert_same(weights_of(resumed.model), by_default())
+
+
+def test_lora_factors_take_muon_and_the_frozen_base_stays(installed, tmp_path):
+    from paddleformers.peft import LoRAConfig, LoRAModel
+
+    model = LoRAModel(make_model(), LoRAConfig(target_modules=[".*qkv_proj.*"], r=4, dtype="float32"))
+    model.mark_only_lora_as_trainable()
+    before, trainer = weights_of(model), train(model, tmp_path)
+    moved = {name for name, weight in weights_of(model).items() if not np.array_equal(weight, before[name])}
+    assert moved == {name for name in before if "lora_" in name} != set()
+    assert set(rules_of(trainer).values()) == {"muon"}
+
+
+def test_adamw_runs_are_the_same_with_and_without_install(request, tmp_path):
+    plain = train(make_model(), tmp_path / "plain", optim="adamw", **SAVING)
+    request.getfixturevalue("installed")
+    patched = train(make_model(), tmp_path / "patched", optim="adamw", **SAVING)
+    assert type(patched.optimizer) is paddle.optimizer.AdamW
+    assert_same(weights_of(patched.model), weights_of(plain.model))
+
+
+def test_uninstall_gives_paddleformers_back_its_own_methods(tmp_path):
+    from paddleformers.trainer import trainer_utils
+
+    before = [dict(vars(owner)) for owner in (Trainer, TrainingArguments, trainer_utils)]
+    compat.install()
+    assert trainer_utils.MuonShardingOptimizer is not None
+    compat.uninstall()
+    assert [dict(vars(owner)) for owner in (Trainer, TrainingArguments, trainer_utils)] == before
+    with pytest.raises(AssertionError, match="use_hybrid_parallel"):
+        make_trainer(make_model(), tmp_path)
+
+
+def test_the_mixin_trains_and_resumes_without_install(tmp_path):
+    train(make_model(), tmp_path / "whole", MuonTrainer, optim="adamw", **SAVING)
+    checkpoint = tmp_path / "whole" / HALFWAY
+    resumed = train(scrambled(make_model()), tmp_path / "rest", MuonTrainer, resume=checkpoint, optim="adamw")
+    assert not hasattr(paddle.optimizer, "Muon")
+    assert_same(weights_of(resumed.model), by_default())
+
+
+def test_the_mixin_passes_on_keywords_that_the_arguments_lack(tmp_path):
+    class NorMuonTrainer(MuonTrainer):
+        def muon_options(self):
+            return {"normuon_beta": 0.9, "momentum": 0.8}
+
+    trainer, twin = train(make_model(), tmp_path, NorMuonTrainer, optim="adamw"), make_model()
+    own_loop(twin, normuon_beta=0.9, momentum=0.8)
+    assert_same(weights_of(trainer.model), weights_of(twin))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("save_checkpoint_format", "unified_checkpoint"),
+        ("load_checkpoint_format", "sharding_io"),
+        ("sharded_model_from_ema", True),
+        ("sharding_comm_group_call_opt", True),
+    ],
+)
+def test_unsupported_arguments_are_refused_by_name(installed, tmp_path, name, value):
+    with pytest.raises((ValueError, NotImplementedError), match=name):
+        rules_of(make_trainer(make_model(), tmp_path, **{name: value}))

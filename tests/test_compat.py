@@ -1,0 +1,182 @@
+"""`compat.install()` and upstream's spelling of Muon. tests/formers has what needs PaddleFormers."""
+
+import importlib
+import sys
+from types import ModuleType
+
+import numpy as np
+import paddle
+import pytest
+from helpers import parameter, randn, step
+from paddle import nn
+from paddle.distributed import fleet
+
+import paddle_muon
+from paddle_muon import compat
+from paddle_muon.compat.patching import Patches
+
+SHARDER = "paddle.distributed.fleet.meta_optimizers.muon_sharding_optimizer"
+USUAL = ["embed", "bias", "lm_head", "mlp.gate"]
+
+
+@pytest.fixture
+def upstream():
+    compat.install()
+    yield importlib.import_module("paddle.optimizer.muon")
+    compat.uninstall()
+
+
+def snapshot():
+    owners = (paddle.optimizer, fleet.meta_optimizers, fleet.DistributedStrategy, paddle_muon.Muon)
+    modules = [sys.modules.get(name) for name in ("paddle.optimizer.muon", SHARDER)]
+    return [dict(vars(owner)) for owner in owners], modules, list(sys.meta_path)
+
+
+def test_install_provides_upstreams_import_paths(upstream):
+    from paddle.distributed.fleet.meta_optimizers.muon_sharding_optimizer import MuonShardingOptimizer
+    from paddle.optimizer import Muon
+
+    assert Muon is upstream.Muon and issubclass(Muon, paddle_muon.Muon)
+    assert upstream.MuonParamInfo is paddle_muon.MuonParamInfo
+    assert MuonShardingOptimizer is paddle_muon.MuonShardingOptimizer
+
+
+def test_one_uninstall_undoes_any_number_of_installs():
+    before = snapshot()
+    compat.install()
+    once = snapshot()
+    compat.install()
+    assert snapshot() == once != before
+    compat.uninstall()
+    assert snapshot() == before
+    compat.uninstall()
+    assert snapshot() == before
+
+
+def test_paddles_own_muon_is_replaced_and_given_back(monkeypatch):
+    theirs = ModuleType("paddle.optimizer.muon")
+    theirs.Muon = type("Muon", (), {})
+    monkeypatch.setitem(sys.modules, theirs.__name__, theirs)
+    monkeypatch.setattr(paddle.optimizer, "muon", theirs, raising=False)
+    monkeypatch.setattr(paddle.optimizer, "Muon", theirs.Muon, raising=False)
+    before = snapshot()
+    compat.install()
+    found = [paddle.optimizer.Muon, paddle.optimizer.muon.Muon, importlib.import_module(theirs.__name__).Muon]
+    compat.uninstall()
+    assert all(issubclass(each, paddle_muon.Muon) for each in found)
+    assert snapshot() == before
+
+
+def test_a_strategy_takes_use_muon_sharding_and_starts_without_it(upstream):
+    strategy = fleet.DistributedStrategy()
+    strategy.use_muon_sharding = True
+    assert (strategy.use_muon_sharding, fleet.DistributedStrategy().use_muon_sharding) == (True, False)
+
+
+@pytest.mark.parametrize("imported_first", [False, True])
+def test_a_module_is_patched_whenever_it_is_imported(tmp_path, monkeypatch, imported_first):
+    name = f"latecomer_{imported_first}"
+    (tmp_path / f"{name}.py").write_text("value = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    if imported_first:
+        importlib.import_module(name)
+    with Patches() as patches:
+        patches.when_imported(name, lambda module: patches.set(module, "value", module.value + 1))
+        assert (name in sys.modules) == imported_first
+        assert importlib.import_module(name).value == 2
+    assert sys.modules.pop(name).value == 1
+
+
+def changes(build):
+    params = [parameter(randn(8, 24)), parameter(randn(24))]
+    optimizer = build(params)
+    for seed in range(3):
+        result = step(optimizer, params, [randn(8, 24, seed=seed), 1e-8 * randn(24, seed=seed)])
+    return np.concatenate([change.ravel() for change in result])
+
+
+def ours(rate, params, **options):
+    defaults = {"muon_version": 1, "ns_coeff_type": "simple", "adam_epsilon": 1e-9, "muon_exclude_patterns": []}
+    return paddle_muon.Muon(rate, params, **defaults | options)
+
+
+def test_the_defaults_are_upstreams(upstream):
+    got = changes(lambda params: upstream.Muon(parameters=params, muon_exclude_patterns=[]))
+    np.testing.assert_array_equal(got, changes(lambda params: ours(0.02, params)))
+
+
+def test_by_default_heads_are_split_the_ffn_is_not_and_there_are_no_master_weights(upstream):
+    def run(build, **options):
+        qkv, ffn = parameter(randn(8, 24), "bfloat16"), parameter(randn(8, 16), "bfloat16")
+        layouts = {qkv.name: upstream.QKVInfo(4, 1, 4), ffn.name: upstream.MuonParamInfo(intermediate_size=8)}
+        optimizer = build(1.0, [qkv, ffn], muon_param_info_map=layouts, **options)
+        return np.hstack(step(optimizer, [qkv, ffn], [randn(8, 24, seed=1), randn(8, 16, seed=1)])), optimizer
+
+    got, optimizer = run(upstream.Muon)
+    want, _ = run(ours, muon_qkv_update_mode="per_head", muon_ffn_split=False, multi_precision=False)
+    np.testing.assert_array_equal(got, want)
+    assert not [key for key in optimizer.state_dict() if key.endswith(".w_0")]
+
+
+def test_positional_arguments_are_in_upstreams_order(upstream):
+    got = changes(lambda params: upstream.Muon(0.1, params, 0.5, 0.6, 0.7, 0.2, 3, "quintic", muon_exclude_patterns=[]))
+    named = {"momentum": 0.5, "adam_beta1": 0.6, "adam_beta2": 0.7, "weight_decay": 0.2, "ns_steps": 3}
+    np.testing.assert_array_equal(got, changes(lambda params: ours(0.1, params, ns_coeff_type="quintic", **named)))
+
+
+@pytest.mark.parametrize(("alias", "value"), [("beta1", 0.0), ("beta2", 0.5), ("epsilon", 1e-6)])
+def test_adamws_spellings_are_taken_but_not_beside_the_others(upstream, alias, value):
+    got = changes(lambda params: upstream.Muon(0.1, params, muon_exclude_patterns=[], **{alias: value}))
+    np.testing.assert_array_equal(got, changes(lambda params: ours(0.1, params, **{f"adam_{alias}": value})))
+    with pytest.raises(TypeError, match="one setting"):
+        upstream.Muon(0.1, [parameter(randn(4, 4))], **{alias: value, f"adam_{alias}": value})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"momentun": 0.9}, "momentun"),
+        ({"muon_exclude_patterns": "embed"}, "list of substrings"),
+        ({"muon_exclude_patterns": [""]}, "list of substrings"),
+    ],
+)
+def test_bad_keywords_are_refused(upstream, options, message):
+    with pytest.raises(TypeError, match=message):
+        upstream.Muon(0.1, [parameter(randn(4, 4))], **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "use_muon"),
+    [
+        ("layers.0.mlp.gate_proj.weight", [8, 8], True),
+        ("layers.0.mlp.gate_up_proj.weight", [8, 8], True),
+        ("layers.0.mlp.experts.down_proj", [2, 8, 8], True),
+        ("layers.0.mlp.gate.weight", [8, 8], False),
+        ("layers.0.mlp.gate_weight", [8, 8], False),
+        ("layers.0.mlp.router.weight", [8, 8], False),
+        ("layers.0.mlp.experts.down_proj_bias", [2, 8], False),
+        ("embedding_0.w_0", [8, 8], False),
+        ("norm.weight", [8], False),
+    ],
+)
+def test_the_usual_exclusions_mean_what_they_intend(upstream, name, shape, use_muon):
+    assert upstream._default_should_use_muon(name, shape, USUAL) is use_muon
+
+
+def test_patterns_are_substrings_and_only_the_users_own_warn_when_unmatched(upstream):
+    mlp = nn.LayerDict({name: nn.Linear(8, 8, bias_attr=False) for name in ("gate_proj", "up(2)", "down_proj")})
+    model = nn.LayerDict({"mlp": mlp})
+    with pytest.warns(UserWarning) as caught:
+        patterns = [*USUAL, "up(2)", "down.proj"]
+        optimizer = upstream.Muon(parameters=iter(model.parameters()), model=model, muon_exclude_patterns=patterns)
+    assert [entry.route.rule for entry in optimizer._holdings.entries] == ["muon", "adamw", "muon"]
+    assert [str(warning.message).split()[0] for warning in caught] == [repr(r"down\.proj")]
+
+
+def test_the_mixin_refuses_to_be_listed_after_the_trainer():
+    class Trainer:
+        def create_optimizer(self):
+            raise NotImplementedError
+
+    with pytest.raises(TypeError, match="List the mixin first"):
+        type("Backwards", (Trainer, compat.MuonTrainerMixin), {})
