@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..checks import warn
+from ..checks import require_choice, require_count, warn
 from ..params.entries import Entry, Route, lay_out, share_segments_with_biases
 from ..params.forms import Form
 from ..params.infos import Blocks, CallbackInfo, FFNInfo, HeadsInfo, MLAInfo, QKVInfo
@@ -34,6 +34,10 @@ def _describe(route: Route) -> str:
 
 def restore(entry: Entry, saved: Mapping[str, Any]) -> Entry | None:
     """The entry under its saved route, if that differs. A declaration that contradicts it is an error."""
+    require_choice(f"The saved rule of {entry.name}", saved["rule"], ("muon", "adamw"))
+    require_choice(f"The saved mode of {entry.name}", saved["mode"], ("per_head", "qkv_sep", "full"))
+    require_choice(f"The saved form of {entry.name}", saved["form"]["kind"], ("in_out", "out_in", "transposed_conv"))
+    require_count(f"The saved groups of {entry.name}", saved["form"]["groups"])
     fields = dict(saved["layout"] or {})
     kind = fields.pop("type", None)
     if kind == "split_concat_func" and not isinstance(entry.route.info, CallbackInfo):

@@ -40,7 +40,7 @@ def sharded_state_dict(holdings: Holdings, model_state: Mapping[str, Any]) -> di
             offset = tuple(size * position if i == axis else 0 for i, size in enumerate(local))
         key = f"{name}.{suffix(shard.slot)}"
         if shard.stop - shard.start == math.prod(local):
-            state[key] = weight_type(key, shard.values.reshape(local), local, whole, offset)
+            state[key] = weight_type(key, internals.shaped(shard.values, local), local, whole, offset)
         else:
             state[key] = weight_type(
                 key, shard.values, local, whole, offset, True, slice(shard.start, shard.stop)

@@ -94,7 +94,8 @@ class PartWriter:
         for lo in range(0, values.shape[0], step):
             hi = min(lo + step, values.shape[0])
             part = Part(self._file, shard if split else 0, start + lo, start + hi)
-            array = self._waiting[part.name(key)] = internals.span(values, lo, hi).numpy()
+            # On a view, numpy() would copy and keep the whole allocation.
+            array = self._waiting[part.name(key)] = internals.span(values, lo, hi).clone().numpy()
             stored.parts.append(part)
             self._bytes += array.nbytes
             if self._bytes >= self._limit:
