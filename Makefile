@@ -5,8 +5,10 @@ BIN := .venv/bin
 LOOPBACK := --host 127.0.0.1 --ips 127.0.0.1 --start_port 21000
 RANKS := $(if $(filter gpu,$(PADDLE)),,--nproc_per_node 2)
 LAUNCH := GLOO_SOCKET_IFNAME=lo $(BIN)/python -m paddle.distributed.launch $(RANKS) $(LOOPBACK) --log_level ERROR
+SEPARATE := --ignore tests/triton_backend --ignore tests/formers
+CORE := $(patsubst %,tests/test_%.py,internals muon_rule adamw_rule step layouts state_dict checkpoint offload)
 
-.PHONY: demo test test-slow test-install test-triton bench lint clean
+.PHONY: demo test test-slow test-install test-triton test-oldest coverage bench lint clean
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -17,9 +19,9 @@ demo: .venv/.ready
 	$(LAUNCH) tools/train_gpt.py $(ARGS)
 
 test: .venv/.ready
-	$(BIN)/pytest --ignore tests/triton_backend --ignore tests/paddleformers -m "not slow" $(ARGS)
+	$(BIN)/pytest $(SEPARATE) -m "not slow" $(ARGS)
 
-test-slow: .venv/.ready
+test-slow: .venv/.bench
 	$(BIN)/pytest dist_tests -m slow $(ARGS)
 
 test-install: .venv/.ready
@@ -31,6 +33,22 @@ test-install: .venv/.ready
 
 test-triton: .venv/.triton
 	$(BIN)/pytest tests/triton_backend $(ARGS)
+
+# The oldest Paddle that the README supports, in an environment of its own.
+.venv-oldest/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet paddlepaddle==3.0.0 "protobuf<7" setuptools -e ".[test]"
+	touch $@
+
+test-oldest: .venv-oldest/.ready
+	.venv-oldest/bin/pytest $(CORE) dist_tests/test_ranks.py -k "not test_on_every_rank or [sharding2-" $(ARGS)
+
+coverage: .venv/.triton
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest $(SEPARATE) -m "not slow"
+	$(BIN)/coverage run -m pytest tests/triton_backend
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report --fail-under 95
 
 bench: .venv/.bench
 	$(BIN)/python tools/benchmark.py $(ARGS)

@@ -52,9 +52,9 @@ def run_check() -> None:
         try:
             error, seconds[backend] = _check_backend(backend, wanted), _time(backend)
             say(f"  {backend:8}matches float64 to {error:.0e}; {seconds[backend] * 1e3:.1f} ms a step")
-        except Exception as error:
-            failures.append(f'backend="{backend}": {error}')
-            say(f"  {backend:8}FAILED: {error}")
+        except Exception as failure:
+            failures.append(f'backend="{backend}": {failure}')
+            say(f"  {backend:8}FAILED: {failure}")
     if ranks > 1:
         error = _sharded_error()
         say(f"  a step sharded over {ranks} ranks differs from one process by {error:.0e}")

@@ -105,7 +105,8 @@ class QKClip:
         for transport in (topology.sharding, topology.data):
             transport.all_reduce(largest, maximum=True).wait()
         limit = paddle.full([1], self._threshold, "float32")
-        gains, start, scales = limit / paddle.maximum(largest, limit), 0, {}
+        gains, start = limit / paddle.maximum(largest, limit), 0
+        scales: dict[Entry, Tensor] = {}
         for watch in self._watches:
             gain = internals.span(gains, start, start + watch.heads)
             scales |= {t.entry: paddle.gather(gain, t.heads) ** t.powers for t in watch.targets}

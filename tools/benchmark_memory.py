@@ -81,7 +81,8 @@ def main() -> None:
     print(f"\n{'256-wide GPT':32}{'seconds':>9}{'added peak MiB':>16}{'ms a layer':>12}{'MiB a layer':>13}")
     for layers, (seconds, peak, _) in zip(depths, results.values()):
         print(
-            f"{f'{layers} layers':32}{seconds:9.3f}{peak / MIB:16.1f}{seconds * 1e3 / layers:12.1f}{peak / MIB / layers:13.2f}"
+            f"{f'{layers} layers':32}{seconds:9.3f}{peak / MIB:16.1f}"
+            f"{seconds * 1e3 / layers:12.1f}{peak / MIB / layers:13.2f}"
         )
 
 

@@ -49,9 +49,7 @@ def main() -> None:
     one, independent, shared = (statistics.median(each[1:]) for each in times.values())
     if rank == 0:
         print(f"{args.model}, {args.layers} layers: one process {one:.2f} s")
-        print(
-            f"{ranks} independent processes, a whole step each: {independent:.2f} s, gain {ranks * one / independent:.2f}"
-        )
+        print(f"{ranks} independent processes: {independent:.2f} s, gain {ranks * one / independent:.2f}")
         print(f"{ranks} sharded ranks: {shared:.2f} s, gain {one / shared:.2f}")
         print(f"sharded gain / independent gain: {independent / ranks / shared:.2f}")
 

@@ -153,7 +153,8 @@ def main() -> None:
     goal, goal_of_seed_0 = curves["AdamW"].mean(0)[-1], curves["AdamW"][0, -1]
     print("\nShares of AdamW's tokens and time that reach its final loss: along the curve; with a shorter schedule")
     for row, (name, seeds) in enumerate(curves.items()):
-        line = f"{name:10} rate {winners[row].lr:<7g} loss {seeds[:, -1, 2].mean():.3f} +- {seeds[:, -1, 2].std(ddof=1):.3f}"
+        line = f"{name:10} rate {winners[row].lr:<7g} loss {seeds[:, -1, 2].mean():.3f}"
+        line += f" +- {seeds[:, -1, 2].std(ddof=1):.3f}"
         line += f" in {seeds[:, -1, 1].mean():5.1f} s"
         if row:
             ends = np.array([curve[-1] for curve in (*shorter[(row - 1) * len(SHORTER) :][: len(SHORTER)], seeds[0])])

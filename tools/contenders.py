@@ -97,11 +97,15 @@ class Ours(Contender):
 
 
 class OurAdamW(Contender):
+    """Without the finite check, which Paddle's AdamW does not make."""
+
     schedule = None
 
     def __init__(self, rows: Sequence[Row]) -> None:
         super().__init__(rows)
-        self.step = Muon(LR, [{"params": paddle_weights(rows), "use_muon": False}], weight_decay=DECAY).step
+        self.step = Muon(
+            LR, [{"params": paddle_weights(rows), "use_muon": False}], weight_decay=DECAY, on_nonfinite="ignore"
+        ).step
 
 
 class PaddleAdamW(Contender):

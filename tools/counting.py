@@ -121,7 +121,8 @@ def main() -> None:
                 contender.step()
             title = f"{name}, {layers} layers"
             print(
-                f"{title:34}{c.flops / 1e9:8.1f}{c.kernels:9}{c.ortho_kernels or '':22}{c.syncs:12}{c.temporary_bytes / 2**20:15.1f}"
+                f"{title:34}{c.flops / 1e9:8.1f}{c.kernels:9}{c.ortho_kernels or '':22}"
+                f"{c.syncs:12}{c.temporary_bytes / 2**20:15.1f}"
             )
 
 

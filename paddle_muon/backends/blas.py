@@ -23,7 +23,7 @@ _SYRK_FROM = 96  # For shorter sides, the product's savings do not pay for two m
 _BATCHED_BELOW = 200  # For shorter sides, one batched NumPy call beats a symmetric BLAS call for each block.
 _THREADED_FROM = 512  # For shorter sides, BLAS's threads spend longer meeting than they save.
 _THREADED_EIGH_FROM = 1280
-_CHUNK = 1 << 16  # Elements of five arrays that fit in the second-level cache together.
+_CHUNK = 1 << 17  # Elements: few enough to stay in the cache, and enough that threads seldom wait for the GIL.
 
 
 @functools.cache
@@ -236,7 +236,7 @@ class BlasBackend(Backend):
             weight -= t
 
     def squared_norm(self, tensors: Iterable[Any]) -> Any:
-        total, step = 0.0, 16 * _CHUNK
+        total, step = 0.0, 8 * _CHUNK
         with np.errstate(all="ignore"):
             for tensor in tensors:
                 vector = self.view(internals.fp32(tensor))

@@ -101,10 +101,8 @@ def make_entries(
             _require_intermediate_size(name, as_param_info(declared[index][1]), param, split)
         bias = sites[0].layers[-1]._parameters.get("bias") if sites and sites[0].path[-1] == "weight" else None
         key = name if sites else f"param_{index}"
-        copy = (
-            copies.get(id(param))
-            or {True: "first", False: "later", None: None}[getattr(param, "is_firstly_shared", None)]
-        )
+        marked = getattr(param, "is_firstly_shared", None)
+        copy: Any = copies.get(id(param)) or (None if marked is None else "first" if marked else "later")
         entries[id(param)] = Entry(index, param, key, name, group, route, layout, split, bias, copy)
     share_segments_with_biases(list(entries.values()))
     return list(entries.values())

@@ -104,7 +104,7 @@ class Update:
     def _apply(self, entry: Entry, runs: list[Opened], settings: Settings, scale: Any) -> None:
         backend, rules, layout = self._backend, self._rules, entry.layout
         if not entry.is_muon:
-            backend.run(lambda job: rules.adamw(job, settings, scale), adamw_jobs(runs, backend.job_elements))
+            backend.run(lambda job: rules.adamw(job, settings, scale), adamw_jobs(runs, 8 * backend.job_elements))
             return
 
         def work(job: MuonJob) -> None:
