@@ -8,7 +8,7 @@ LAUNCH := GLOO_SOCKET_IFNAME=lo $(BIN)/python -m paddle.distributed.launch $(RAN
 SEPARATE := --ignore tests/triton_backend --ignore tests/formers
 CORE := $(patsubst %,tests/test_%.py,internals muon_rule adamw_rule step layouts state_dict checkpoint offload)
 
-.PHONY: demo test test-slow test-install test-triton test-oldest coverage bench lint clean
+.PHONY: demo test test-slow test-install test-triton test-paddleformers test-oldest coverage bench lint clean
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -33,6 +33,15 @@ test-install: .venv/.ready
 
 test-triton: .venv/.triton
 	$(BIN)/pytest tests/triton_backend $(ARGS)
+
+# PaddleFormers pins NumPy 1.26 and much else, so it has an environment of its own.
+.venv-paddleformers/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv-paddleformers
+	.venv-paddleformers/bin/pip install --quiet -e ".[cpu,paddleformers]" pytest hypothesis
+	touch $@
+
+test-paddleformers: .venv-paddleformers/.ready
+	.venv-paddleformers/bin/pytest tests/formers tests/test_compat.py $(ARGS)
 
 # The oldest Paddle that the README supports, in an environment of its own.
 .venv-oldest/.ready: pyproject.toml
