@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 import time
 from typing import Any
 
@@ -29,7 +30,7 @@ _HALF_PRECISION = (1, 3, 5)
 
 
 def run_check() -> None:
-    """Checks each available backend against float64, times it, and says which to use.
+    """Checks each available backend against float64, times it, and says which to use. Checks offload too.
 
     Under `paddle.distributed.launch` it also checks a sharded step against one process; every rank calls it.
     Raises a RuntimeError on a mismatch.
@@ -55,6 +56,11 @@ def run_check() -> None:
         except Exception as failure:
             failures.append(f'backend="{backend}": {failure}')
             say(f"  {backend:8}FAILED: {failure}")
+    for offload in ("disk", "host") if paddle.get_device().startswith("gpu") else ("disk",):
+        same = _offload_changes_nothing(offload)
+        say(f'  offload="{offload}" {"changes no result" if same else "FAILED: it changes the result"}')
+        if not same:
+            failures.append(f'offload="{offload}" changes the result')
     if ranks > 1:
         error = _sharded_error()
         say(f"  a step sharded over {ranks} ranks differs from one process by {error:.0e}")
@@ -137,6 +143,13 @@ def _time(backend: str) -> float:
         params[-1].sum().item()  # Waits for the device.
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def _offload_changes_nothing(offload: str) -> bool:
+    with tempfile.TemporaryDirectory() as directory:
+        options = {"offload": offload, "offload_dir": directory if offload == "disk" else None}
+        runs = (_train(*_build(muon_max_group_bytes=2048, **each), [0]) for each in (options, {}))
+        return all(np.array_equal(ours, theirs) for ours, theirs in zip(*runs))
 
 
 def _sharded_error() -> float:

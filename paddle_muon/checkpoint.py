@@ -65,7 +65,7 @@ def save_checkpoint(path: str | os.PathLike[str], model: nn.Layer, optimizer: An
         held = _inventory(model, muon)
         names = {item.entry: name for name, item in held.items() if item.entry}
         directory = root / world.share(f"parts-{secrets.token_hex(6)}")[0]
-        writer = PartWriter(directory, f"rank{own}", max(holdings.options.max_group_bytes, 1 << 20))
+        writer = PartWriter(directory, f"rank{own}", min(max(holdings.options.max_group_bytes, 1 << 20), 1 << 26))
         try:
             with world.together():
                 directory.mkdir(parents=True, exist_ok=True)

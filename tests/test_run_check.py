@@ -12,6 +12,7 @@ def test_it_checks_and_times_each_backend_and_recommends_one(capsys):
     run_check()
     output = capsys.readouterr().out
     assert "paddle  matches float64" in output
+    assert 'offload="disk" changes no result' in output
     assert "The fastest here is backend=" in output
 
 
@@ -25,3 +26,9 @@ def test_a_backend_that_is_two_percent_off_fails_it(broken, primitive, monkeypat
     with pytest.raises(SystemExit, match=f'wrong on this machine: backend="{broken.name}": the update of'):
         runpy.run_module("paddle_muon", run_name="__main__")
     assert capsys.readouterr().out.count("FAILED") == 1
+
+
+def test_a_store_that_loses_state_fails_it(monkeypatch):
+    monkeypatch.setattr("os.pwritev", lambda descriptor, buffers, offset: len(buffers[0]))
+    with pytest.raises(RuntimeError, match='offload="disk" changes the result'):
+        run_check()

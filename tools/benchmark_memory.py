@@ -46,16 +46,19 @@ def serve(pipe: Any, rows: list[shapes.Row], dtype: str, options: dict[str, Any]
 def measure(setups: dict[str, tuple[Any, ...]], repeats: int, checkpoint: bool = False) -> dict[str, tuple[float, ...]]:
     """Each setup's median seconds; its added peak bytes; and those after a save and a load. They take turns."""
     context = multiprocessing.get_context("spawn")
-    pipes, results = {}, {name: [] for name in setups}
+    pipes, processes, results = {}, [], {name: [] for name in setups}
     for name, setup in setups.items():
         pipes[name], theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, *setup), daemon=True).start()
+        processes.append(context.Process(target=serve, args=(theirs, *setup), daemon=True))
+        processes[-1].start()
+        theirs.close()
     for request in ["step"] * (repeats + 1) + ["checkpoint" if checkpoint else "step"]:
         for name, pipe in pipes.items():
             pipe.send(request)
             results[name].append(pipe.recv())
-    for pipe in pipes.values():
+    for pipe, process in zip(pipes.values(), processes):
         pipe.send(None)
+        process.join()
     return {
         name: (statistics.median(s for s, _ in each[1:]), each[-2][1], each[-1][1]) for name, each in results.items()
     }

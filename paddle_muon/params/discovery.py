@@ -221,8 +221,10 @@ def lora_factor(site: Site) -> str | None:
 def _config(site: Site) -> Any:
     """The innermost config that names a model type: a vision tower has its own."""
     for depth in reversed(range(len(site.layers))):
-        config = getattr(site.layers[depth], "config", None)
-        if isinstance(getattr(config, "model_type", None), str):
+        # A model that PaddleFleet builds has its builder as `config`, and its own as `config_to_save`.
+        configs = (getattr(site.layers[depth], name, None) for name in ("config", "config_to_save"))
+        config = next((each for each in configs if isinstance(getattr(each, "model_type", None), str)), None)
+        if config is not None:
             if any(re.search("vision|visual|audio", part) for part in site.path[depth:]):
                 return None
             return getattr(config, "text_config", None) or config
