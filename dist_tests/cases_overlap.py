@@ -14,7 +14,7 @@ from paddle.distributed import fleet
 from ranks import make_model, make_muon, small_buckets
 from registry import case
 
-from paddle_muon import MuonShardingOptimizer
+from paddle_muon import MuonShardingOptimizer, internals
 from paddle_muon.rules import Rules
 
 
@@ -166,6 +166,10 @@ def freed_weights_come_back_with_their_values(context, offload):
     params = [experts, bias, dense, full]
     options = {"offload": "disk", "offload_dir": context.directory} if offload else {}
     optimizer = context.shard(unit_muon(params, **options))
+    if not internals.CAN_RELEASE:
+        with pytest.raises(NotImplementedError, match="Upgrade"):
+            optimizer.clear_param_storage("experts")
+        return
     for _ in range(2):  # Before the first step, and after one.
         before = [values(param) for param in params]
         with late_transport():

@@ -13,6 +13,8 @@ from paddle import Tensor
 from .layout import Dims
 
 HALF = (paddle.float16, paddle.bfloat16)
+CAN_RELEASE = hasattr(Tensor, "_clear_to_zero_allocation")
+"""Paddle 3.0 can only free a tensor in a way that crashes the process if it is then used."""
 
 
 @contextlib.contextmanager

@@ -22,8 +22,10 @@ def test_a_rehomed_parameter_keeps_its_shape_and_its_home_through_loading_and_re
     internals.rehome(param, internals.span(buffer, 2, 8))
     param.set_value(np.full((2, 3), 4, np.float32))
     assert values(buffer).tolist() == [0, 0, 4, 4, 4, 4, 4, 4]
-    internals.release(param)
-    assert (list(param.shape), param._is_initialized() and param._holder_size()) in (([2, 3], False), ([2, 3], 0))
+    if internals.CAN_RELEASE:
+        internals.release(param)
+        assert list(param.shape) == [2, 3]
+        assert not (param._is_initialized() and param._holder_size())
 
 
 @pytest.mark.parametrize("before", ["nothing", "a gradient", "a cleared gradient"])

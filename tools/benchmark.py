@@ -78,12 +78,13 @@ def measure(args: argparse.Namespace, threads: int) -> dict[str, Any]:
     if "model" in args.suite:
         model = shapes.read_model(args.shapes, args.model)
         rows, layer = shapes.matrices(model, args.layers), shapes.matrices(model, 1)
-        # Its bf16 products crawl on a CPU without bf16 units, so it runs one layer, and its time is scaled up.
-        entrants = muons(rows) | {LOOP: c.PaddleLoop(rows), SHIPPED: c.TorchMuon(layer)}
+        # These two can crawl, and take one matrix at a time. So they run one layer, and their time is scaled up.
+        entrants = muons(rows) | {LOOP: c.PaddleLoop(layer), SHIPPED: c.TorchMuon(layer)}
         entrants |= {"paddle_muon, MUD": c.Ours(rows, ns_method="mud")}
         entrants |= {"Paddle AdamW": c.PaddleAdamW(rows), "paddle_muon's AdamW rule": c.OurAdamW(rows)}
         result["model"] = c.race(entrants, args.repeats, lambda name: print(f"  {name}", file=sys.stderr))
-        result["model"][SHIPPED]["seconds"] *= sum(row.size for row in rows) / sum(row.size for row in layer)
+        for name in (LOOP, SHIPPED):
+            result["model"][name]["seconds"] *= sum(row.size for row in rows) / sum(row.size for row in layer)
         result["peak"] = matmul_peak()
         result["share_of_peak"] = executed_flops(entrants[OURS]) / result["model"][OURS]["seconds"] / result["peak"]
     if "classes" in args.suite:

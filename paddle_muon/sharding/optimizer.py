@@ -102,6 +102,8 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
 
     def clear_param_storage(self, color: Any) -> None:
         """Frees the half-precision weights of one colour (None for the default) until `reset_param_storage`."""
+        if not internals.CAN_RELEASE:
+            raise NotImplementedError(f"Paddle {paddle.__version__} cannot free weights safely. Upgrade to 3.3.")
         key = color_key(color)
         if key in self._released:
             return
