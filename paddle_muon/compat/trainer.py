@@ -14,13 +14,19 @@ from paddle.distributed import fleet
 from .. import muon
 from ..parallel.fleet_hook import chain
 from ..params.groups import read_groups
-from ..sharding.optimizer import MuonShardingOptimizer
 from ..saving.state_dict import some
+from ..sharding.optimizer import MuonShardingOptimizer
 from .patching import Patches
 from .upstream import Muon, add_import_paths
 
 # These read the buffers of Paddle's own sharders, or bypass the optimizer's step.
-_UNSUPPORTED = ("enable_zero_cost_checkpoint", "sharded_model_from_ema", "enable_auto_parallel")
+_UNSUPPORTED = (
+    "enable_zero_cost_checkpoint",
+    "sharded_model_from_ema",
+    "enable_auto_parallel",
+    "stage1_allgather_overlap",
+    "stage1_broadcast_overlap",
+)
 
 
 class MuonTrainerMixin:

@@ -18,9 +18,7 @@ def _kv_heads(config: Any) -> int:
     return getattr(config, "num_key_value_heads", None) or config.num_attention_heads
 
 
-def _decoder(
-    qkv: Literal["grouped", "concatenated"], ffn: Literal["halves", "interleaved"] = "halves"
-) -> Rows:
+def _decoder(qkv: Literal["grouped", "concatenated"], ffn: Literal["halves", "interleaved"] = "halves") -> Rows:
     return {
         "q_proj": lambda c: HeadsInfo(c.num_attention_heads),
         "k_proj": lambda c: HeadsInfo(_kv_heads(c)),
@@ -39,9 +37,7 @@ _MLA: Rows = {
     **_decoder("grouped"),
     "q_proj": _mla_query,
     "q_b_proj": _mla_query,
-    "kv_a_proj_with_mqa": lambda c: MLAInfo(
-        "kv_a_proj", c.num_attention_heads, (c.kv_lora_rank, c.qk_rope_head_dim)
-    ),
+    "kv_a_proj_with_mqa": lambda c: MLAInfo("kv_a_proj", c.num_attention_heads, (c.kv_lora_rank, c.qk_rope_head_dim)),
     "kv_b_proj": lambda c: MLAInfo("kv_b_proj", c.num_attention_heads, (c.qk_nope_head_dim, c.v_head_dim)),
     "o_proj": lambda c: MLAInfo("o_proj", c.num_attention_heads),
 }
@@ -55,6 +51,6 @@ MODEL_TYPES: dict[str, Rows] = {
     "ernie4_5_moe": _decoder("grouped"),
     "gpt_oss": _decoder("grouped", ffn="interleaved"),
     "qwen3": _decoder("grouped"),
-    "qwen3_moe": _decoder("grouped"),
+    "qwen3_moe": {**_decoder("grouped"), "weight1": lambda c: FFNInfo()},  # weight1: its grouped-GEMM experts.
     "deepseek_v3": _MLA,
 }

@@ -68,6 +68,8 @@ def cases(root):
         "half": lambda: run("half", HalfModel(), **SAVING),
         "half resumed": lambda: run("half resumed", scrambled(HalfModel()), resume=root / "half" / HALFWAY),
         "overlap": overlap,
+        "fp32": lambda: run("fp32", make_model(), bf16=False, amp_master_grad=False, split_param=False),
+        "data parallel": lambda: report(train(make_model(), root / "data parallel")),
         "upstream": upstream,
         "stage2": lambda: run("stage2", make_model(), sharding="stage2"),
         "adamw installed": adamw,

@@ -37,7 +37,7 @@ def job(tmp_path_factory):
     return Job(tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize("case", ["whole", "overlap"])
+@pytest.mark.parametrize("case", ["whole", "overlap", "fp32", "data parallel"])
 def test_two_ranks_update_and_log_norms_as_our_own_loop_on_one(job, case):
     twin = make_model()
     start, norms = weights_of(twin), own_loop(twin)

@@ -220,6 +220,7 @@ def test_the_mixin_passes_on_keywords_that_the_arguments_lack(tmp_path):
         ("save_checkpoint_format", "unified_checkpoint"),
         ("load_checkpoint_format", "sharding_io"),
         ("sharded_model_from_ema", True),
+        ("stage1_allgather_overlap", True),
         ("sharding_comm_group_call_opt", True),
     ],
 )
