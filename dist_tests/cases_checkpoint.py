@@ -173,3 +173,31 @@ def _die_while_training(context):
     if context.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     train(context, model, optimizer, range(1))
+
+
+@case("sharding2")
+def ranks_may_hold_different_numbers_of_experts(context):
+    own_group = [dist.new_group([rank]) for rank in range(2)][context.rank]
+
+    def make(seed):
+        model = paddle.nn.Layer()
+        model.experts = paddle.nn.ParameterList(
+            [parameter(randn(4, 4, seed=seed + k)) for k in range(1 + context.rank)]
+        )
+        model.dense = paddle.nn.ParameterList([parameter(randn(4, 6, seed=seed + k)) for k in range(3)])
+        for expert in model.experts:
+            expert.color = {"color": "experts", "group": own_group}
+        return model, context.shard(Muon(model=model))
+
+    saved, loaded = make(0), make(10)
+    save_checkpoint(context.directory / "uneven", *saved)
+    load_checkpoint(context.directory / "uneven", *loaded)
+    np.testing.assert_equal(*([values(p) for p in model.parameters()] for model, _ in (loaded, saved)))
+
+
+@case("sharding2")
+def state_loaded_before_paddles_sharder_wraps_it_is_refused(context):
+    _, muon = build()
+    muon.set_state_dict(muon.state_dict())
+    with pytest.raises(ValueError, match="Load state after"):
+        fleet.distributed_optimizer(muon)

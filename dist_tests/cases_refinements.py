@@ -91,5 +91,5 @@ def qk_clip_scales_each_tensor_ranks_own_heads(context):
 def run_check_passes_and_finds_a_broken_exchange(context):
     run_check()
     silent = mock.patch.multiple(Transport, reduce=lambda *_: Pending(), reduce_scatter=lambda *_: Pending())
-    with silent, pytest.raises(RuntimeError, match="a sharded step differs from one process"):
+    with silent, pytest.raises(RuntimeError, match="it differs from one process"):
         run_check()

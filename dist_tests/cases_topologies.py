@@ -25,9 +25,10 @@ class Table(nn.Embedding):
     def __init__(self):
         super().__init__(11, 8)
         self.weight.set_value(randn(11, 8))
+        self.position = parameter(randn(8))  # Both stages hold it, but it is not tied, and only the first uses it.
 
     def forward(self, ids):
-        return super().forward(ids.flatten())
+        return super().forward(ids.flatten()) + self.position
 
 
 def _logits(table, x):
@@ -61,6 +62,8 @@ def a_pipeline_with_tied_weights_matches_one_process(context, way):
         alone.clear_grad()
     wholes, moments = dict(twin.named_parameters()), alone_state(alone)
     for name, param in stages.named_parameters():
+        if name.endswith("position") and context.hcg.get_stage_id():
+            continue
         layer, _, leaf = name.replace("shared_layers.table", "0").partition(".")
         share = slice(None) if layer == "0" else getattr(stages, layer).shares[leaf]
         old = before[f"{layer}.{leaf}"][share]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from .sharding.optimizer import MuonShardingOptimizer
 
 _LR, _DECAY, _MOMENTUM, _STEPS = 0.02, 0.1, 0.95, 2
 # A square, a tall and an odd-sized matrix, a strided pair of blocks, an expert stack, and a vector for AdamW.
-_SHAPES = [(256, 256), (512, 256), (33, 50), (256, 1024), (3, 24, 40), (1000,)]
+_SHAPES = [(256, 256), (512, 256), (33, 50), (256, 1024), (3, 24, 40), (20_000,)]
 _FUSED = 3
 _HALF_PRECISION = (1, 3, 5)
 
@@ -42,30 +43,32 @@ def run_check() -> None:
         fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
     say = print if dist.get_rank() == 0 else lambda _: None
     say(f"paddle_muon on {paddle.get_device()}, Paddle {paddle.__version__}")
-    failures, seconds = [], {}
+    failures: list[str] = []
+    seconds: dict[str, float] = {}
+
+    def attempt(subject: str, check: Callable[..., str], *arguments: Any) -> None:
+        try:
+            say(f"  {subject}: {check(*arguments)}")
+        except Exception as failure:
+            failures.append(f"{subject}: {failure}")
+            say(f"  {subject}: FAILED: {failure}")
+
+    def check_backend(backend: str) -> str:
+        error, seconds[backend] = _check_backend(backend, wanted), _time(backend)
+        return f"matches float64 to {error:.0e}; {seconds[backend] * 1e3:.1f} ms a step"
+
     wanted = _reference_changes()
     for backend in BACKENDS:
         try:
             make_backend(backend, internals.on_cpu())
         except (ImportError, RuntimeError, ValueError) as reason:
-            say(f"  {backend:8}not available: {reason}")
-            continue
-        try:
-            error, seconds[backend] = _check_backend(backend, wanted), _time(backend)
-            say(f"  {backend:8}matches float64 to {error:.0e}; {seconds[backend] * 1e3:.1f} ms a step")
-        except Exception as failure:
-            failures.append(f'backend="{backend}": {failure}')
-            say(f"  {backend:8}FAILED: {failure}")
+            say(f'  backend="{backend}": not available. {reason}')
+        else:
+            attempt(f'backend="{backend}"', check_backend, backend)
     for offload in ("disk", "host") if paddle.get_device().startswith("gpu") else ("disk",):
-        same = _offload_changes_nothing(offload)
-        say(f'  offload="{offload}" {"changes no result" if same else "FAILED: it changes the result"}')
-        if not same:
-            failures.append(f'offload="{offload}" changes the result')
+        attempt(f'offload="{offload}"', _check_offload, offload)
     if ranks > 1:
-        error = _sharded_error()
-        say(f"  a step sharded over {ranks} ranks differs from one process by {error:.0e}")
-        if not error < 1e-3:
-            failures.append(f"a sharded step differs from one process by {error:.1e}")
+        attempt(f"a step sharded over {ranks} ranks", _check_sharding)
         shared = Transport(dist.get_group(0)).share(failures)
         failures = [f"rank {rank}, {failure}" for rank, theirs in enumerate(shared) for failure in theirs]
     if failures or not seconds:
@@ -134,8 +137,8 @@ def _check_backend(backend: str, wanted: list[np.ndarray]) -> float:
 def _time(backend: str) -> float:
     width = 256 if internals.on_cpu() else 2048
     params = [EagerParamBase.from_tensor(paddle.zeros([width, n * width], "float32")) for n in (1, 1, 1, 1, 4, 4)]
-    for param in params:
-        param.main_grad = paddle.randn(param.shape, "float32")
+    for param in params:  # From NumPy, so that the caller's random state stays as it is.
+        param.main_grad = paddle.to_tensor(np.random.default_rng(0).standard_normal(param.shape, np.float32))
     optimizer, times = Muon(_LR, params, backend=backend, muon_exclude_patterns=[]), []  # type: ignore[arg-type]
     for _ in range(3):
         start = time.perf_counter()
@@ -145,14 +148,25 @@ def _time(backend: str) -> float:
     return min(times)
 
 
-def _offload_changes_nothing(offload: str) -> bool:
+def _check_offload(offload: str) -> str:
+    """Steps, moves the state to a new optimizer, and steps again."""
+
+    def run(**options: Any) -> list[np.ndarray]:
+        (params, first), (others, second) = (_build(muon_max_group_bytes=1 << 16, **options) for _ in range(2))
+        _train(params, first, [0])
+        for param, other in zip(params, others):
+            other.set_value(param)
+        second.set_state_dict(first.state_dict())
+        return _train(others, second, [0])
+
     with tempfile.TemporaryDirectory() as directory:
-        options = {"offload": offload, "offload_dir": directory if offload == "disk" else None}
-        runs = (_train(*_build(muon_max_group_bytes=2048, **each), [0]) for each in (options, {}))
-        return all(np.array_equal(ours, theirs) for ours, theirs in zip(*runs))
+        offloaded = run(offload=offload, offload_dir=directory if offload == "disk" else None)
+    if not all(np.array_equal(ours, theirs) for ours, theirs in zip(offloaded, run())):
+        raise RuntimeError("it changes the result")
+    return "changes no result"
 
 
-def _sharded_error() -> float:
+def _check_sharding() -> str:
     options = {"grad_clip": paddle.nn.ClipGradByGlobalNorm(1.0), "ns_matmul_dtype": "float32"}
     params, muon = _build(**options)
     optimizer = fleet.distributed_optimizer(MuonShardingOptimizer(muon))
@@ -163,4 +177,7 @@ def _sharded_error() -> float:
     # A half-precision weight may round the other way, by one unit in its last place.
     slack = [2**-11 if number in _HALF_PRECISION else 0 for number in range(len(_SHAPES))]
     excess = (np.maximum(np.abs(ours - theirs) - unit, 0) for ours, theirs, unit in zip(got, want, slack))
-    return float(np.max([np.linalg.norm(e) / np.linalg.norm(theirs - 0.5) for e, theirs in zip(excess, want)]))
+    error = np.max([np.linalg.norm(e) / np.linalg.norm(theirs - 0.5) for e, theirs in zip(excess, want)])
+    if not error < 1e-3:
+        raise RuntimeError(f"it differs from one process by {error:.1e}")
+    return f"matches one process to {error:.0e}"

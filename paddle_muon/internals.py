@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import paddle
@@ -30,17 +32,20 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("paddle.")
 
 
+def _wrap(memory: Any, like: Tensor) -> Tensor:
+    # Without the place, as in Tensor._slice, Paddle would copy host memory to the current GPU.
+    return paddle.base.core.eager.Tensor(memory, like.place)
+
+
 def flat(tensor: Tensor) -> Tensor:
-    """A contiguous tensor's memory, in one dimension and outside autograd."""
-    return shaped(tensor.detach(), [-1] if tensor.ndim else [1])
+    """A tensor in one dimension and outside autograd: its own memory if it is contiguous, else a copy."""
+    return shaped(tensor, [math.prod(tensor.shape)]) if tensor.is_contiguous() else tensor.detach().reshape([-1])
 
 
 def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """A contiguous tensor's memory in another shape. `reshape` would copy to or from no dimensions."""
-    if tensor.ndim and len(shape):
-        return paddle._C_ops.reshape(tensor, list(shape))
-    view = paddle.empty(shape, tensor.dtype)
-    rehome(view, tensor)
+    """A contiguous tensor's memory in another shape. `reshape` copies 0-D tensors, and may copy pinned ones."""
+    view = _wrap(tensor.get_tensor(), tensor)
+    view.get_tensor()._set_dims(list(shape))
     return view
 
 
@@ -51,7 +56,7 @@ def fp32(tensor: Tensor) -> Tensor:
 
 def span(vector: Tensor, start: int, stop: int) -> Tensor:
     """A view of `vector[start:stop]`."""
-    return vector._slice(start, stop)
+    return _wrap(vector.get_tensor()._slice(start, stop), vector)
 
 
 def strided(vector: Tensor, offset: int, dims: Dims) -> Tensor:
@@ -66,10 +71,18 @@ def strided(vector: Tensor, offset: int, dims: Dims) -> Tensor:
 def write(target: Tensor, value: Tensor) -> None:
     """Copies `value` into the memory that `target` views, converting its dtype and device."""
     value = value.astype(target.dtype).reshape(target.shape)
-    if value.place._equals(target.place):
+    if value.place._equals(target.place) and not target.place.is_cuda_pinned_place():
         paddle.assign(value, target)
     else:
-        target.copy_(value, True)
+        transfer(target, value, blocking=True)
+
+
+def transfer(target: Tensor, source: Tensor, *, blocking: bool) -> None:
+    """Copies between devices, into the memory that `target` views."""
+    address = target.data_ptr()
+    target.copy_(source, blocking)
+    if target.data_ptr() != address:
+        raise RuntimeError(f"Paddle {paddle.__version__} replaced memory on {target.place} instead of writing to it.")
 
 
 def rehome(tensor: Tensor, home: Tensor) -> None:

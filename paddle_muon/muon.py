@@ -336,6 +336,8 @@ class Muon(paddle.optimizer.Optimizer):
                     f"With sharding_configs.{option}, Paddle's sharder slices or fuses matrices, which Muon must "
                     f"see whole. {_USE_OUR_SHARDER}"
                 )
+        if hcg.get_sharding_parallel_world_size() > 1 and self._holdings.started:
+            raise ValueError("This Muon has state already. Load state after fleet.distributed_optimizer, not before.")
         self._holdings.placement.topology = Topology.of(hcg)
         return None
 

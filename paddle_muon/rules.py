@@ -144,16 +144,12 @@ class Rules:
     def _adam_direction(self, operands: Operands, settings: Settings, grad_scale: Any) -> Array:
         """Advances the moments. A step of rate -1 from zero leaves the direction itself in the weight."""
         direction = operands.weight * 0
-        self.backend.adamw(
-            replace(operands, weight=direction), self._coefficients(settings), 1.0, -1.0, grad_scale
-        )
+        self.backend.adamw(replace(operands, weight=direction), self._coefficients(settings), 1.0, -1.0, grad_scale)
         return direction
 
     def _coefficients(self, settings: Settings) -> AdamCoefficients:
         options = self.options
-        return AdamCoefficients(
-            options.adam_beta1, options.adam_beta2, options.adam_epsilon, *settings.powers
-        )
+        return AdamCoefficients(options.adam_beta1, options.adam_beta2, options.adam_epsilon, *settings.powers)
 
 
 def hyperball_as_adamw(settings: Settings, ww: float, wu: float, uu: float) -> Settings:

@@ -64,19 +64,13 @@ def _cases():
                     (11, len(labels)), _by_label(labels, 11, alone), info, {"muon_qkv_update_mode": mode}
                 )
         for name, sizes in (("q_b_proj", (4, 2)), ("kv_b_proj", (4, 5))):
-            labels = [
-                (part, head) for head in range(3) for part, size in enumerate(sizes) for _ in range(size)
-            ]
+            labels = [(part, head) for head in range(3) for part, size in enumerate(sizes) for _ in range(size)]
             info = MLAInfo(name, 3, sizes, mode=mode)
             cases[f"mla-{name}-{mode}"] = Case((7, len(labels)), _by_label(labels, 7, alone), info)
     cases["qkv-full"] = Case((11, 24), [positions((11, 24))], QKVInfo(4, 2, order="grouped", mode="full"))
-    cases["mla-heads"] = Case(
-        (7, 18), np.split(positions((7, 18)), 3, 1), MLAInfo("q_b_proj", 3, mode="per_head")
-    )
+    cases["mla-heads"] = Case((7, 18), np.split(positions((7, 18)), 3, 1), MLAInfo("q_b_proj", 3, mode="per_head"))
     cases["mla-kv_a"] = Case((9, 8), np.split(positions((9, 8)), [6], 1), MLAInfo("kv_a_proj", 3, (6, 2)))
-    cases["mla-o_proj"] = Case(
-        (15, 9), np.split(positions((15, 9)), 3, 0), MLAInfo("o_proj", 3, mode="per_head")
-    )
+    cases["mla-o_proj"] = Case((15, 9), np.split(positions((15, 9)), 3, 0), MLAInfo("o_proj", 3, mode="per_head"))
     at = positions((7, 18))
     cases["ffn-halves"] = Case(at.shape, [at[:, :9], at[:, 9:]], FFNInfo())
     cases["ffn-interleaved"] = Case(at.shape, [at[:, 0::2], at[:, 1::2]], FFNInfo(order="interleaved"))
@@ -101,9 +95,7 @@ def _cases():
             cases[f"conv{dims}d-groups{groups}"] = Case(at.shape, blocks, layer=_conv(conv, groups))
             at = positions((4, 6 // groups, *kernel))
             blocks = [np.moveaxis(part, 1, -1).reshape(-1, 6 // groups) for part in np.split(at, groups)]
-            cases[f"transposed{dims}d-groups{groups}"] = Case(
-                at.shape, blocks, layer=_conv(transposed, groups)
-            )
+            cases[f"transposed{dims}d-groups{groups}"] = Case(at.shape, blocks, layer=_conv(transposed, groups))
     return cases
 
 

@@ -92,9 +92,7 @@ class MuonReference:
     ):  # fmt: skip
         self.weight = np.array(weight, np.float64)
         self.blocks = blocks or [positions(self.weight.shape)]
-        assert sorted(np.concatenate([block.ravel() for block in self.blocks])) == list(
-            range(self.weight.size)
-        )
+        assert sorted(np.concatenate([block.ravel() for block in self.blocks])) == list(range(self.weight.size))
         self.moment = np.zeros_like(self.weight)
         self.neurons = [0.0] * len(self.blocks)
         self.momentum, self.nesterov, self.decay, self.version, self.factor = (
@@ -125,18 +123,14 @@ class MuonReference:
                 self.neurons[number] = beta * self.neurons[number] + (1 - beta) * (update**2).mean(0)
                 even = update / (np.sqrt(self.neurons[number]) + 1e-8)
                 update = even * np.linalg.norm(update) / max(np.linalg.norm(even), 1e-300)
-            squared = {1: max(1, fan_out / fan_in), 2: fan_out / fan_in, 3: max(fan_in, fan_out)}[
-                self.version
-            ]
+            squared = {1: max(1, fan_out / fan_in), 2: fan_out / fan_in, 3: max(fan_in, fan_out)}[self.version]
             update = update * self.factor * np.sqrt(squared)
             flat[block] = _finish(flat[block], update, lr, self.decay, self.cautious, self.hyperball)
         return self.weight - before
 
 
 class AdamWReference:
-    def __init__(
-        self, weight, *, betas=(0.9, 0.95), epsilon=1e-8, decay=0.01, cautious=False, hyperball=False
-    ):
+    def __init__(self, weight, *, betas=(0.9, 0.95), epsilon=1e-8, decay=0.01, cautious=False, hyperball=False):
         self.weight = np.array(weight, np.float64)
         self.moment, self.square, self.steps = np.zeros_like(self.weight), np.zeros_like(self.weight), 0
         self.betas, self.epsilon, self.decay, self.cautious, self.hyperball = (
@@ -153,10 +147,6 @@ class AdamWReference:
         self.steps += 1
         self.moment = beta1 * self.moment + (1 - beta1) * grad
         self.square = beta2 * self.square + (1 - beta2) * grad**2
-        update = (
-            self.moment
-            / (1 - beta1**self.steps)
-            / (np.sqrt(self.square / (1 - beta2**self.steps)) + self.epsilon)
-        )
+        update = self.moment / (1 - beta1**self.steps) / (np.sqrt(self.square / (1 - beta2**self.steps)) + self.epsilon)
         self.weight = _finish(before, update, lr, self.decay, self.cautious, self.hyperball)
         return self.weight - before

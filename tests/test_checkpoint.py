@@ -146,7 +146,11 @@ def saved(tmp_path):
         (lambda path: part(path).unlink(), {}, "rank0-0.safetensors is missing"),
         (lambda path: (path / "manifest.json").unlink(), {}, "manifest.json does not exist"),
         (lambda path: os.truncate(path / "manifest.json", 100), {}, "manifest.json is damaged"),
-        (lambda path: rewrite(path, lambda d: d["contents"]["scheduler"].update(last_epoch=7), False), {}, "checksum"),
+        (
+            lambda path: rewrite(path, lambda d: d["contents"]["scheduler"]["state"].update(last_epoch=7), False),
+            {},
+            "checksum",
+        ),
         (lambda path: rewrite(path, lambda d: d.update(version=2)), {}, "manifest.json has format version 2"),
         (
             lambda path: rewrite(path, lambda d: d["contents"]["tensors"].pop("moment2/1.bias")),
@@ -326,3 +330,23 @@ def test_paddles_distributed_checkpoint_holds_the_state(offload, tmp_path):
     fresh.set_state_dict(model.state_dict())  # The weights may come second.
     resumed._learning_rate.set_state_dict(optimizer._learning_rate.state_dict())
     assert_same(train(fresh, resumed, [3]), train(model, optimizer, [3]))
+
+
+def test_warm_restarts_a_strided_buffer_and_the_umask_all_survive(tmp_path):
+    def make(seed):
+        layer = nn.Linear(3, 3)
+        layer.register_buffer("table", paddle.to_tensor(randn(2, 3, seed=seed)).T)
+        return layer, Muon(paddle.optimizer.lr.CosineAnnealingWarmRestarts(0.1, 2, 2), model=layer)
+
+    (model, optimizer), (fresh, resumed) = make(0), make(1)
+    for _ in range(3):
+        optimizer._learning_rate.step()
+    save_checkpoint(tmp_path, model, optimizer)
+    load_checkpoint(tmp_path, fresh, resumed)
+    for each in (optimizer, resumed):
+        each._learning_rate.step()
+    assert resumed.get_lr() == optimizer.get_lr()
+    np.testing.assert_array_equal(values(fresh.table), randn(2, 3).T)
+    assert part(tmp_path).stat().st_mode == (tmp_path / "manifest.json").stat().st_mode
+    with pytest.raises(ValueError, match="no state for a StepDecay"):
+        load_checkpoint(tmp_path, fresh, Muon(paddle.optimizer.lr.StepDecay(0.1, 1), model=fresh))

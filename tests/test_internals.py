@@ -48,3 +48,24 @@ def test_numpy_and_paddle_share_memory_both_ways():
     assert array.tolist() == [0, 2, 2, 0]
     with pytest.raises(ValueError, match="float32"):
         internals.to_numpy(paddle.ones([2], "float64"))
+
+
+def test_host_memory_is_viewed_in_place_whatever_the_current_device():
+    array, tracer, elsewhere = (
+        np.zeros(6, np.float32),
+        paddle.base.framework._dygraph_tracer(),
+        paddle.base.core.Place(),
+    )
+    tensor, place = internals.from_numpy(array), tracer._expected_place
+    tracer._expected_place = elsewhere
+    try:
+        view = internals.flat(internals.shaped(internals.span(tensor, 2, 6), [2, 2]))
+    finally:
+        tracer._expected_place = place
+    assert view.data_ptr() == array[2:].ctypes.data
+
+
+def test_a_transfer_writes_into_the_view():
+    array = np.zeros(4, np.float32)
+    internals.transfer(internals.span(internals.from_numpy(array), 1, 3), paddle.ones([2]), blocking=True)
+    assert array.tolist() == [0, 1, 1, 0]

@@ -11,8 +11,8 @@ from paddle_muon.backends.paddle_ops import PaddleBackend
 def test_it_checks_and_times_each_backend_and_recommends_one(capsys):
     run_check()
     output = capsys.readouterr().out
-    assert "paddle  matches float64" in output
-    assert 'offload="disk" changes no result' in output
+    assert 'backend="paddle": matches float64' in output
+    assert 'offload="disk": changes no result' in output
     assert "The fastest here is backend=" in output
 
 
@@ -30,5 +30,5 @@ def test_a_backend_that_is_two_percent_off_fails_it(broken, primitive, monkeypat
 
 def test_a_store_that_loses_state_fails_it(monkeypatch):
     monkeypatch.setattr("os.pwritev", lambda descriptor, buffers, offset: len(buffers[0]))
-    with pytest.raises(RuntimeError, match='offload="disk" changes the result'):
+    with pytest.raises(RuntimeError, match='offload="disk": it changes the result'):
         run_check()

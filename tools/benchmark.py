@@ -73,14 +73,15 @@ def measure(args: argparse.Namespace, threads: int) -> dict[str, Any]:
     result: dict[str, Any] = {"threads": threads, "device": paddle.get_device(), "openblas": kernels}
 
     def muons(rows: list[Row]) -> dict[str, Any]:
-        return {OURS: c.Ours(rows), STANDARD: c.TorchFloat32(rows, False), GRAM: c.TorchFloat32(rows, True)}
+        return {OURS: c.Ours(rows), STANDARD: c.TorchBatched(rows, False), GRAM: c.TorchBatched(rows, True)}
 
     if "model" in args.suite:
         model = shapes.read_model(args.shapes, args.model)
         rows, layer = shapes.matrices(model, args.layers), shapes.matrices(model, 1)
         # These two can crawl, and take one matrix at a time. So they run one layer, and their time is scaled up.
         entrants = muons(rows) | {LOOP: c.PaddleLoop(layer), SHIPPED: c.TorchMuon(layer)}
-        entrants |= {"paddle_muon, MUD": c.Ours(rows, ns_method="mud")}
+        if c.ON_GPU:  # Ours multiplies in fp16 there, so this is its fair peer.
+            entrants["PyTorch bf16 standard"] = c.TorchBatched(rows, False, bf16=True)
         entrants |= {"Paddle AdamW": c.PaddleAdamW(rows), "paddle_muon's AdamW rule": c.OurAdamW(rows)}
         result["model"] = c.race(entrants, args.repeats, lambda name: print(f"  {name}", file=sys.stderr))
         for name in (LOOP, SHIPPED):
@@ -89,7 +90,7 @@ def measure(args: argparse.Namespace, threads: int) -> dict[str, Any]:
         result["share_of_peak"] = executed_flops(entrants[OURS]) / result["model"][OURS]["seconds"] / result["peak"]
     if "classes" in args.suite:
         result["classes"] = {
-            name: c.race(muons(rows) | {UNSTACKED: c.TorchFloat32(rows, False, stacked=False)}, 3 * args.repeats)
+            name: c.race(muons(rows) | {UNSTACKED: c.TorchBatched(rows, False, stacked=False)}, 3 * args.repeats)
             for name, rows in CLASSES.items()
         }
     return result

@@ -89,8 +89,6 @@ class Ours(Contender):
         self.weights = weights or paddle_weights(rows, dtype)
         layouts = {w.name: Blocks(row.column_blocks) for row, w in zip(rows, self.weights) if row.column_blocks}
         self.optimizer = Muon(LR, self.weights, weight_decay=DECAY, muon_param_info_map=layouts, **options)
-        if options.get("ns_method") == "mud":
-            self.schedule = None
 
     def step(self) -> None:
         self.optimizer.step()
@@ -157,12 +155,12 @@ class TorchContender(Contender):
             self.torch.cuda.synchronize()
 
 
-class TorchFloat32(TorchContender):
-    """PyTorch at its best in fp32: equal blocks stacked once (or not), batched products, fused accumulation."""
+class TorchBatched(TorchContender):
+    """PyTorch at its best: equal blocks stacked once (or not), batched products, fused accumulation."""
 
-    def __init__(self, rows: Sequence[Row], gram: bool, stacked: bool = True) -> None:
+    def __init__(self, rows: Sequence[Row], gram: bool, stacked: bool = True, bf16: bool = False) -> None:
         super().__init__(rows)
-        self.gram, self.batches, self.places = gram, [], {}
+        self.gram, self.bf16, self.batches, self.places = gram, bf16, [], {}
         by_shape: dict[tuple[int, ...], list[tuple[int, int, np.ndarray]]] = {}
         for index, row in enumerate(rows):
             for number, block in enumerate(blocks_of(row, gradient(row.shape))):
@@ -184,7 +182,7 @@ class TorchFloat32(TorchContender):
             x = grad.lerp(moment.lerp_(grad, 1 - MOMENTUM), MOMENTUM)
             x /= x.norm(dim=(1, 2), keepdim=True) + 1e-9
             tall = x.shape[1] > x.shape[2]
-            x = x.mT if tall else x
+            x = (x.mT if tall else x).to(self.torch.bfloat16 if self.bf16 else self.torch.float32)
             x = self._gram(x) if self.gram and x.shape[2] > 1.5 * x.shape[1] else self._standard(x)
             weight.mul_(1 - LR * DECAY).add_(x.mT if tall else x, alpha=-LR * scale(x))
 

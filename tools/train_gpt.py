@@ -170,7 +170,9 @@ def main() -> None:
     if args.optimizer == "muon":
         say(optimizer.summary() + "\n")
     first = (
-        load_checkpoint(args.resume, model, optimizer)["step"] if args.resume and any(args.resume.glob("*.json")) else 0
+        load_checkpoint(args.resume, model, optimizer)["step"]
+        if args.resume and (args.resume / "manifest.json").exists()
+        else 0
     )
     say(f"{len(corpus.train):,} characters, {ranks} rank(s) on {paddle.get_device()}, from step {first}")
     say(f"unigram entropy {corpus.unigram_entropy():.3f}: the loss of guessing from letter frequencies alone")

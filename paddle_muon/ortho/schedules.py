@@ -104,9 +104,7 @@ def _parse(coeffs: Sequence[Sequence[float]]) -> tuple[Step, ...]:
     except (TypeError, ValueError):
         table = ()
     if not table or not all(isinstance(v, numbers.Real) and math.isfinite(v) for row in table for v in row):
-        raise ValueError(
-            f"ns_coeffs must be a list of finite (a, b, c) triples, such as [{_SIMPLE}], not {coeffs!r}."
-        )
+        raise ValueError(f"ns_coeffs must be a list of finite (a, b, c) triples, such as [{_SIMPLE}], not {coeffs!r}.")
     return tuple((float(a), float(b), float(c)) for a, b, c in table)
 
 

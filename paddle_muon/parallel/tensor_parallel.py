@@ -25,9 +25,7 @@ class TensorPeers:
         local = backend.tensor(x)
         count = local.shape[0]
         bounds = [-(-count * rank // self.degree) for rank in range(self.degree + 1)]
-        shares = {
-            rank: local[lo:hi].clone() for rank, (lo, hi) in enumerate(zip(bounds, bounds[1:])) if lo < hi
-        }
+        shares = {rank: local[lo:hi].clone() for rank, (lo, hi) in enumerate(zip(bounds, bounds[1:])) if lo < hi}
         own = shares.get(transport.rank)
         shards: list[Tensor] = [] if own is None else [paddle.empty_like(own) for _ in range(self.degree)]
 

@@ -67,9 +67,7 @@ class Transport:
         return self._start(dist.stream.all_gather, vector, self.part(vector, self.rank))
 
     def all_reduce(self, tensor: Tensor, *, maximum: bool = False) -> Pending:
-        return self._start(
-            dist.stream.all_reduce, tensor, op=dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM
-        )
+        return self._start(dist.stream.all_reduce, tensor, op=dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM)
 
     def gather(self, tensor: Tensor, into: list[Tensor] | None, root: int) -> Pending:
         return self._start(dist.stream.gather, tensor, into, dst=self.ranks[root])
@@ -91,11 +89,7 @@ class Transport:
         try:
             yield
         except Exception as error:
-            kind = next(
-                kind
-                for kind in (FileNotFoundError, OSError, ValueError, Exception)
-                if isinstance(error, kind)
-            )
+            kind = next(kind for kind in (FileNotFoundError, OSError, ValueError, Exception) if isinstance(error, kind))
             self.share((RuntimeError if kind is Exception else kind, str(error)))
             raise
         for rank, failure in zip(self.ranks, self.share(None)):
@@ -116,6 +110,7 @@ class Topology:
     data: Transport
     tensor: Transport
     stages: int = 1
+    stage: int = 0
 
     @classmethod
     def alone(cls) -> Topology:
@@ -136,4 +131,5 @@ class Topology:
             Transport(hcg.get_data_parallel_group()),
             Transport(hcg.get_model_parallel_group()),
             hcg.get_pipe_parallel_world_size(),
+            hcg.get_stage_id(),
         )

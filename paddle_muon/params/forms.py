@@ -38,9 +38,7 @@ def cut_side(info: LayoutInfo, shape: Sequence[int], form: Form) -> Side:
     sides = _sides(shape, form)
     axis = info.axis + len(shape) if info.axis < 0 else info.axis
     if axis not in sides:
-        raise ValueError(
-            f"cannot be cut along axis {info.axis}. Give Blocks one of the axes {sorted(sides)}."
-        )
+        raise ValueError(f"cannot be cut along axis {info.axis}. Give Blocks one of the axes {sorted(sides)}.")
     return sides[axis]
 
 
@@ -66,20 +64,14 @@ def _whole(shape: Sequence[int], form: Form) -> tuple[Stack, int]:
     """One unit as a single matrix, and the number of units."""
     if len(shape) < 2:
         raise ValueError("is not a matrix, so Muon cannot update it. Leave it to AdamW.")
-    if shape[0] % form.groups or (
-        form.kind == "in_out" and len(shape) > 2 and form.groups not in (1, shape[0])
-    ):
-        raise ValueError(
-            f"cannot hold num_experts={form.groups} experts along its first axis. Check the count."
-        )
+    if shape[0] % form.groups or (form.kind == "in_out" and len(shape) > 2 and form.groups not in (1, shape[0])):
+        raise ValueError(f"cannot hold num_experts={form.groups} experts along its first axis. Check the count.")
     first, kernel = shape[0] // form.groups, math.prod(shape[2:])
     if form.kind == "out_in":
         fan_in = shape[1] * kernel
         return Stack(0, (), ((fan_in, 1),), ((first, fan_in),)), form.groups
     if form.kind == "transposed_conv":
-        return Stack(
-            0, (), compact(((first, shape[1] * kernel), (kernel, 1))), ((shape[1], kernel),)
-        ), form.groups
+        return Stack(0, (), compact(((first, shape[1] * kernel), (kernel, 1))), ((shape[1], kernel),)), form.groups
     rows, cols = first if len(shape) == 2 else shape[-2], shape[-1]
     return Stack(0, (), ((rows, cols),), ((cols, 1),)), math.prod(shape) // (rows * cols)
 
@@ -100,9 +92,7 @@ def _build(
         return Layout((whole,), units, degree), split
 
     if form.kind == "transposed_conv" or (form.kind == "out_in" and form.groups > 1):
-        raise ValueError(
-            f"is a grouped or transposed convolution and cannot take {info!r}. Narrow the pattern."
-        )
+        raise ValueError(f"is a grouped or transposed convolution and cannot take {info!r}. Narrow the pattern.")
     side = cut_side(info, shape, form)
     if form.kind == "out_in" and side == "rows" and len(shape) > 2:
         raise ValueError(f"is a convolution, so {info!r} can cut its output channels only (axis=0).")
@@ -129,7 +119,5 @@ def _stacks(whole: Stack, side: Side, stride: int, cut: Cut, per_head: bool) -> 
         stack = replace(whole, rows=dims) if side == "rows" else replace(whole, cols=dims)
         local = alone and not band.divided and whole.split == side
         batch = compact(heads) if alone else ()
-        stacks.append(
-            replace(stack, offset=band.offset * stride, batch=batch, split=None if local else whole.split)
-        )
+        stacks.append(replace(stack, offset=band.offset * stride, batch=batch, split=None if local else whole.split))
     return tuple(stacks)

@@ -20,9 +20,7 @@ def read_groups(parameters: Iterable[Any] | None, model: nn.Layer | None) -> tup
         raise TypeError(f"model must be a paddle.nn.Layer, not {type(model).__name__}.")
     if parameters is None:
         if model is None:
-            raise ValueError(
-                "Muon needs model=, or parameters=. With model= it also finds embeddings and the head."
-            )
+            raise ValueError("Muon needs model=, or parameters=. With model= it also finds embeddings and the head.")
         parameters = [param for param in model.parameters() if not param.stop_gradient]
     items = _ordered("parameters", parameters)
     grouped = bool(items) and all(isinstance(item, dict) for item in items)
@@ -30,9 +28,7 @@ def read_groups(parameters: Iterable[Any] | None, model: nn.Layer | None) -> tup
     params = [param for group in groups for param in group["params"]]
     for param in params:
         if not isinstance(param, Tensor):
-            raise TypeError(
-                f"parameters must be all tensors or all group dicts; found {type(param).__name__}."
-            )
+            raise TypeError(f"parameters must be all tensors or all group dicts; found {type(param).__name__}.")
     if not params:
         raise ValueError("parameters is empty. Pass a model with trainable parameters, or a list of them.")
     return groups, grouped

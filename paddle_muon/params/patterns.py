@@ -78,16 +78,12 @@ class Matcher:
         if not found:
             nearest = self._nearest(regex.pattern)
             hint = "" if any(self._sites) else " Structured names need model=."
-            warn(
-                f"{regex.pattern!r} in {argument} matches no parameter. Nearest: {', '.join(nearest)}.{hint}"
-            )
+            warn(f"{regex.pattern!r} in {argument} matches no parameter. Nearest: {', '.join(nearest)}.{hint}")
         return found
 
     def _nearest(self, pattern: str) -> list[str]:
         def likeness(name: str) -> float:
-            return max(
-                difflib.SequenceMatcher(None, pattern, part).ratio() for part in (name, *name.split("."))
-            )
+            return max(difflib.SequenceMatcher(None, pattern, part).ratio() for part in (name, *name.split(".")))
 
         return sorted((names[0] for names in self._names), key=likeness, reverse=True)[:3]
 

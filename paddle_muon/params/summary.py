@@ -36,9 +36,7 @@ def _columns(entry: Entry, options: Options) -> tuple[str, ...]:
     if not entry.is_muon:
         return shape, f"AdamW{suffix}", "", "", route.reason
     blocks = entry.layout.unit_blocks()
-    listed = " + ".join(
-        f"{count * entry.layout.units} of {rows}x{cols}" for (rows, cols), count in blocks.items()
-    )
+    listed = " + ".join(f"{count * entry.layout.units} of {rows}x{cols}" for (rows, cols), count in blocks.items())
     scales = ", ".join(f"{options.shape_scale(*block):.3g}" for block in blocks)
     return shape, f"Muon{suffix}", listed, "" if route.hyperball else scales, route.reason
 
@@ -58,6 +56,4 @@ def _ranges(numbers: list[int]) -> str:
 def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows)]
     rule = tuple("-" * width for width in widths)
-    return [
-        "  ".join(cell.ljust(w) for cell, w in zip(row, widths)).rstrip() for row in (header, rule, *rows)
-    ]
+    return ["  ".join(cell.ljust(w) for cell, w in zip(row, widths)).rstrip() for row in (header, rule, *rows)]

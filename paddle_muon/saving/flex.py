@@ -26,9 +26,7 @@ def sharded_state_dict(holdings: Holdings, model_state: Mapping[str, Any]) -> di
     for shard in holdings.resting_shards():
         entry = shard.entry
         if id(entry.param) not in by_tensor:
-            raise ValueError(
-                f"{entry.name} is not in model_sharded_state_dict. Pass model.sharded_state_dict()."
-            )
+            raise ValueError(f"{entry.name} is not in model_sharded_state_dict. Pass model.sharded_state_dict().")
         name = by_tensor[id(entry.param)]
         model = model_state[name]
         local, whole, offset = tuple(model.local_shape), tuple(model.global_shape), tuple(model.global_offset)
@@ -42,9 +40,7 @@ def sharded_state_dict(holdings: Holdings, model_state: Mapping[str, Any]) -> di
         if shard.stop - shard.start == math.prod(local):
             state[key] = weight_type(key, internals.shaped(shard.values, local), local, whole, offset)
         else:
-            state[key] = weight_type(
-                key, shard.values, local, whole, offset, True, slice(shard.start, shard.stop)
-            )
+            state[key] = weight_type(key, shard.values, local, whole, offset, True, slice(shard.start, shard.stop))
     # Every rank counts every parameter's steps, so each must load them, whichever pieces it has.
     for entry in holdings.placed:
         if not entry.is_muon and id(entry.param) in by_tensor:

@@ -84,12 +84,8 @@ class PartWriter:
     def _file(self) -> str:
         return f"{self._prefix}-{len(self.files)}.safetensors"
 
-    def add(
-        self, key: str, values: Tensor, start: int, shape: Sequence[int], split: Split | None, shard: int
-    ) -> None:
-        stored = self.tensors.setdefault(
-            key, Stored(internals.dtype_name(values.dtype), tuple(shape), split, [])
-        )
+    def add(self, key: str, values: Tensor, start: int, shape: Sequence[int], split: Split | None, shard: int) -> None:
+        stored = self.tensors.setdefault(key, Stored(internals.dtype_name(values.dtype), tuple(shape), split, []))
         step = max(1, self._limit // values.element_size())
         for lo in range(0, values.shape[0], step):
             hi = min(lo + step, values.shape[0])
@@ -108,6 +104,7 @@ class PartWriter:
                 save_file(self._waiting, path)
             except Exception as error:  # safetensors has an error type of its own for a full disk.
                 raise OSError(f"Cannot write {path}: {error}") from None
+            path.chmod(self._directory.stat().st_mode & 0o666)  # safetensors ignores the umask.
             sync(path)
             self.files[path.name] = {"bytes": path.stat().st_size, "crc32": checksum(path)}
             self._waiting, self._bytes = {}, 0
@@ -134,14 +131,10 @@ class PartReader:
             if part.shard == shard and lo < hi:
                 # Opened for each read: mapped pages count as resident memory until the file is closed.
                 with safe_open(self._directory / part.file, "np") as file:
-                    out[lo - start : hi - start] = file.get_slice(part.name(key))[
-                        lo - part.start : hi - part.start
-                    ]
+                    out[lo - start : hi - start] = file.get_slice(part.name(key))[lo - part.start : hi - part.start]
         return out
 
-    def fill(
-        self, key: str, target: Tensor, start: int, shape: Sequence[int], split: Split | None, shard: int
-    ) -> None:
+    def fill(self, key: str, target: Tensor, start: int, shape: Sequence[int], split: Split | None, shard: int) -> None:
         """Reads elements `start` onwards of this rank's shard, however the saved ranks shared the tensor."""
         stored, stop = self._tensors[key], start + target.shape[0]
         if stored.split == split:
@@ -175,9 +168,7 @@ class PartReader:
                         rows[0, lo - left : hi - left] = self._read(key, source, base + lo, base + hi)
                     elif lo < hi:
                         if block is None:
-                            block = self._read(key, source, first * their_row, last * their_row).reshape(
-                                len(rows), -1
-                            )
+                            block = self._read(key, source, first * their_row, last * their_row).reshape(len(rows), -1)
                         rows[:, lo:hi] = block[:, lo + shift : hi + shift]
         skipped = start - first * our_row - left
         return rows.reshape(-1)[skipped : skipped + stop - start]

@@ -25,6 +25,12 @@ def record(route: Route) -> dict[str, Any]:
     return {"rule": route.rule, "form": dataclasses.asdict(route.form), "layout": layout, "mode": route.mode}
 
 
+def describe_state(holdings: Holdings, entry: Entry) -> dict[str, Any]:
+    """What both formats keep about a parameter, beside its tensors."""
+    powers = holdings.powers[entry.index].tolist()
+    return {"slots": list(holdings.slots(entry)), "powers": powers, **record(entry.route)}
+
+
 def _describe(route: Route) -> str:
     if route.rule == "adamw":
         return "AdamW"
@@ -41,9 +47,7 @@ def restore(entry: Entry, saved: Mapping[str, Any]) -> Entry | None:
     fields = dict(saved["layout"] or {})
     kind = fields.pop("type", None)
     if kind == "split_concat_func" and not isinstance(entry.route.info, CallbackInfo):
-        raise ValueError(
-            f"{entry.name} was saved with a split_concat_func. Declare it in muon_param_info_map again."
-        )
+        raise ValueError(f"{entry.name} was saved with a split_concat_func. Declare it in muon_param_info_map again.")
     info = entry.route.info if kind == "split_concat_func" else _INFOS[kind](**fields) if kind else None
     now = entry.route
     route = replace(now, rule=saved["rule"], form=Form(**saved["form"]), info=info, mode=saved["mode"])

@@ -40,7 +40,7 @@ def export(holdings: Holdings) -> dict[str, Any]:
         entry, slot, values = shard.entry, shard.slot, shard.values
         numbers[entry.key][slot] = values.shape[0]
         whole = values.shape[0] == entry.size and not slot.startswith("neurons")
-        state[f"{entry.key}.{suffix(slot)}"] = values.reshape(entry.param.shape) if whole else values
+        state[f"{entry.key}.{suffix(slot)}"] = internals.shaped(values, entry.param.shape) if whole else values
     header = {
         "version": VERSION,
         "position": _position(holdings),
@@ -48,10 +48,8 @@ def export(holdings: Holdings) -> dict[str, Any]:
         "parameters": {
             entry.key: {
                 "shape": list(entry.param.shape),
-                "slots": list(holdings.slots(entry)),
                 "numbers": numbers[entry.key],
-                "powers": holdings.powers[entry.index].tolist(),
-                **routes.record(entry.route),
+                **routes.describe_state(holdings, entry),
             }
             for entry in holdings.placed
         },

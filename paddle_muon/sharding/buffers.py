@@ -86,9 +86,7 @@ class FlatBuffer:
         if hasattr(param, "main_grad") and param._grad_ivar() is None:
             fits = grad is None or grad.dtype == paddle.float32
         else:
-            fits = (param if grad is None else grad).dtype == paddle.float32 and not hasattr(
-                param, "main_grad"
-            )
+            fits = (param if grad is None else grad).dtype == paddle.float32 and not hasattr(param, "main_grad")
         if fits and (grad is None or not grad.is_selected_rows()):
             internals.attach_gradient(param, self.gradient(entry))
             self._attached = True

@@ -106,9 +106,7 @@ def make_plan(items: Sequence[Item], loads: list[Load], bucket_elements: int) ->
     return buffers
 
 
-def _element_buffers(
-    items: Sequence[Item], lane: list[int], loads: list[Load], bucket_elements: int
-) -> list[Buffer]:
+def _element_buffers(items: Sequence[Item], lane: list[int], loads: list[Load], bucket_elements: int) -> list[Buffer]:
     """Splits as many tensors evenly as the fullest rank has room for, and pours in the rest."""
     ranks, unit_bytes = len(loads), items[lane[0]].unit_bytes
     level = (sum(load.state_bytes for load in loads) + unit_bytes * sum(items[i].units for i in lane)) / ranks
@@ -167,14 +165,10 @@ def _pour(units: int, unit_bytes: int, loads: list[Load]) -> list[int]:
 
 def _aligned(items: Sequence[Item], members: Sequence[int]) -> list[int]:
     """Odd sizes last, so that every member starts as aligned as its own size, without padding."""
-    return sorted(
-        members, key=lambda index: (-min(items[index].size & -items[index].size, _ALIGNMENT), index)
-    )
+    return sorted(members, key=lambda index: (-min(items[index].size & -items[index].size, _ALIGNMENT), index))
 
 
-def _even_buffers(
-    items: Sequence[Item], lane: list[int], ranks: int, bucket_elements: int
-) -> Iterator[Buffer]:
+def _even_buffers(items: Sequence[Item], lane: list[int], ranks: int, bucket_elements: int) -> Iterator[Buffer]:
     """Runs of whole items, each run shared equally. Elements that do not divide go to the last rank."""
     members: list[int] = []
     units = 0
@@ -212,9 +206,7 @@ def _ragged_buffers(
                 members, buckets, filled, length = [], [], 0, 0
 
 
-def _owned_buffers(
-    items: Sequence[Item], members: list[int], owner: int, bucket_elements: int
-) -> Iterator[Buffer]:
+def _owned_buffers(items: Sequence[Item], members: list[int], owner: int, bucket_elements: int) -> Iterator[Buffer]:
     filling: list[int] = []
     length = 0
     for index in [*sorted(members), None]:

@@ -34,9 +34,7 @@ def make_store(offload: str | None, directory: Any, on_cpu: bool) -> Store:
     if offload == "disk":
         return DiskStore(os.fspath(directory), on_cpu)
     if offload == "host" and on_cpu:
-        warn(
-            'offload="host" has nothing to gain on CPU, where state is in host memory already. See offload="disk".'
-        )
+        warn('offload="host" has nothing to gain on CPU, where state is in host memory already. See offload="disk".')
     return HostStore(CudaCopier()) if offload == "host" and not on_cpu else Store()
 
 
@@ -45,9 +43,7 @@ class CudaCopier:
 
     def __init__(self) -> None:
         if not paddle.get_device().startswith("gpu"):
-            raise NotImplementedError(
-                f'offload="host" needs a CUDA device, not {paddle.get_device()}. Use "disk".'
-            )
+            raise NotImplementedError(f'offload="host" needs a CUDA device, not {paddle.get_device()}. Use "disk".')
         self._stream = paddle.device.Stream()
 
     def host_zeros(self, length: int) -> Tensor:
@@ -58,7 +54,7 @@ class CudaCopier:
         self._stream.wait_stream(paddle.device.current_stream())
         with paddle.device.stream_guard(self._stream):
             for target, source in pairs:
-                target.copy_(source, False)
+                internals.transfer(target, source, blocking=False)
         return self._stream.record_event()
 
     def wait(self, ticket: Any, *, host: bool = False) -> None:
@@ -108,9 +104,7 @@ class HostStore(Store):
             arriving = copy(0, inwards=True)
             for number in range(len(windows)):
                 self._copier.wait(arriving)
-                if number + 1 < len(
-                    windows
-                ):  # Copies keep their order, so this follows that buffer's write-back.
+                if number + 1 < len(windows):  # Copies keep their order, so this follows that buffer's write-back.
                     arriving = copy(number + 1, inwards=True)
                 yield _carve(buffers[number % 2], lengths[number])
                 if write:
@@ -208,9 +202,7 @@ class DiskStore(Store):
             for number, window in enumerate(windows):
                 arriving.result()
                 if number + 1 < len(windows):
-                    arriving = disk.submit(
-                        self._transfer, os.preadv, windows[number + 1], buffers[1 - number % 2]
-                    )
+                    arriving = disk.submit(self._transfer, os.preadv, windows[number + 1], buffers[1 - number % 2])
                 host = internals.from_numpy(buffers[number % 2][: _total(lengths[number])])
                 lent = host if self._on_cpu else host.to(paddle.get_device())
                 yield _carve(lent, lengths[number])

@@ -23,9 +23,7 @@ class Window:
     lengths: dict[str, int]
 
     def of(self, state: State) -> State:
-        return {
-            slot: internals.span(state[slot], at, at + self.lengths[slot]) for slot, at in self.starts.items()
-        }
+        return {slot: internals.span(state[slot], at, at + self.lengths[slot]) for slot, at in self.starts.items()}
 
 
 class Store:
@@ -36,9 +34,7 @@ class Store:
 
     def add(self, lengths: dict[Hashable, dict[str, int]]) -> None:
         """Makes zeroed state for each key. If it raises, it has added none."""
-        self._homes |= {
-            key: {slot: self._zeros(n) for slot, n in slots.items()} for key, slots in lengths.items()
-        }
+        self._homes |= {key: {slot: self._zeros(n) for slot, n in slots.items()} for key, slots in lengths.items()}
 
     def _zeros(self, length: int) -> Tensor:
         return paddle.zeros([length], "float32")

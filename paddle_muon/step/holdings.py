@@ -86,9 +86,7 @@ class Holdings:
 
     def weigh(self, entry: Entry) -> Weights:
         blocks = entry.layout.unit_blocks().items() if entry.is_muon else ()
-        return Weights(
-            sum(n * self.ortho.cost(*shape) for shape, n in blocks), 4 * sum(self.slots(entry).values())
-        )
+        return Weights(sum(n * self.ortho.cost(*shape) for shape, n in blocks), 4 * sum(self.slots(entry).values()))
 
     def reset(self) -> None:
         self.store.clear()
@@ -132,9 +130,7 @@ class Holdings:
                 weight, master = piece.weight(), batch.share(state, position, piece.units)["master"]
                 # A master that was loaded in place rounds to its weight, and is the more exact of the two.
                 wide = weight.astype("float32")
-                paddle.assign(
-                    paddle.where(master.astype(weight.dtype).astype("float32") == wide, master, wide), master
-                )
+                paddle.assign(paddle.where(master.astype(weight.dtype).astype("float32") == wide, master, wide), master)
 
     def start(self) -> None:
         self._unsettled = []
@@ -142,9 +138,7 @@ class Holdings:
 
     def lend(self, batches: Sequence[Batch], *, write: bool = True) -> Iterator[tuple[Batch, State]]:
         if batches:
-            for number, state in enumerate(
-                self.store.lend([batch.window() for batch in batches], write=write)
-            ):
+            for number, state in enumerate(self.store.lend([batch.window() for batch in batches], write=write)):
                 yield batches[number], state
 
     def shards(self, batch: Batch, state: State) -> Iterator[Shard]:
@@ -168,10 +162,6 @@ def require_steppable(entry: Entry, backend: str) -> None:
             "parameters: cast it, or leave it out of parameters."
         )
     if not param._is_initialized() or not param.is_contiguous():
-        raise ValueError(
-            f"{entry.name} has no contiguous memory of its own. Initialise it, or make it contiguous."
-        )
+        raise ValueError(f"{entry.name} has no contiguous memory of its own. Initialise it, or make it contiguous.")
     if backend == "blas" and not param.place.is_cpu_place():
-        raise ValueError(
-            f"{entry.name} has moved to {param.place}. Move the model before building the optimizer."
-        )
+        raise ValueError(f"{entry.name} has moved to {param.place}. Move the model before building the optimizer.")

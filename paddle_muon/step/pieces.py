@@ -70,8 +70,7 @@ class Batch:
         if self.units <= room:
             return [self]
         parts = (
-            Piece(piece.entry, first, min(first + room, piece.last))
-            for first in range(piece.first, piece.last, room)
+            Piece(piece.entry, first, min(first + room, piece.last)) for first in range(piece.first, piece.last, room)
         )
         return [Batch(self.slots, [part], part.units, self) for part in parts]
 
