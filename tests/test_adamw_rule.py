@@ -67,3 +67,10 @@ def test_sparse_embedding_gradients_train_like_dense_ones(backend):
         weights.append(values(table.weight))
     np.testing.assert_allclose(*weights, atol=1e-6)
     assert np.abs(weights[0] - randn(6, 4))[1].min() > 0.1
+
+
+def test_a_tensor_longer_than_one_job_matches_the_reference(backend):
+    vector, grad = parameter(randn(1_100_000)), randn(1_100_000, seed=1)
+    reference = AdamWReference(values(vector))
+    (change,) = step(Muon(0.02, [vector], backend=backend), [vector], [grad])
+    np.testing.assert_allclose(change, reference.step(grad, 0.02), atol=1e-6)

@@ -21,8 +21,8 @@ from paddle_muon import MuonShardingOptimizer
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="gpt2-124m")
-    parser.add_argument("--layers", type=int, default=12)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--repeats", type=int, default=9)
     args = parser.parse_args()
     rank, ranks = dist.get_rank(), dist.get_world_size()
     if ranks == 1:

@@ -92,6 +92,8 @@ class Results:
                     self._curves[run] = np.array(curve)
                     file.write(json.dumps([run, curve]) + "\n")
                     print(f"  {run.optimizer}, rate {run.lr:g}, seed {run.seed}, {run.steps} steps: {curve[-1][2]:.4f}")
+                pool.close()
+                pool.join()  # Leaving the block would kill the workers, and Paddle reports that as a crash.
         return [self._curves[run] for run in runs]
 
 
@@ -124,7 +126,7 @@ def main() -> None:
     parser.add_argument("--text", help="a text file; by default the source of Python's standard library")
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--batch", type=int, default=16)
-    parser.add_argument("--rates", type=float, nargs="+", default=[1.5e-3, 3e-3, 6e-3, 1.2e-2])
+    parser.add_argument("--rates", type=float, nargs="+", default=[1.5e-3, 3e-3, 6e-3, 1.2e-2, 2.4e-2])
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, one thread each")
     parser.add_argument("--results", type=Path, default=Path("build/comparison.jsonl"), help="delete it to start anew")
     parser.add_argument("--plot", type=Path)

@@ -240,5 +240,6 @@ def race(
         errors[name] = contender.error()
     for _ in range(repeats):
         for name, contender in contenders.items():
+            time.sleep(0.25)  # Paddle's OpenMP threads spin for 0.2 s, and would take a core from the next in line.
             times[name].append(contender.timed_step())
     return {name: {"seconds": float(np.median(times[name])), "error": errors[name]} for name in contenders}

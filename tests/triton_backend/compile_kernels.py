@@ -72,7 +72,7 @@ def main(arch):
         record["instructions"] = sorted(set(re.findall(r"\b(?:wgmma|mma|atom|red|ld)\.[\w.]+", kernel.asm["ptx"])))
         if kernel.name == "product":
             options = kernel.metadata.num_warps, kernel.metadata.num_stages
-            record["tile"] = products.Tile(args["SIDE"], args["DEPTH"], *options)
+            record["tile"] = products.Tile(args["ROWS"], args["COLS"], args["DEPTH"], *options)
             record["dtype"] = getattr(args["out"], "base", args["out"]).array.dtype
         print(json.dumps(record))
 

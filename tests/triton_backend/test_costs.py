@@ -21,7 +21,9 @@ def test_a_4_to_1_block_costs_at_most_half_the_standard_flops(backend, launches)
     step(backend)
     # In the interpreter every product is a kernel. Whole tiles count, with what they waste on the diagonal.
     flops = sum(
-        2 * programs * args["SIDE"] ** 2 * args["depth"] for name, programs, args in launches if name == "product"
+        2 * programs * args["ROWS"] * args["COLS"] * args["depth"]
+        for name, programs, args in launches
+        if name == "product"
     )
     standard = 5 * (4 * N * N * M + 2 * N**3)
     assert 0.4 < flops / standard <= 0.5

@@ -10,21 +10,25 @@ import triton.language as tl
 
 
 @triton.jit
-def _triangle_tile(index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's row and column, counting along the rows of the lower triangle."""
-    i = ((tl.sqrt(8.0 * index + 1.0) - 1.0) * 0.5).to(tl.int32)
+def _triangle_tile(index: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The corner of a tile. Squares of side COLS cover the lower triangle, row by row, and tiles cut them."""
+    square = index // (COLS // ROWS)
+    i = ((tl.sqrt(8.0 * square + 1.0) - 1.0) * 0.5).to(tl.int32)
     # The root is approximate, so it may be off by one at either end of a row.
-    i = tl.where(i * (i + 1) // 2 > index, i - 1, i)
-    i = tl.where((i + 1) * (i + 2) // 2 <= index, i + 1, i)
-    return i, index - i * (i + 1) // 2
+    i = tl.where(i * (i + 1) // 2 > square, i - 1, i)
+    i = tl.where((i + 1) * (i + 2) // 2 <= square, i + 1, i)
+    return i * COLS + index % (COLS // ROWS) * ROWS, (square - i * (i + 1) // 2) * COLS
 
 
 @triton.jit
-def _rectangle_tile(index: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's row and column. Going down bands of 16 rows lets concurrent programs share operands in L2."""
-    first, within = index // (16 * across) * 16, index % (16 * across)
-    height = tl.minimum(down - first, 16)
-    return first + within % height, within // height
+def _rectangle_tile(
+    index: tl.tensor, rows: tl.tensor, cols: tl.tensor, ROWS: tl.constexpr, COLS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The corner of a tile. Going down bands of 16 tiles lets concurrent programs share operands in L2."""
+    per_band = 16 * tl.cdiv(cols, COLS)
+    top = index // per_band * 16
+    height = tl.minimum(tl.cdiv(rows, ROWS) - top, 16)
+    return (top + index % per_band % height) * ROWS, index % per_band // height * COLS
 
 
 @triton.jit
@@ -64,25 +68,6 @@ def _read(
 
 
 @triton.jit
-def _write(
-    target: tl.tensor,
-    tile: tl.tensor,
-    block: tl.tensor,
-    top: tl.tensor,
-    left: tl.tensor,
-    rows: tl.tensor,
-    cols: tl.tensor,
-    SIDE: tl.constexpr,
-    DESCRIBED: tl.constexpr,
-) -> None:
-    if DESCRIBED:
-        target.store([block, top, left], tile.reshape(1, SIDE, SIDE))
-    else:
-        offsets, inside = _locate(block, top, left, rows, cols, SIDE, SIDE)
-        tl.store(target + offsets, tile, inside)
-
-
-@triton.jit(do_not_specialize=["tiles"])
 def product(
     a: tl.tensor,
     b: tl.tensor,
@@ -98,42 +83,47 @@ def product(
     TRANSPOSE_B: tl.constexpr,
     MIRROR: tl.constexpr,
     DESCRIBED: tl.constexpr,
-    SIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     """out = alpha A B + beta C, where C may be None. There are `tiles` programs for each block.
 
-    With DESCRIBED, the matrices are tensor descriptors, which Hopper's copy engine reads and writes.
+    With DESCRIBED, `a` and `b` are tensor descriptors, which Hopper's copy engine reads.
     """
     block, index = tl.program_id(0) // tiles, tl.program_id(0) % tiles
     if MIRROR:
-        i, j = _triangle_tile(index)
+        top, left = _triangle_tile(index, ROWS, COLS)
     else:
-        i, j = _rectangle_tile(index, tl.cdiv(rows, SIDE), tl.cdiv(cols, SIDE))
-    top, left = i * SIDE, j * SIDE
+        top, left = _rectangle_tile(index, rows, cols, ROWS, COLS)
 
-    total = tl.zeros((SIDE, SIDE), tl.float32)
+    total = tl.zeros((ROWS, COLS), tl.float32)
     for k in range(0, depth, DEPTH):
         if TRANSPOSE_A:
-            x = _read(a, block, k, top, depth, rows, DEPTH, SIDE, DESCRIBED).T
+            x = _read(a, block, k, top, depth, rows, DEPTH, ROWS, DESCRIBED).T
         else:
-            x = _read(a, block, top, k, rows, depth, SIDE, DEPTH, DESCRIBED)
+            x = _read(a, block, top, k, rows, depth, ROWS, DEPTH, DESCRIBED)
         if TRANSPOSE_B:
-            y = _read(b, block, left, k, cols, depth, SIDE, DEPTH, DESCRIBED).T
+            y = _read(b, block, left, k, cols, depth, COLS, DEPTH, DESCRIBED).T
         else:
-            y = _read(b, block, k, left, depth, cols, DEPTH, SIDE, DESCRIBED)
+            y = _read(b, block, k, left, depth, cols, DEPTH, COLS, DESCRIBED)
         # Three tf32 products recover fp32's accuracy. Half-precision operands ignore this.
         total = tl.dot(x, y, total, input_precision="tf32x3")
 
+    offsets, inside = _locate(block, top, left, rows, cols, ROWS, COLS)
     total *= alpha
     if c is not None:
-        total = tl.fma(_read(c, block, top, left, rows, cols, SIDE, SIDE, DESCRIBED).to(tl.float32), beta, total)
-    result = total.to(out.dtype if DESCRIBED else out.dtype.element_ty)
-    if not MIRROR:
-        _write(out, result, block, top, left, rows, cols, SIDE, DESCRIBED)
-    elif i > j:
-        _write(out, result, block, top, left, rows, cols, SIDE, DESCRIBED)
-        _write(out, result.T, block, left, top, rows, cols, SIDE, DESCRIBED)
+        total = tl.fma(tl.load(c + offsets, inside, 0.0).to(tl.float32), beta, total)
+    result = total.to(out.dtype.element_ty)
+    if MIRROR:
+        across, inside_across = _locate(block, left, top, cols, rows, COLS, ROWS)
+        if top >= left + COLS:
+            tl.store(out + offsets, result, inside)
+            tl.store(out + across, result.T, inside_across)
+        else:
+            # These masks rule out wide stores, so only tiles that meet the diagonal take them.
+            i, j = top + tl.arange(0, ROWS), left + tl.arange(0, COLS)
+            tl.store(out + offsets, result, inside & (i[:, None] >= j[None, :]))
+            tl.store(out + across, result.T, inside_across & (i[None, :] > j[:, None]))
     else:
-        lower = tl.arange(0, SIDE)[:, None] >= tl.arange(0, SIDE)[None, :]
-        _write(out, tl.where(lower, result, result.T), block, top, left, rows, cols, SIDE, DESCRIBED)
+        tl.store(out + offsets, result, inside)

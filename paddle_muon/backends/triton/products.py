@@ -20,7 +20,9 @@ from .launch import Launcher, interpreting
 
 
 class Tile(NamedTuple):
-    side: int
+    rows: int
+    cols: int
+    """A multiple of `rows`."""
     depth: int
     warps: int
     stages: int
@@ -39,20 +41,20 @@ class Product(NamedTuple):
 
     def tiles(self, tile: Tile) -> int:
         """How many tiles of each block are computed."""
-        across = -(-self.cols // tile.side)
+        across = -(-self.cols // tile.cols)
         if self.mirror:
-            return across * (across + 1) // 2
-        return -(-self.rows // tile.side) * across
+            return across * (across + 1) // 2 * (tile.cols // tile.rows)
+        return -(-self.rows // tile.rows) * across
 
 
 def candidates(dtype: str, major: int) -> tuple[Tile, ...]:
     """The tiles to try on a device of compute capability `major`."""
     if dtype == "float32":
         # One depth for all: the three tf32 products are combined once per tile of depth.
-        return Tile(128, 32, 8, 3), Tile(64, 32, 4, 3)
+        return Tile(128, 128, 32, 8, 3), Tile(64, 64, 32, 4, 3)
     if major < 9:
-        return Tile(128, 32, 4, 4), Tile(128, 64, 4, 3), Tile(64, 64, 4, 4)
-    return Tile(128, 64, 4, 3), Tile(128, 64, 4, 5), Tile(64, 64, 4, 4)
+        return Tile(128, 128, 32, 4, 4), Tile(128, 256, 32, 8, 3), Tile(64, 64, 64, 4, 4)
+    return Tile(128, 128, 64, 4, 3), Tile(128, 256, 64, 8, 3), Tile(64, 64, 64, 4, 4)
 
 
 class Multiplier:
@@ -84,16 +86,15 @@ class Multiplier:
         blocks, rows, cols, depth, transpose_a, transpose_b, mirror = product
         # The copy engine needs every row to start on a multiple of 16 bytes.
         described = self._major >= 9 and all(
-            x.address % 16 == 0 and x.array.shape[2] * x.dtype.itemsize % 16 == 0 for x in pointers if x
+            x.address % 16 == 0 and x.array.shape[2] * x.dtype.itemsize % 16 == 0 for x in (a, b)
         )
         if described:
-            a = _describe(a, (tile.side, tile.depth), transpose_a)
-            b = _describe(b, (tile.depth, tile.side), transpose_b)
-            c, out = (x and _describe(x, (tile.side, tile.side), False) for x in (c, out))
+            a = _describe(a, (tile.rows, tile.depth), transpose_a)
+            b = _describe(b, (tile.depth, tile.cols), transpose_b)
         tiles = product.tiles(tile)
         self._launch(
             product_kernel.product, blocks * tiles, a, b, c, out, alpha, beta, rows, cols, depth, tiles,
-            transpose_a, transpose_b, mirror, described, tile.side, tile.depth,
+            transpose_a, transpose_b, mirror, described, tile.rows, tile.cols, tile.depth,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
