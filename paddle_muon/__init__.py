@@ -33,3 +33,9 @@ __all__ = [
     "run_check",
     "save_checkpoint",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "compat":  # On demand, so that nothing else depends on it.
+        return importlib.import_module(".compat", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

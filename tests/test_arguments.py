@@ -110,6 +110,7 @@ def test_importing_changes_nothing_in_paddle():
         "before = H.__init__, dir(paddle.optimizer)\n"
         "import paddle_muon\n"
         "assert before == (H.__init__, dir(paddle.optimizer))\n"
-        "assert not {'triton', 'torch', 'paddle_muon.compat'} & set(sys.modules)"
+        "assert not {'triton', 'torch', 'paddle_muon.compat'} & set(sys.modules)\n"
+        "assert callable(paddle_muon.compat.install)"
     )
     assert result.returncode == 0, result.stderr

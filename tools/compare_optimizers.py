@@ -1,7 +1,8 @@
 """Trains the demo GPT with AdamW, Muon, Muon with MUD and NorMuon on the same batches, and compares them.
 
-Each gets the same learning-rate sweep on one seed. Each winner is repeated on three seeds, and Muon's winners
-also run shorter schedules to the end, which shows how few tokens reach AdamW's final loss.
+Each gets the same learning-rate sweep on one seed, and AdamW a second one with a long warm-up, which lets it take
+higher rates. Each winner is repeated on three seeds, and Muon's winners also run shorter schedules to the end,
+which shows how few tokens reach AdamW's final loss.
 
 python tools/compare_optimizers.py --jobs 2 --plot comparison.png
 """
@@ -15,6 +16,8 @@ import multiprocessing
 import os
 import sysconfig
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +32,7 @@ OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 SEEDS = (0, 1, 2)
 SHORTER = (0.4, 0.6)
+LONG_WARMUP = 0.3
 CONTEXT = 64
 
 
@@ -39,6 +43,7 @@ class Run(NamedTuple):
     steps: int
     batch: int
     text: str | None
+    warmup: float = 0.05
 
 
 @functools.cache
@@ -49,30 +54,47 @@ def corpus_of(text: str | None) -> Corpus:
     return Corpus("\n\n".join(path.read_text("ascii", errors="ignore") for path in sources), CONTEXT)
 
 
-def train(run: Run) -> tuple[Run, list[tuple[int, float, float]]]:
-    """(tokens, seconds, validation loss) at ten points. Seconds leave out validation."""
+def start(run: Run) -> tuple[Any, Callable[[int], None]]:
+    """The model, and a function that takes one training step."""
     import paddle
-    from train_gpt import GPT, Config, loss_on, make_optimizer, validation_loss
+    from train_gpt import GPT, Config, loss_on, make_optimizer
 
-    # A run has one thread, so on CPU its processor time is its wall time on an otherwise idle core.
-    clock = time.process_time if paddle.get_device() == "cpu" else time.perf_counter
     corpus, (name, options) = corpus_of(run.text), OPTIMIZERS[run.optimizer]
     paddle.seed(run.seed)
     model = GPT(Config(len(corpus.alphabet), context=CONTEXT))
-    optimizer = make_optimizer(model, name, run.lr, run.steps, **options)
-    curve, seconds = [], 0.0
-    for steps in np.array_split(np.arange(run.steps), min(10, run.steps)):
-        start = clock()
-        for step in steps.tolist():
-            loss = loss_on(model, corpus.training_windows(step, run.batch, CONTEXT, run.seed))
-            loss.backward()
-            optimizer.step()
-            optimizer.clear_grad()
-            optimizer._learning_rate.step()
-        loss.item()  # Waits for the device.
-        seconds += clock() - start
-        curve.append(((step + 1) * run.batch * CONTEXT, seconds, validation_loss(model, corpus, 256)))
+    optimizer = make_optimizer(model, name, run.lr, run.steps, run.warmup, **options)
+
+    def step(number: int) -> None:
+        loss_on(model, corpus.training_windows(number, run.batch, CONTEXT, run.seed)).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        optimizer._learning_rate.step()
+
+    return model, step
+
+
+def train(run: Run) -> tuple[Run, list[tuple[int, float]]]:
+    """(tokens, validation loss) at ten points."""
+    from train_gpt import validation_loss
+
+    (model, step), curve = start(run), []
+    for numbers in np.array_split(np.arange(run.steps), min(10, run.steps)):
+        for number in numbers.tolist():
+            step(number)
+        curve.append(((number + 1) * run.batch * CONTEXT, validation_loss(model, corpus_of(run.text), 256)))
     return run, curve
+
+
+def seconds_a_step(runs: list[Run]) -> list[float]:
+    """Median wall times, taking turns step by step: whole runs, minutes apart, would differ by the machine's drift."""
+    started, times = [start(run) for run in runs], np.zeros((min(30, runs[0].steps), len(runs)))
+    for number, row in enumerate(times):
+        for column, (model, step) in enumerate(started):
+            before = time.perf_counter()
+            step(number)
+            model.lm_head.weight.sum().item()  # Waits for the device.
+            row[column] = time.perf_counter() - before
+    return np.median(times, 0).tolist()
 
 
 class Results:
@@ -91,7 +113,9 @@ class Results:
                 for run, curve in pool.imap_unordered(train, todo):
                     self._curves[run] = np.array(curve)
                     file.write(json.dumps([run, curve]) + "\n")
-                    print(f"  {run.optimizer}, rate {run.lr:g}, seed {run.seed}, {run.steps} steps: {curve[-1][2]:.4f}")
+                    print(
+                        f"  {run.optimizer}, rate {run.lr:g}, seed {run.seed}, {run.steps} steps: {curve[-1][-1]:.4f}"
+                    )
                 pool.close()
                 pool.join()  # Leaving the block would kill the workers, and Paddle reports that as a crash.
         return [self._curves[run] for run in runs]
@@ -142,20 +166,32 @@ def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     results = Results(args.results, args.jobs)
 
-    sweep = [Run(name, lr, 0, args.steps, args.batch, args.text) for name in OPTIMIZERS for lr in args.rates]
-    finals = np.array([curve[-1, 2] for curve in results.get(sweep)]).reshape(len(OPTIMIZERS), -1)
-    winners = [sweep[row * len(args.rates) + int(np.nanargmin(losses))] for row, losses in enumerate(finals)]
-    repeats = results.get([winner._replace(seed=seed) for winner in winners for seed in SEEDS])
-    curves = dict(zip(OPTIMIZERS, np.array(repeats).reshape(len(OPTIMIZERS), len(SEEDS), -1, 3)))
-    shorter = results.get([w._replace(steps=round(w.steps * share)) for w in winners[1:] for share in SHORTER])
+    sweeps = {name: [Run(name, lr, 0, args.steps, args.batch, args.text) for lr in args.rates] for name in OPTIMIZERS}
+    sweeps["AdamW, long warm-up"] = [run._replace(warmup=LONG_WARMUP) for run in sweeps["AdamW"][1:-1]]
+    swept = [run for runs in sweeps.values() for run in runs]
+    final = {run: np.nan_to_num(curve[-1, -1], nan=np.inf) for run, curve in zip(swept, results.get(swept))}
+    winners = [min((run for run in swept if run.optimizer == name), key=final.get) for name in OPTIMIZERS]
+    repeated = [winner._replace(seed=seed) for winner in winners for seed in SEEDS]
+    shortened = [winner._replace(steps=round(winner.steps * share)) for winner in winners[1:] for share in SHORTER]
+    later = results.get(repeated + shortened)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pace = dict(zip(OPTIMIZERS, pool.submit(seconds_a_step, winners).result()))
+    timed = [
+        np.stack([curve[:, 0], curve[:, 0] / (args.batch * CONTEXT) * pace[run.optimizer], curve[:, -1]], 1)
+        for run, curve in zip(repeated + shortened, later)
+    ]
+    curves = dict(zip(OPTIMIZERS, np.array(timed[: len(repeated)]).reshape(len(OPTIMIZERS), len(SEEDS), -1, 3)))
+    shorter = timed[len(repeated) :]
 
     print(f"\n{'final loss at rate':20}" + "".join(f"{lr:10g}" for lr in args.rates))
-    for name, losses in zip(OPTIMIZERS, finals):
-        print(f"{name:20}" + "".join(f"{loss:10.3f}" for loss in losses))
+    for name, runs in sweeps.items():
+        losses = {run.lr: f"{final[run]:.3f}" for run in runs}
+        print(f"{name:20}" + "".join(f"{losses.get(lr, ''):>10}" for lr in args.rates))
     goal, goal_of_seed_0 = curves["AdamW"].mean(0)[-1], curves["AdamW"][0, -1]
     print("\nShares of AdamW's tokens and time that reach its final loss: along the curve; with a shorter schedule")
     for row, (name, seeds) in enumerate(curves.items()):
-        line = f"{name:10} rate {winners[row].lr:<7g} loss {seeds[:, -1, 2].mean():.3f}"
+        line = f"{name:10} rate {winners[row].lr:<7g} warm-up {winners[row].warmup:<5g}"
+        line += f" loss {seeds[:, -1, 2].mean():.3f}"
         line += f" +- {seeds[:, -1, 2].std(ddof=1):.3f}"
         line += f" in {seeds[:, -1, 1].mean():5.1f} s"
         if row:

@@ -86,9 +86,11 @@ class GPT(nn.Layer):
         return self.lm_head(self.norm(x))
 
 
-def make_optimizer(model: GPT, name: str, peak_lr: float, steps: int, **muon_options: Any) -> Any:
+def make_optimizer(
+    model: GPT, name: str, peak_lr: float, steps: int, warmup_share: float = 0.05, **muon_options: Any
+) -> Any:
     """Both optimizers get the same rate, schedule, decay and clip."""
-    warmup = max(1, steps // 20)
+    warmup = max(1, round(steps * warmup_share))
     schedule = paddle.optimizer.lr.LambdaDecay(peak_lr, lambda step: min((step + 1) / warmup, 1 - step / (steps + 1)))
     matrices = {param.name for param in model.parameters() if param.ndim == 2}
     common = {

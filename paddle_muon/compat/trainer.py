@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
@@ -64,6 +65,11 @@ class MuonTrainerMixin:
 
 def create_optimizer(trainer: Any, lr_scheduler: Any) -> Any:
     if trainer.optimizer is not None:
+        if not _holds_muon(trainer.optimizer):
+            raise ValueError(
+                f"The Trainer is set to use Muon, but optimizers= gave it a {type(trainer.optimizer).__name__}. "
+                "Leave one of the two out."
+            )
         return trainer.optimizer
     args, model = trainer.args, trainer.model
     _require_supported(args)
@@ -174,7 +180,17 @@ def load_checkpoint(trainer: Any, stock: Callable[[str], None], path: str) -> No
 def _require_saved(path: str, keys: list[str]) -> None:
     """Paddle's loader only logs a missing key, and the run would go on with zeros for that state."""
     files = Path(path, "optimizer_state").glob("*.metadata")
-    missing = sorted(set(keys).difference(*(paddle.load(str(file)).state_dict_metadata for file in files)))
+    saved = {key for file in files for key in paddle.load(str(file)).state_dict_metadata}
+    missing, wanted = sorted(set(keys) - saved), set(keys)
+    stepped = {key.rpartition(".")[0] for key in keys if key.endswith(".moment1_0")}
+    unused = sorted(
+        k for k in saved - wanted if k.rpartition(".")[0] in stepped and re.search(r"\.(moment2|neurons)", k)
+    )
+    if unused:
+        raise ValueError(
+            f"{path} holds {some(unused)}, so it was trained with AdamW or NorMuon where this run has plain Muon. "
+            "Use the optim and settings that it was saved with, or ignore_load_lr_and_optim=True to start fresh."
+        )
     if missing:
         raise ValueError(
             f"{path} lacks the optimizer state {some(missing)}. Use the muon_exclude_patterns and frozen parameters "

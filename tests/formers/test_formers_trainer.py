@@ -84,6 +84,16 @@ def test_resuming_with_state_that_was_never_saved_is_refused(installed, tmp_path
         train(make_model(), tmp_path / "rest", resume=tmp_path / HALFWAY, muon_exclude_patterns=["o_proj"])
 
 
+def test_adamw_is_not_taken_for_muon(installed, tmp_path):
+    train(make_model(), tmp_path, optim="adamw", **SAVING)
+    with pytest.raises(ValueError, match="trained with AdamW"):
+        train(make_model(), tmp_path / "rest", resume=tmp_path / HALFWAY)
+    trainer = make_trainer(make_model(), tmp_path / "given")
+    trainer.optimizer = paddle.optimizer.AdamW(parameters=trainer.model.parameters())
+    with pytest.raises(ValueError, match="gave it a AdamW"):
+        trainer.train()
+
+
 CUSTOM = [[3.0, -3.2, 1.2], [1.875, -1.25, 0.375]]
 
 
