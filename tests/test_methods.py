@@ -60,6 +60,16 @@ def test_no_schedule_blows_up_at_any_length(backend, method, dtype, preset):
         assert ((largest > 0.6) & (largest < 1.3)).all(), (steps, largest)
 
 
+@pytest.mark.parametrize("preset", ["quintic", "polar_express"])
+@pytest.mark.parametrize("method", ["auto", "spectral"])
+def test_one_dominant_direction_does_not_blur_the_faint_ones(method, preset, backend):
+    dominant = np.outer(randn(384, seed=1), randn(512, seed=2))
+    x = np.stack([randn(384, 512) + weight * dominant for weight in (10, 30)])
+    for got, matrix in zip(run(x, ns_method=method, ns_coeff_type=preset, backend=backend), x):
+        assert relative_error(got, newton_schulz(matrix, preset)) < 5e-3
+        assert np.linalg.norm(got, 2) < 1.2
+
+
 @pytest.mark.parametrize("method", ["standard", "gram"])
 @pytest.mark.parametrize("magnitude", [1e5, 1e20, 1e-12])
 def test_fp16_products_see_a_block_that_was_normalised_in_fp32(method, magnitude):

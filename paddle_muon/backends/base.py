@@ -129,12 +129,11 @@ class Backend(ABC):
         """Z + value I, as a new array."""
 
     @abstractmethod
-    def eigh(self, r: Array) -> tuple[Array, Array]:
-        """Eigenvalues [blocks, n], and eigenvectors as columns. May overwrite `r`."""
+    def polynomial(self, r: Array, function: Callable[[Any], Any]) -> Array:
+        """A polynomial of the Gram matrix R, positive on its eigenvalues. May overwrite `r`.
 
-    @abstractmethod
-    def outer(self, vectors: Array, root: Array) -> Array:
-        """V diag(root^2) Vt, for V as `eigh` returns it. May overwrite `vectors`."""
+        `function` evaluates it with + and * alone, on whatever float64 form of R is cheap to compute with.
+        """
 
     @abstractmethod
     def solve_lower(self, g: Array, x: Array, floor: float) -> Array:

@@ -16,13 +16,14 @@ from threadpoolctl import ThreadpoolController
 from .. import internals
 from ..layout import Stack
 from . import lapack
+from .banded import Banded
 from .base import TINY, AdamCoefficients, Backend, Job, Operands, Part, Rates
 from .cpu import Workspace, thread_count
 
 _SYRK_FROM = 96  # For shorter sides, the product's savings do not pay for two more passes over the result.
 _BATCHED_BELOW = 200  # For shorter sides, one batched NumPy call beats a symmetric BLAS call for each block.
 _THREADED_FROM = 512  # For shorter sides, BLAS's threads spend longer meeting than they save.
-_THREADED_EIGH_FROM = 1280
+_THREADED_REDUCTION_FROM = 1280
 _CHUNK = 1 << 17  # Elements: few enough to stay in the cache, and enough that threads seldom wait for the GIL.
 
 
@@ -156,20 +157,30 @@ class BlasBackend(Backend):
     def add_identity(self, z: np.ndarray, value: float) -> np.ndarray:
         return self._shifted(z, 1.0, value)
 
-    def eigh(self, r: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def polynomial(self, r: np.ndarray, function: Callable[[Any], Any]) -> np.ndarray:
         r = np.ascontiguousarray(r)
-        values = np.full(r.shape[:2], np.nan, r.dtype)
-        # Its many short BLAS calls gain little from threads, and crawl if those have to share a core.
-        alone = self._blas_threads > 1 and r.shape[1] < _THREADED_EIGH_FROM
+        # The many short BLAS calls gain little from threads, and crawl if those have to share a core.
+        alone = self._blas_threads > 1 and r.shape[1] < _THREADED_REDUCTION_FROM
         with _blas_pools().limit(limits=1) if alone else contextlib.nullcontext():
-            for block, spectrum in zip(r, values):
-                if math.isfinite(block.trace()):  # Else NaN flows on, as it does in the other methods.
-                    block[...] = lapack.eigh(block, spectrum, self._workspace.empty)
-        return values, r
+            for block in r:
+                if not math.isfinite(block.trace()):
+                    block[...] = np.nan  # It flows on, as in the other methods.
+                elif block.dtype == np.float32:
+                    self._through_tridiagonal(block, function)
+                else:  # Only long schedules get here, and their polynomials would fill the band.
+                    values = lapack.eigh(block, self._workspace.empty)
+                    roots = np.maximum(function(np.maximum(values, 0.0)), 0.0) ** 0.5
+                    lapack.syrk(block * roots[:, None], block, columns=True)
+        return r
 
-    def outer(self, vectors: np.ndarray, root: np.ndarray) -> np.ndarray:
-        vectors *= root[:, None, :]
-        return self._gram(vectors, columns=False)
+    def _through_tridiagonal(self, r: np.ndarray, function: Callable[[Any], Any]) -> None:
+        """With R = H T Ht, f(R) is H f(T) Ht. That is faster than finding T's eigenvectors, and more exact."""
+        reflectors = self._workspace.empty(r.shape)
+        reflectors[...] = r
+        diagonal, beside, factors = lapack.tridiagonalize(reflectors)
+        result = function(Banded.tridiagonal(diagonal, beside))
+        result.write_to(r)
+        lapack.reflect(r, result.width, reflectors, factors)
 
     def solve_lower(self, g: np.ndarray, x: np.ndarray, floor: float) -> np.ndarray:
         solved = np.array(x, order="C")

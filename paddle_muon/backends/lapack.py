@@ -18,7 +18,9 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _PANEL = 128
+_GROUP = 64
 _ABOVE_DIAGONAL = np.triu(np.ones((_PANEL, _PANEL), bool), 1)
+_IDENTITY = np.eye(_GROUP, dtype=np.float32)
 
 
 @functools.cache
@@ -78,32 +80,48 @@ def _mirror(x: np.ndarray) -> None:
         x[lo:hi, hi:] = x[hi:, lo:hi].T
 
 
-def eigh(r: np.ndarray, values: np.ndarray, empty: Callable[..., np.ndarray]) -> np.ndarray:
-    """The eigenvectors of the symmetric `r`, as columns. Overwrites `r`. `empty` allocates scratch arrays.
-
-    These are the three stages of LAPACK's syevd. Run apart, the first can take the faster triangle and the last
-    can work along rows in wider panels, which together save about a sixth.
-    """
+def eigh(r: np.ndarray, empty: Callable[..., np.ndarray]) -> np.ndarray:
+    """The eigenvalues of the symmetric `r`, whose rows become the eigenvectors. `empty` allocates scratch arrays."""
     n, dtype = len(r), r.dtype
-    beside, factors, info = np.empty(n, dtype), np.empty(n, dtype), np.zeros(1, np.int32)
-    work, integers, rows = empty([n * n + 64 * n], dtype), np.empty(3 + 5 * n, np.int32), empty([n, n], dtype)
-    _call("sytrd", dtype, b"U", n, r, values, beside, factors, work, len(work), info)
-    _call("stedc", dtype, b"I", n, values, beside, rows, work, len(work), integers, len(integers), info)
+    values, info = np.empty(n, dtype), np.zeros(1, np.int32)
+    work, integers = empty([2 * n * n + 128 * n], dtype), np.empty(3 + 5 * n, np.int32)
+    _call("syevd", dtype, b"V", b"U", n, r, values, work, len(work), integers, len(integers), info)
     if info[0]:
         raise np.linalg.LinAlgError(
             f'The eigendecomposition of a {n} x {n} block failed (LAPACK code {info[0]}). Use ns_method="gram".'
         )
-    vectors = work[: n * n].reshape(n, n)
-    for lo in range(0, n, _PANEL):
-        vectors[:, lo : lo + _PANEL] = rows[lo : lo + _PANEL].T
-    width = 32 if n < 512 else 64
-    triangle = np.zeros((width, width), dtype)
-    for lo in range(0, n - 1, width):
-        hi = min(lo + width, n - 1)
-        reflectors = r[lo + 1 :]
-        _call("larft", dtype, b"B", b"C", hi, hi - lo, reflectors, factors[lo:], triangle)
-        _call("larfb", dtype, b"R", b"T", b"B", b"C", n, hi, hi - lo, reflectors, triangle, vectors, rows)
-    return vectors
+    return values
+
+
+def tridiagonalize(r: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """R = H T Ht. Returns T's diagonal, the one beside it, and the factors of H's reflectors, which replace `r`."""
+    n = len(r)
+    diagonal, beside, factors = np.empty((3, n), r.dtype)
+    work, info = np.empty(32 * n, r.dtype), np.zeros(1, np.int32)
+    _call("sytrd", r.dtype, b"U", n, r, diagonal, beside, factors, work, len(work), info)
+    return diagonal, beside[:-1], factors
+
+
+def reflect(f: np.ndarray, width: int, reflectors: np.ndarray, factors: np.ndarray) -> None:
+    """F = H F Ht, for H as `tridiagonalize` leaves it, and a symmetric F with `width` diagonals below the main one.
+
+    Reads F's lower triangle. A group of reflectors is I - Vt S V, and reaches only the first rows, so all that
+    lies beyond their band is still untouched.
+    """
+    n, dtype = len(f), f.dtype
+    triangle = np.zeros((_GROUP, _GROUP), dtype)
+    for lo in range(0, n - 1, _GROUP):
+        hi = min(lo + _GROUP, n - 1)
+        count, reach = hi - lo, min(n, hi + width)
+        v = reflectors[lo + 1 : hi + 1, :reach]
+        np.copyto(v[:, lo:hi], _IDENTITY[:count, :count], where=~_ABOVE_DIAGONAL[:count, :count].T)
+        v[:, hi:] = 0
+        _call("larft", dtype, b"B", b"C", hi, count, v, factors[lo:], triangle)
+        scaled, u = triangle[:count, :count].T @ v, np.empty(v.shape, dtype)
+        _call("symm", dtype, b"L", b"U", reach, count, 1.0, f, scaled, 0.0, u)
+        _call("gemm", dtype, b"N", b"N", hi, count, count, -0.5, v, u @ scaled.T, 1.0, u)
+        _call("syr2k", dtype, b"U", b"N", reach, count, -1.0, v, u, 1.0, f)
+    _mirror(f)
 
 
 def solve_lower(lower: np.ndarray, x: np.ndarray, *, columns: bool) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import paddle
@@ -67,11 +67,11 @@ class PaddleBackend(Backend):
     def add_identity(self, z: Tensor, value: float) -> Tensor:
         return z + self.cast(paddle.eye(z.shape[1], dtype="float32") * value, internals.dtype_name(z.dtype))
 
-    def eigh(self, r: Tensor) -> tuple[Tensor, Tensor]:
-        return paddle.linalg.eigh(r)
-
-    def outer(self, vectors: Tensor, root: Tensor) -> Tensor:
-        scaled = vectors * root.unsqueeze(1)
+    def polynomial(self, r: Tensor, function: Callable[[Any], Any]) -> Tensor:
+        # In fp32 the solver blurs eigenvalues below 5e-7 of the largest, and the iteration tells those apart.
+        values, vectors = paddle.linalg.eigh(self.cast(r, "float64"))
+        roots = self.at_least(function(self.at_least(values, 0.0)), 0.0) ** 0.5
+        scaled = (vectors * roots.unsqueeze(1)).astype(r.dtype)
         return paddle.matmul(scaled, scaled, transpose_y=True)
 
     def solve_lower(self, g: Tensor, x: Tensor, floor: float) -> Tensor:

@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..backends.base import TINY, Array, Backend
 from .schedules import Schedule
 
@@ -41,14 +43,18 @@ def gram(backend: Backend, x: Array, r: Array, schedule: Schedule) -> Array:
 
 
 def spectral(backend: Backend, x: Array, r: Array, schedule: Schedule) -> Array:
-    """Runs the iteration on R's eigenvalues alone, so that more steps cost nothing."""
-    values, vectors = backend.eigh(r)
-    squares, gain = backend.at_least(backend.cast(values, "float64"), 0.0), 1.0
-    for a, b, c in schedule.steps:
-        factor = (squares * c + b) * squares + a
-        gain, squares = factor * gain, squares * factor * factor
-    root = backend.cast(backend.at_least(gain, 0.0) ** 0.5, spectral_dtype(schedule))
-    return backend.apply(backend.outer(vectors, root), x)
+    """Runs the iteration on R's spectrum alone, where steps cost next to nothing."""
+
+    def gain_of(squares: Any) -> Any:
+        gain = 1.0
+        for left, (a, b, c) in zip(reversed(range(len(schedule.steps))), schedule.steps):
+            factor = (squares * c + b) * squares + a
+            gain = factor * gain
+            if left:
+                squares = squares * factor * factor
+        return gain
+
+    return backend.apply(backend.polynomial(r, gain_of), x)
 
 
 def spectral_dtype(schedule: Schedule) -> str:

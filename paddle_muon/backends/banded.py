@@ -1,0 +1,67 @@
+"""Polynomials of one symmetric tridiagonal matrix, in float64, with the arithmetic of numbers.
+
+The iteration's polynomials have degrees in the thousands, yet stay within about a hundred diagonals. A Gram matrix of
+trace 1 has few large eigenvalues, which the reduction to tridiagonal form confines to a corner, and over the small ones
+the polynomials vary slowly. Nothing relies on that but speed: each product measures its own width.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+_NEGLIGIBLE = 1e-11  # Relative to the largest entry. A schedule magnifies it by its gain squared, 1e6 at most.
+_PANEL = 16
+
+
+class Banded:
+    """`rows[i, width + j - i]` is entry (i, j). A number stands for that multiple of the identity."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self.rows = rows
+        self.width = rows.shape[1] // 2
+
+    @classmethod
+    def tridiagonal(cls, diagonal: np.ndarray, beside: np.ndarray) -> Banded:
+        rows = np.zeros((len(diagonal), 3))
+        rows[1:, 0], rows[:, 1], rows[:-1, 2] = beside, diagonal, beside
+        return cls(rows)
+
+    def __add__(self, number: float) -> Banded:
+        rows = self.rows.copy()
+        rows[:, self.width] += number
+        return Banded(rows)
+
+    def __mul__(self, other: Banded | float) -> Banded:
+        if not isinstance(other, Banded):
+            return Banded(self.rows * other)
+        left, right = sorted((self, other), key=lambda each: each.width)
+        n, width = len(self.rows), left.width + right.width
+        panels = left._panels(0, left.width) @ right._panels(left.width, width)
+        count, _, length = panels.shape
+        # Row i of a panel has its band from column i on.
+        band = _window(panels, 0, (count, _PANEL, 2 * width + 1), (_PANEL * length, length + 1, 1))
+        largest = np.maximum(band.max((0, 1)), -band.min((0, 1)))
+        kept = min(n - 1, np.abs(np.flatnonzero(largest > _NEGLIGIBLE * largest.max()) - width).max(initial=0))
+        return Banded(band[..., width - kept : width + kept + 1].reshape(-1, 2 * kept + 1)[:n])
+
+    def write_to(self, out: np.ndarray) -> None:
+        """Fills the lower triangle of a dense, contiguous matrix, and zeroes the rest."""
+        n, width = len(out), self.width
+        out[...] = 0
+        out[0, 0] = self.rows[0, width]
+        if n > 1:  # The zeros that the first rows have left of the matrix land above the diagonal.
+            _window(out, n + 1 - width, (n - 1, width + 1), (n + 1, 1))[...] = self.rows[1:, : width + 1]
+
+    def _panels(self, rows: int, cols: int) -> np.ndarray:
+        """The squares along the diagonal, each grown by so many rows and columns on both sides. Zero outside."""
+        count = -(-len(self.rows) // _PANEL)
+        # With so short a step between rows, a dense matrix folds up, and no panel meets another row's band.
+        pitch = _PANEL + cols + max(cols, rows + self.width)
+        padded = np.zeros((count * _PANEL + 2 * rows + 1) * (pitch + 1) + cols)
+        _window(padded, rows * (pitch + 1) + cols - self.width, self.rows.shape, (pitch + 1, 1))[...] = self.rows
+        shape = (count, _PANEL + 2 * rows, _PANEL + 2 * cols)
+        return _window(padded, rows, shape, (_PANEL * (pitch + 1), pitch, 1))
+
+
+def _window(array: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
+    return np.ndarray(shape, array.dtype, array, offset * array.itemsize, [s * array.itemsize for s in strides])

@@ -1,0 +1,42 @@
+"""The tridiagonal form that the "blas" backend's spectral method computes in."""
+
+import numpy as np
+from helpers import randn
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paddle_muon.backends.banded import Banded
+from paddle_muon.backends.blas import BlasBackend
+
+
+def dense(banded):
+    lower = np.full((len(banded.rows),) * 2, np.nan)
+    banded.write_to(lower)
+    return lower + np.tril(lower, -1).T
+
+
+@given(st.integers(1, 70), st.integers(1, 30), st.integers(1, 30))
+def test_banded_arithmetic_is_that_of_dense_matrices(n, first, second):
+    diagonal, beside = 0.1 * randn(n).astype(np.float64), 0.5 + 0.05 * randn(n - 1, seed=1).astype(np.float64)
+    t, matrix = Banded.tridiagonal(diagonal, beside), np.diag(diagonal) + np.diag(beside, 1) + np.diag(beside, -1)
+    powers = [t]
+    while len(powers) < max(first, second):
+        powers.append(powers[-1] * t)
+    got = (powers[first - 1] * 3.0 + 2.0) * powers[second - 1]
+    expected = (3 * np.linalg.matrix_power(matrix, first) + 2 * np.eye(n)) @ np.linalg.matrix_power(matrix, second)
+    np.testing.assert_allclose(dense(got), expected, rtol=0, atol=1e-7 * np.abs(expected).max())
+
+
+def test_a_band_is_only_as_wide_as_its_entries():
+    power = Banded.tridiagonal(np.ones(200), np.full(199, 1e-4))
+    for _ in range(6):
+        power = power * power
+    assert 1 < power.width < 6
+
+
+@given(st.integers(1, 200))
+def test_a_polynomial_comes_back_from_tridiagonal_form_at_any_size(n):
+    x = randn(n, n + 3) / n
+    r = (x @ x.T).astype(np.float64) * n
+    (got,) = BlasBackend().polynomial(r.astype(np.float32)[None], lambda t: (t * t + 1.0) * t)
+    np.testing.assert_allclose(got, r @ r @ r + r, rtol=0, atol=1e-5 * np.abs(r @ r @ r + r).max())
