@@ -17,6 +17,8 @@ from .layout import Dims
 HALF = (paddle.float16, paddle.bfloat16)
 CAN_RELEASE = hasattr(Tensor, "_clear_to_zero_allocation")
 """Paddle 3.0 can only free a tensor in a way that crashes the process if it is then used."""
+# Later Paddles wrap the constructor in Python, which doubles the cost of each of a step's many views.
+_NATIVE_INIT = getattr(paddle, "original_init", Tensor.__init__)
 
 
 @contextlib.contextmanager
@@ -32,9 +34,15 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("paddle.")
 
 
+def _new(*arguments: Any, **options: Any) -> Tensor:
+    tensor = Tensor.__new__(Tensor)
+    _NATIVE_INIT(tensor, *arguments, **options)
+    return tensor
+
+
 def _wrap(memory: Any, like: Tensor) -> Tensor:
     # Without the place, as in Tensor._slice, Paddle would copy host memory to the current GPU.
-    return paddle.base.core.eager.Tensor(memory, like.place)
+    return _new(memory, like.place)
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -92,7 +100,7 @@ def rehome(tensor: Tensor, home: Tensor) -> None:
 
 def from_numpy(array: np.ndarray) -> Tensor:
     """A CPU tensor that shares the array's memory and keeps it alive."""
-    return paddle.base.core.eager.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
+    return _new(value=array, place=paddle.CPUPlace(), zero_copy=True)
 
 
 def on_cpu() -> bool:
@@ -111,7 +119,7 @@ def densify(grad: Tensor, shape: Sequence[int]) -> Tensor:
     if not grad.is_selected_rows():
         return grad
     rows = paddle.to_tensor(grad.rows(), dtype="int64")
-    values = paddle.base.core.eager.Tensor(grad.get_selected_rows().get_tensor()).astype("float32")
+    values = _new(grad.get_selected_rows().get_tensor()).astype("float32")
     return paddle.index_add(paddle.zeros(shape, "float32"), rows, 0, values)
 
 

@@ -8,7 +8,6 @@ from helpers import I4, IDENTITY_GAIN, parameter, randn, step, unit_muon, values
 from reference import STEPS, mud, newton_schulz, relative_error
 
 from paddle_muon import orthogonalize
-from paddle_muon.backends import cpu
 from paddle_muon.backends.blas import BlasBackend
 from paddle_muon.backends.paddle_ops import PaddleBackend
 from paddle_muon.ortho import Orthogonalizer
@@ -117,41 +116,3 @@ def test_orthogonalize_keeps_shape_and_dtype_and_leaves_its_argument_alone(backe
     for bad in (paddle.ones([4]), paddle.ones([4, 4], "int32"), I4):
         with pytest.raises((TypeError, ValueError), match="x must"):
             orthogonalize(bad)
-
-
-@pytest.mark.parametrize("count", [1, 3, 4])
-def test_threads_change_no_result(count, monkeypatch):
-    results = []
-    for threads in (1, 2):
-        monkeypatch.setattr("paddle_muon.backends.blas.thread_count", lambda threads=threads: threads)
-        results.append(run(randn(count, 512, 520), backend="blas"))
-    assert relative_error(*results) < 1e-4
-
-
-@pytest.mark.parametrize(
-    ("omp", "set_by_user", "local_ranks", "threads"),
-    [
-        ("1", False, 1, 8),
-        ("1", True, 1, 1),
-        ("3", False, 1, 3),
-        ("1", False, 4, 2),
-        ("6", True, 2, 4),
-        ("", True, 16, 1),
-    ],
-)
-def test_threads_respect_the_user_and_the_other_ranks(omp, set_by_user, local_ranks, threads, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
-    monkeypatch.setattr(cpu, "_set_at_start", lambda _: set_by_user)
-    monkeypatch.setenv("OMP_NUM_THREADS", omp)
-    monkeypatch.setenv("PADDLE_LOCAL_SIZE", str(local_ranks))
-    assert cpu.thread_count() == threads
-
-
-def test_a_workspace_reuses_memory_only_once_every_view_is_gone():
-    workspace = cpu.Workspace()
-    view = workspace.empty((1024, 1024))[1:].T
-    address = view.ctypes.data - 4096
-    held = workspace.empty((1024, 1024))
-    assert held.ctypes.data != address
-    del view
-    assert workspace.empty((512, 1024)).ctypes.data == address

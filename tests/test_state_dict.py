@@ -110,12 +110,10 @@ def test_upstreams_plain_keys_load(dtype):
             plain["master_weights"][param.name] = ours[f"{name}.w_0"]
         if "bias" in name:
             plain[f"{stem}_moment2_0"] = ours[f"{name}.moment2_0"]
-            plain[f"{stem}_beta1_pow_acc_0"] = paddle.to_tensor([0.9**3])
-            plain[f"{stem}_beta2_pow_acc_0"] = paddle.to_tensor([0.95**3])
+            for number, beta in enumerate(np.float32([[0.9], [0.95]]), 1):
+                plain[f"{stem}_beta{number}_pow_acc_0"] = paddle.to_tensor(beta * beta * beta)
     resumed.set_state_dict(plain)
-    got, want = train(new_model, resumed, [3]), train(model, optimizer, [3])
-    for key in want:
-        np.testing.assert_allclose(got[key], want[key], atol=1e-6)
+    assert_same(train(new_model, resumed, [3]), train(model, optimizer, [3]))
 
 
 def test_adamws_state_is_not_taken_for_muons():

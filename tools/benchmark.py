@@ -49,13 +49,13 @@ def matmul_peak() -> float:
 
 
 def executed_flops(ours: Any) -> float:
-    """Symmetric products count half, where the backend has them, and an eigendecomposition 14 n^3 / 3."""
+    """Symmetric products count half, where the backend has them, and going to tridiagonal form and back 8 n^3 / 3."""
     from paddle_muon.backends.base import Rates
     from paddle_muon.ortho.cost import method_cost
 
     holdings = ours.optimizer._holdings
     ortho = holdings.ortho
-    rates = Rates(0.5 if ortho.backend.rates.symmetric < 1 else 1.0, (7 / 3, 0.0))
+    rates = Rates(0.5 if ortho.backend.rates.symmetric < 1 else 1.0, (4 / 3, 0.0))
     blocks = [(shape, n * e.layout.units) for e in holdings.entries for shape, n in e.layout.unit_blocks().items()]
     return sum(n * method_cost(ortho.method_for(*shape), *shape, ortho.schedule, rates) for shape, n in blocks)
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import numpy as np
 
-_NEGLIGIBLE = 1e-11  # Relative to the largest entry. A schedule magnifies it by its gain squared, 1e6 at most.
-_PANEL = 16
+_NEGLIGIBLE = 1e-9  # Relative to the largest entry: a hundredth of what fp32 has rounded away already.
+_PANEL = 8
 
 
 class Banded:

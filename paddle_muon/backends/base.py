@@ -27,8 +27,8 @@ class Rates:
     """What a backend's primitives cost, relative to a plain matrix product of the same size."""
 
     symmetric: float = 1.0
-    eigh: tuple[float, float] | None = None
-    """(a, b) where decomposing n x n costs a + b / n products; None where it never pays."""
+    polynomial: tuple[float, float] | None = None
+    """(a, b) where that of an fp32 n x n matrix costs a + (b / n)^2 products; None where it never pays."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,10 @@ class Backend(ABC):
         for job in jobs:
             work(job)
 
+    def job_size(self, elements: int) -> int:
+        """The most that a job should hold, if there are so many elements to share out."""
+        return self.job_elements
+
     def view(self, tensor: Any) -> Array:
         """A Paddle tensor's memory as an array."""
         return tensor
@@ -90,6 +94,10 @@ class Backend(ABC):
     def tensor(self, x: Array) -> Any:
         """An array as a Paddle tensor."""
         return x
+
+    @abstractmethod
+    def span(self, vector: Array, start: int, stop: int) -> Array:
+        """A view of `vector[start:stop]`."""
 
     # Small arithmetic.
 
@@ -126,7 +134,14 @@ class Backend(ABC):
 
     @abstractmethod
     def add_identity(self, z: Array, value: float) -> Array:
-        """Z + value I, as a new array."""
+        """Z + value I."""
+
+    def fold_identity(self, z: Array, value: float) -> tuple[Array, float]:
+        """Z + value I as a matrix, and the multiple of I that is left to later products. May overwrite `z`.
+
+        In half precision all of it is left: it would swamp Z's diagonal.
+        """
+        return z, value
 
     @abstractmethod
     def polynomial(self, r: Array, function: Callable[[Any], Any]) -> Array:

@@ -3,34 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import paddle
-from threadpoolctl import ThreadpoolController
 
 from .. import internals
 from ..layout import Stack
-from . import lapack
+from . import lapack, paddle_ops
 from .banded import Banded
 from .base import TINY, AdamCoefficients, Backend, Job, Operands, Part, Rates
-from .cpu import Workspace, thread_count
+from .cpu import Workspace, has_small_kernels, native_threads, share_out, thread_count
 
-_SYRK_FROM = 96  # For shorter sides, the product's savings do not pay for two more passes over the result.
-_BATCHED_BELOW = 200  # For shorter sides, one batched NumPy call beats a symmetric BLAS call for each block.
+_BATCHED_BELOW = 384  # For shorter sides, one batched NumPy call beats a symmetric BLAS call for each block.
+_SMALL_KERNEL = 10**6  # The most multiplications for which `has_small_kernels` holds.
+_TILE = 32, 64
+_LEAST_JOB = 1 << 16  # Elements. Handing less to another thread costs more than it saves.
 _THREADED_FROM = 512  # For shorter sides, BLAS's threads spend longer meeting than they save.
 _THREADED_REDUCTION_FROM = 1280
 _CHUNK = 1 << 17  # Elements: few enough to stay in the cache, and enough that threads seldom wait for the GIL.
-
-
-@functools.cache
-def _blas_pools() -> Any:
-    """NumPy and SciPy each bring a BLAS with its own threads."""
-    return ThreadpoolController().select(user_api="blas")
 
 
 def _view(vector: np.ndarray, stack: Stack) -> np.ndarray:
@@ -38,16 +31,43 @@ def _view(vector: np.ndarray, stack: Stack) -> np.ndarray:
     return np.ndarray(sizes, np.float32, vector, 4 * stack.offset, [4 * stride for stride in strides])
 
 
-def _beside(parts: Sequence[Part], blocks: np.ndarray, *fields: str) -> Iterator[list[np.ndarray]]:
-    """Matching slices of `blocks` and of the parts' `fields`, short enough to stay in the cache together."""
+def _beside(parts: Sequence[Part], blocks: np.ndarray, *fields: str, write: bool = True) -> Iterator[list[np.ndarray]]:
+    """Matching slices of `blocks` and of the parts' `fields`, short enough to stay in the cache together.
+
+    Strided ones come as copies, on which NumPy is faster. With `write`, the last field's copy is put back.
+    """
     start = 0
     for operands, stack in parts:
         views = [_view(getattr(operands, field), stack) for field in fields]
-        views.insert(0, blocks[start : start + stack.shape[0]].reshape(views[0].shape))
+        mine, length = blocks[start : start + stack.shape[0]].reshape(views[0].shape), len(views[0])
         start += stack.shape[0]
-        step = max(1, len(views[0]) * _CHUNK // stack.size)
-        for lo in range(0, len(views[0]), step):
-            yield views if step >= len(views[0]) else [view[lo : lo + step] for view in views]
+        step = max(1, length * _CHUNK // stack.size)
+        for lo in range(0, length, step):
+            slices = [view[lo : lo + step] for view in views]
+            dense = [np.ascontiguousarray(each) for each in slices]
+            yield [mine[lo : lo + step], *dense]
+            if write and dense[-1] is not slices[-1]:
+                slices[-1][...] = dense[-1]
+
+
+def _batched_product(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """In tiles, where that gets OpenBLAS to use its faster kernels."""
+    (blocks, rows, inner), cols = a.shape, b.shape[2]
+    down, across = _TILE
+    if rows * inner * cols <= _SMALL_KERNEL or rows % down or cols % across or not has_small_kernels():
+        return np.matmul(a, b, out=out)
+    np.matmul(
+        a.reshape(blocks, 1, -1, down, inner),
+        b.reshape(blocks, inner, -1, 1, across).transpose(0, 2, 3, 1, 4),
+        out=out.reshape(blocks, -1, down, cols // across, across).transpose(0, 3, 1, 2, 4),
+    )
+    return out
+
+
+def _add_to_diagonals(z: np.ndarray, value: float) -> np.ndarray:
+    diagonals = z.reshape(len(z), -1)[:, :: z.shape[1] + 1]
+    diagonals += value
+    return z
 
 
 def _squares(x: np.ndarray) -> np.ndarray:
@@ -57,23 +77,19 @@ def _squares(x: np.ndarray) -> np.ndarray:
 
 class BlasBackend(Backend):
     name = "blas"
-    rates = Rates(symmetric=0.62, eigh=(2.0, 2600.0))
+    rates = Rates(symmetric=0.62, polynomial=(4.0, 800.0))
     join_below = 1 << 11
-    job_elements = 1 << 17
+    job_elements = 1 << 18
 
     def __init__(self) -> None:
         self._threads = self._blas_threads = 1
-        self._pool: ThreadPoolExecutor | None = None
         self._workspace = Workspace()
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         self._threads = thread_count()
-        try:
-            with ThreadPoolExecutor(self._threads) as self._pool, _blas_pools().limit(limits=1):
-                yield
-        finally:
-            self._pool = None
+        with native_threads("blas", 1), native_threads("openmp", 1):
+            yield
 
     def run(self, work: Callable[[Job], None], jobs: Sequence[Job], *, in_turn: bool = False, side: int = 0) -> None:
         """One thread for each job, unless so few are left that BLAS's own threads do better."""
@@ -81,21 +97,29 @@ class BlasBackend(Backend):
         if not in_turn and (2 * few > self._threads or side < _THREADED_FROM):
             few = 0
         many, last = jobs[: len(jobs) - few], jobs[len(jobs) - few :]
-        if self._pool and self._threads > 1 and len(many) > 1:
-            list(self._pool.map(work, many))
+        if self._threads > 1 and len(many) > 1:
+            share_out(work, many, self._threads)
         else:
             super().run(work, many)
         if last:
             self._blas_threads = self._threads if side >= _THREADED_FROM else 1
-            with _blas_pools().limit(limits=self._blas_threads):
+            with native_threads("blas", self._blas_threads):
                 super().run(work, last)
             self._blas_threads = 1
+
+    def job_size(self, elements: int) -> int:
+        """Equal jobs, and as many for each thread."""
+        jobs = -(-elements // (self.job_elements * self._threads)) * self._threads
+        return max(_LEAST_JOB, -(-elements // jobs))
 
     def view(self, tensor: Any) -> np.ndarray:
         return internals.to_numpy(tensor)
 
     def tensor(self, x: np.ndarray) -> Any:
         return paddle.to_tensor(x)
+
+    def span(self, vector: np.ndarray, start: int, stop: int) -> np.ndarray:
+        return vector[start:stop]
 
     def cast(self, x: np.ndarray, dtype: str) -> np.ndarray:
         return x.astype(dtype, copy=False)
@@ -109,17 +133,26 @@ class BlasBackend(Backend):
     def normalize(self, x: np.ndarray, dtype: str, norms: Any = None) -> np.ndarray:
         with np.errstate(all="ignore"):
             squares = _squares(x)
-            if not ((squares > 1e-20) & (squares < 1e30)).all():  # Some squares left fp32's range.
-                x /= np.maximum(np.abs(x).max((1, 2), keepdims=True), TINY)
+            in_range = (squares > 1e-20) & (squares < 1e30)
+            if not in_range.all():  # Some squares left fp32's range.
+                x /= np.where(in_range, 1, np.maximum(np.abs(x).max((1, 2), keepdims=True), TINY))
                 squares = _squares(x)
             x *= np.maximum(squares, TINY) ** -0.5
         return self.cast(x, dtype)
 
+    def _copy(self, x: np.ndarray) -> np.ndarray:
+        out = self._workspace.empty(x.shape, x.dtype)
+        out[...] = x
+        return out
+
     def _gram(self, x: np.ndarray, columns: bool) -> np.ndarray:
         n = x.shape[2 if columns else 1]
         out = self._workspace.empty((len(x), n, n), x.dtype)
-        if n < _BATCHED_BELOW:
-            across = x.transpose(0, 2, 1)
+        across = x.transpose(0, 2, 1)
+        if max(x.shape[1:]) < _BATCHED_BELOW and has_small_kernels():  # They beat syrk, at twice the arithmetic.
+            left, right = (across, x) if columns else (x, across)
+            return _batched_product(left, self._copy(right), out)
+        if n < _BATCHED_BELOW:  # Given one array twice, NumPy calls syrk.
             return np.matmul(across, x, out=out) if columns else np.matmul(x, across, out=out)
         for block, result in zip(np.ascontiguousarray(x), out):
             lapack.syrk(block, result, columns=columns)
@@ -130,20 +163,20 @@ class BlasBackend(Backend):
 
     def _product(self, a: np.ndarray, b: np.ndarray, each: Callable[..., None]) -> np.ndarray:
         out = self._workspace.empty((len(a), a.shape[1], b.shape[2]), a.dtype)
-        if min(out.shape[1:]) < _BATCHED_BELOW:
-            return np.matmul(a, b, out=out)
+        if a.shape[2] < _BATCHED_BELOW:
+            return _batched_product(a, b, out)
         for left, right, result in zip(np.ascontiguousarray(a), np.ascontiguousarray(b), out):
             each(left, right, result)
         return out
 
     def _shifted(self, z: np.ndarray, alpha: float, beta: float) -> np.ndarray:
         """alpha Z + beta I. In fp32, folding the accumulate term into a factor like this loses nothing."""
-        out = np.multiply(z, alpha, out=self._workspace.empty(z.shape, z.dtype))
-        out.reshape(len(z), -1)[:, :: z.shape[1] + 1] += beta
-        return out
+        if alpha == 1 and beta == 0:
+            return z
+        return _add_to_diagonals(np.multiply(z, alpha, out=self._workspace.empty(z.shape, z.dtype)), beta)
 
     def symmetric(self, a: np.ndarray, b: np.ndarray, alpha: float, c: np.ndarray, beta: float) -> np.ndarray:
-        if a is not b or a.shape[1] < _SYRK_FROM:
+        if a is not b or a.shape[1] < _BATCHED_BELOW:
             return self._product(c, self._shifted(b if c is a else a, alpha, beta), lapack.commuting_product)
         out = self._gram(a, columns=True)
         out *= alpha
@@ -151,8 +184,11 @@ class BlasBackend(Backend):
         return out
 
     def apply(self, q: np.ndarray, x: np.ndarray, beta: float = 0.0) -> np.ndarray:
-        q = self._shifted(q, 1.0, beta) if beta else q
+        q = self._shifted(q, 1.0, beta)
         return self._product(x, q, lapack.gemm) if x.shape[1] > x.shape[2] else self._product(q, x, lapack.gemm)
+
+    def fold_identity(self, z: np.ndarray, value: float) -> tuple[np.ndarray, float]:
+        return _add_to_diagonals(z, value), 0.0
 
     def add_identity(self, z: np.ndarray, value: float) -> np.ndarray:
         return self._shifted(z, 1.0, value)
@@ -161,7 +197,7 @@ class BlasBackend(Backend):
         r = np.ascontiguousarray(r)
         # The many short BLAS calls gain little from threads, and crawl if those have to share a core.
         alone = self._blas_threads > 1 and r.shape[1] < _THREADED_REDUCTION_FROM
-        with _blas_pools().limit(limits=1) if alone else contextlib.nullcontext():
+        with native_threads("blas", 1) if alone else contextlib.nullcontext():
             for block in r:
                 if not math.isfinite(block.trace()):
                     block[...] = np.nan  # It flows on, as in the other methods.
@@ -175,8 +211,7 @@ class BlasBackend(Backend):
 
     def _through_tridiagonal(self, r: np.ndarray, function: Callable[[Any], Any]) -> None:
         """With R = H T Ht, f(R) is H f(T) Ht. That is faster than finding T's eigenvectors, and more exact."""
-        reflectors = self._workspace.empty(r.shape)
-        reflectors[...] = r
+        reflectors = self._copy(r)
         diagonal, beside, factors = lapack.tridiagonalize(reflectors)
         result = function(Banded.tridiagonal(diagonal, beside))
         result.write_to(r)
@@ -209,7 +244,7 @@ class BlasBackend(Backend):
 
     def weights(self, parts: Sequence[Part]) -> np.ndarray:
         blocks = self._blocks(parts)
-        for share, weight in _beside(parts, blocks, "weight"):
+        for share, weight in _beside(parts, blocks, "weight", write=False):
             share[...] = weight
         return blocks
 
@@ -223,28 +258,11 @@ class BlasBackend(Backend):
     def adamw(
         self, operands: Operands, coefficients: AdamCoefficients, keep: float, rate: float, grad_scale: Any
     ) -> None:
-        # Plain ufuncs round each element the same way wherever it lies, so tied copies stay bit-identical.
-        c = coefficients
-        scale = 1.0 if grad_scale is None else grad_scale.item()
-        correction = math.sqrt(1 - c.beta2_pow)
-        scratch = self._workspace.empty([min(_CHUNK, len(operands.grad))])
-        arrays: tuple[Any, ...] = (operands.grad, operands.moment1, operands.moment2, operands.weight)
-        for lo in range(0, len(operands.grad), _CHUNK):
-            grad, mean, square, weight = (array[lo : lo + _CHUNK] for array in arrays)
-            t = np.multiply(grad, scale * (1 - c.beta1), out=scratch[: len(grad)])
-            mean *= c.beta1
-            mean += t
-            np.square(t, out=t)
-            t *= (1 - c.beta2) / (1 - c.beta1) ** 2
-            square *= c.beta2
-            square += t
-            np.sqrt(square, out=t)
-            t += c.epsilon * correction
-            np.divide(mean, t, out=t)
-            t *= rate * correction / (1 - c.beta1_pow)
-            if keep != 1:
-                weight *= keep
-            weight -= t
+        grad = operands.grad
+        if grad_scale is not None:
+            grad = np.multiply(grad, grad_scale.item(), out=self._workspace.empty(grad.shape))
+        arrays: tuple[Any, ...] = (grad, operands.weight, operands.moment1, operands.moment2)
+        paddle_ops.adamw(Operands(*map(internals.from_numpy, arrays)), coefficients, keep, rate, None)
 
     def squared_norm(self, tensors: Iterable[Any]) -> Any:
         total, step = 0.0, 8 * _CHUNK

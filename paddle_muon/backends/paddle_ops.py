@@ -32,11 +32,31 @@ def _stacked(blocks: list[Tensor]) -> Tensor:
     return blocks[0] if len(blocks) == 1 else paddle.concat(blocks)
 
 
+def adamw(operands: Operands, c: AdamCoefficients, keep: float, rate: float, grad_scale: Any) -> None:
+    """`Backend.adamw` in Paddle's own kernel, which takes one pass on any device."""
+    grad = internals.fp32(operands.grad)
+    if rate == 0 and keep != 1:
+        operands.weight.scale_(keep)
+    internals.fused_adamw(
+        operands.weight,
+        grad if grad_scale is None else grad * grad_scale,
+        (operands.moment1, operands.moment2),
+        (c.beta1, c.beta2),
+        (c.beta1_pow, c.beta2_pow),
+        c.epsilon,
+        rate,
+        (1 - keep) / rate if rate else 0.0,
+    )
+
+
 class PaddleBackend(Backend):
     name = "paddle"
 
     def __init__(self) -> None:
         self.product_dtypes = _product_dtypes()
+
+    def span(self, vector: Tensor, start: int, stop: int) -> Tensor:
+        return internals.span(vector, start, stop)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if x.dtype == getattr(paddle, dtype) else x.astype(dtype)
@@ -106,20 +126,7 @@ class PaddleBackend(Backend):
     def adamw(
         self, operands: Operands, coefficients: AdamCoefficients, keep: float, rate: float, grad_scale: Any
     ) -> None:
-        c = coefficients
-        grad = internals.fp32(operands.grad)
-        if rate == 0 and keep != 1:
-            operands.weight.scale_(keep)
-        internals.fused_adamw(
-            operands.weight,
-            grad if grad_scale is None else grad * grad_scale,
-            (operands.moment1, operands.moment2),
-            (c.beta1, c.beta2),
-            (c.beta1_pow, c.beta2_pow),
-            c.epsilon,
-            rate,
-            (1 - keep) / rate if rate else 0.0,
-        )
+        adamw(operands, coefficients, keep, rate, grad_scale)
 
     def squared_norm(self, tensors: Iterable[Tensor]) -> Tensor:
         return paddle.concat([internals.squared_norm(internals.fp32(x)) for x in tensors]).sum(keepdim=True)

@@ -22,9 +22,10 @@ def method_cost(method: str, rows: int, cols: int, schedule: Schedule, rates: Ra
         segments = len(schedule.segments)
         return segments * form_and_apply + (4 * steps - 3 * segments) * rates.symmetric * square_product
     if method == "spectral":
-        flat, small = rates.eigh or (100.0, 0.0)
-        cost = form_and_apply + (flat + small / n + rates.symmetric) * square_product
-        return cost * (2 if spectral_dtype(schedule) == "float64" else 1)
+        flat, small = rates.polynomial or (100.0, 0.0)
+        polynomial = (flat + (small / n) ** 2) * square_product
+        in_fp32 = spectral_dtype(schedule) == "float32"
+        return form_and_apply + polynomial if in_fp32 else 2 * form_and_apply + 4 * polynomial
     return (rates.symmetric + 0.5) * long_product
 
 
@@ -32,6 +33,6 @@ def cheapest_method(rows: int, cols: int, schedule: Schedule, rates: Rates, dtyp
     methods = ["standard"]
     if dtype != "bfloat16":
         methods.append("gram")
-    if dtype == "float32" and rates.eigh:
+    if dtype == "float32" and rates.polynomial:
         methods.append("spectral")
     return min(methods, key=lambda method: method_cost(method, rows, cols, schedule, rates))

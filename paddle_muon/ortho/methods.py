@@ -18,7 +18,8 @@ def standard(backend: Backend, x: Array, r: Array, schedule: Schedule) -> Array:
     for number, (a, b, c) in enumerate(schedule.steps):
         if number:
             r = backend.gram(x)
-        x = backend.apply(backend.symmetric(r, r, c, r, b), x, a)
+        z, a = backend.fold_identity(backend.symmetric(r, r, c, r, b), a)
+        x = backend.apply(z, x, a)
     return x
 
 
@@ -32,8 +33,7 @@ def gram(backend: Backend, x: Array, r: Array, schedule: Schedule) -> Array:
             r = backend.gram(x)
         q = None
         for left, (a, b, c) in zip(reversed(range(len(segment))), segment):
-            # a I stays out of Z: in half precision it would swamp Z's diagonal.
-            z = backend.symmetric(r, r, c, r, b)
+            z, a = backend.fold_identity(backend.symmetric(r, r, c, r, b), a)
             q = backend.add_identity(z, a) if q is None else backend.symmetric(q, z, 1.0, q, a)
             if left:
                 r = backend.symmetric(r, z, 1.0, r, a)

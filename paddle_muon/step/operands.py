@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import paddle
@@ -13,6 +13,7 @@ from paddle import Tensor
 from .. import internals
 from ..backends.base import Array, Backend, Operands, Part
 from ..layout import Layout, Stack
+from ..state.store import State
 from .pieces import Batch, Piece
 
 
@@ -32,7 +33,7 @@ class MuonJob:
     blocks: int = 0
 
 
-def joinable(backend: Backend, pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
+def _joinable(backend: Backend, pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
     """Runs of small pieces, and each large piece alone."""
     small: list[Piece] = []
     for piece in pieces:
@@ -48,36 +49,49 @@ def joinable(backend: Backend, pieces: Sequence[Piece]) -> Iterator[list[Piece]]
 
 
 def _joined(vectors: list[Tensor]) -> Tensor:
-    if len({vector.dtype for vector in vectors}) > 1:
-        vectors = [vector.astype("float32") for vector in vectors]
-    return vectors[0] if len(vectors) == 1 else paddle.concat(vectors)
+    if len(vectors) == 1:
+        return vectors[0]
+    mixed = len({vector.dtype for vector in vectors}) > 1
+    return paddle.concat([vector.astype("float32") for vector in vectors] if mixed else vectors)
 
 
 @contextlib.contextmanager
 def opened(
-    backend: Backend, batch: Batch, pieces: Sequence[Piece], grads: list[Tensor], state: dict[str, Tensor]
-) -> Iterator[Opened]:
-    """On leaving, the parameters get whatever the rule did not write to them directly."""
-    weights = [piece.weight() for piece in pieces]
-    weight = state["master"] if "master" in state else internals.fp32(_joined(weights))
-    converts = backend.converts and pieces[0].entry.is_muon
-    rounded = weights[0] if converts and len(weights) == 1 and weights[0].dtype in internals.HALF else None
-    grad = _joined(grads)
-    view = backend.view
-    operands = Operands(
-        view(grad if converts else internals.fp32(grad)),
-        view(weight),
-        view(state["moment1"]),
-        view(state["moment2"]) if "moment2" in state else None,
-        None if rounded is None else view(rounded),
-    )
-    neurons = [view(state[slot]) for slot in batch.slots if slot.startswith("neurons")]
-    yield Opened(operands, sum(piece.units for piece in pieces), neurons)
-    if weight is not weights[0] and rounded is None:
-        weight, start = weight.astype(weights[0].dtype), 0
-        for piece, target in zip(pieces, weights):
-            paddle.assign(internals.span(weight, start, start + piece.size), target)
-            start += piece.size
+    backend: Backend, batch: Batch, state: State, pieces: Sequence[Piece], gradient: Callable[[Piece], Tensor]
+) -> Iterator[list[Opened]]:
+    """Consecutive pieces, and `state` is theirs. On leaving, the parameters get what the rule did not write to them."""
+    view, converts = backend.view, backend.converts and pieces[0].entry.is_muon
+    arrays = {slot: view(vector) for slot, vector in state.items()}
+    runs, copies, position = [], [], 0
+    for joined in _joinable(backend, pieces):
+        units = sum(piece.units for piece in joined)
+        share = batch.share(arrays, position, units, backend.span)
+        weights, grad = [piece.weight() for piece in joined], _joined([gradient(piece) for piece in joined])
+        weight = (
+            batch.share(state, position, units)["master"] if "master" in state else internals.fp32(_joined(weights))
+        )
+        rounded = weights[0] if converts and len(weights) == 1 and weights[0].dtype in internals.HALF else None
+        operands = Operands(
+            view(grad if converts else internals.fp32(grad)),
+            view(weight),
+            share["moment1"],
+            share.get("moment2"),
+            None if rounded is None else view(rounded),
+        )
+        runs.append(Opened(operands, units, [share[slot] for slot in batch.slots if slot.startswith("neurons")]))
+        if weight is not weights[0] and rounded is None:
+            copies.append((weight, weights))
+        position += units
+    yield runs
+    for weight, targets in copies:
+        _split_into(weight.astype(targets[0].dtype), targets)
+
+
+def _split_into(vector: Tensor, targets: Sequence[Tensor]) -> None:
+    start = 0
+    for target in targets:
+        paddle.assign(internals.span(vector, start, start + target.shape[0]), target)
+        start += target.shape[0]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -19,7 +20,7 @@ from ..rules import Rules, Settings, hyperball_as_adamw
 from ..state.store import State
 from .gate import Clipping
 from .holdings import Holdings
-from .operands import MuonJob, Opened, adamw_jobs, joinable, muon_jobs, opened
+from .operands import MuonJob, Opened, adamw_jobs, muon_jobs, opened
 from .pieces import Batch, Piece
 from .placement import Gradients
 
@@ -71,7 +72,7 @@ class Update:
                     _scale_columns(piece, master, column_scales[piece.entry])
             holdings.placement.updated(batch.pieces)
         stepped = [entry.index for entry in self._grads if not entry.is_muon]
-        holdings.powers[stepped] *= (holdings.options.adam_beta1, holdings.options.adam_beta2)
+        holdings.powers[stepped] *= np.array([holdings.options.adam_beta1, holdings.options.adam_beta2], np.float32)
 
     def _batches_with(self, wanted: Callable[[Entry], bool]) -> list[Batch]:
         return [batch for batch in self._holdings.batches if any(wanted(p.entry) for p in batch.pieces)]
@@ -89,17 +90,11 @@ class Update:
             if entry in self._settings:
                 yield self._settings[entry], self._clipping.scales.get(entry), positions[0], list(pieces)
 
-    @contextlib.contextmanager
-    def _open(self, batch: Batch, state: State, position: int, pieces: Sequence[Piece]) -> Iterator[list[Opened]]:
-        with contextlib.ExitStack() as stack:
-            runs = []
-            for joined in joinable(self._backend, pieces):
-                units = sum(piece.units for piece in joined)
-                grads = [self._clipping.gradient(piece, self._grads) for piece in joined]
-                share = batch.share(state, position, units)
-                runs.append(stack.enter_context(opened(self._backend, batch, joined, grads, share)))
-                position += units
-            yield runs
+    def _open(
+        self, batch: Batch, state: State, position: int, pieces: Sequence[Piece]
+    ) -> AbstractContextManager[list[Opened]]:
+        share = batch.share(state, position, sum(piece.units for piece in pieces))
+        return opened(self._backend, batch, share, pieces, lambda piece: self._clipping.gradient(piece, self._grads))
 
     def _apply(self, entry: Entry, runs: list[Opened], settings: Settings, scale: Any) -> None:
         backend, rules, layout = self._backend, self._rules, entry.layout
@@ -113,7 +108,8 @@ class Update:
             else:
                 rules.muon(job.parts, job.neurons, settings, scale, self._peers)
 
-        jobs = muon_jobs(layout, runs, min(backend.job_elements, self._holdings.options.max_elements))
+        elements = sum(run.units for run in runs) * layout.unit_size
+        jobs = muon_jobs(layout, runs, min(backend.job_size(elements), self._holdings.options.max_elements))
         # Collectives must keep their order, and a user's callback must stay on the caller's thread.
         in_turn = layout.callback or any(stack.split for stack in layout.stacks)
         backend.run(work, jobs, in_turn=bool(in_turn), side=max(map(min, layout.unit_blocks()), default=0))

@@ -1,0 +1,127 @@
+"""How the "blas" backend uses the CPU: threads, kernels and scratch memory."""
+
+import multiprocessing
+import threading
+import time
+
+import numpy as np
+import paddle
+import pytest
+from helpers import parameter, randn, step, values
+from reference import newton_schulz, relative_error
+
+from paddle_muon import Muon, orthogonalize
+from paddle_muon.backends import cpu
+
+pytestmark = pytest.mark.skipif(paddle.get_device() != "cpu", reason="The blas backend is for CPU tensors.")
+
+
+def run(x, **options):
+    return values(orthogonalize(paddle.to_tensor(x), **options))
+
+
+@pytest.mark.parametrize("small_kernels", [True, False])
+@pytest.mark.parametrize("method", ["standard", "gram"])
+@pytest.mark.parametrize("shape", [(64, 64), (128, 320), (320, 128), (768, 64), (64, 768), (130, 200), (400, 420)])
+def test_every_cpus_way_of_multiplying_is_right(shape, method, small_kernels, monkeypatch):
+    monkeypatch.setattr("paddle_muon.backends.blas.has_small_kernels", lambda: small_kernels)
+    x = randn(2, *shape)
+    for got, matrix in zip(run(x, ns_method=method, backend="blas"), x):
+        assert relative_error(got, newton_schulz(matrix)) < 1e-4
+
+
+def test_small_blocks_get_the_same_bits_however_threads_divide_them(monkeypatch):
+    grad, changes = randn(12, 128, 128), []
+    grad[0] = 0  # Its norm is out of range, which must not reach the others in its job.
+    for threads in (1, 3):
+        monkeypatch.setattr("paddle_muon.backends.blas.thread_count", lambda threads=threads: threads)
+        weight = parameter(np.zeros_like(grad))
+        changes += step(Muon(0.1, [{"params": [weight], "use_muon": True}], backend="blas"), [weight], [grad])
+    assert changes[0].any()
+    np.testing.assert_array_equal(*changes)
+
+
+@pytest.mark.filterwarnings("ignore:No parameter takes Muon")
+def test_adamw_rounds_an_element_the_same_wherever_it_lies():
+    """Copies of a tied weight are sharded differently on each pipeline stage, and must stay equal."""
+    changes = []
+    for limit in (1 << 20, 4 * 37):
+        weight = parameter(randn(3000))
+        optimizer = Muon(0.1, [weight], backend="blas", muon_max_group_bytes=limit)
+        changes.append([step(optimizer, [weight], [randn(3000, seed=seed)]) for seed in (1, 2)])
+    np.testing.assert_array_equal(*changes)
+
+
+def meet(threads):
+    """Returns only if so many threads take a job at once."""
+    barrier = threading.Barrier(threads, timeout=20)
+    cpu.share_out(lambda _: barrier.wait(), range(threads), threads)
+
+
+def test_a_forked_child_gets_threads_of_its_own():
+    meet(3)
+    child = multiprocessing.get_context("fork").Process(target=meet, args=(3,))
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("caller_fails", [True, False])
+def test_a_failed_job_is_raised_once_no_other_is_running(caller_fails):
+    caller, both, finished = threading.get_ident(), threading.Barrier(2, timeout=20), []
+
+    def work(job):
+        both.wait()
+        if (threading.get_ident() == caller) == caller_fails:
+            raise ValueError("this job")
+        time.sleep(0.1)
+        finished.append(job)
+
+    with pytest.raises(ValueError, match="this job"):
+        cpu.share_out(work, range(2), 2)
+    assert len(finished) == 1
+
+
+@pytest.mark.parametrize("count", [1, 3, 4])
+def test_threads_change_no_result(count, monkeypatch):
+    results = []
+    for threads in (1, 2):
+        monkeypatch.setattr("paddle_muon.backends.blas.thread_count", lambda threads=threads: threads)
+        results.append(run(randn(count, 512, 520), backend="blas"))
+    assert relative_error(*results) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("omp", "set_by_user", "local_ranks", "threads"),
+    [
+        ("1", False, 1, 8),
+        ("1", True, 1, 1),
+        ("3", False, 1, 3),
+        ("1", False, 4, 2),
+        ("6", True, 2, 4),
+        ("", True, 16, 1),
+    ],
+)
+def test_threads_respect_the_user_and_the_other_ranks(omp, set_by_user, local_ranks, threads, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(cpu, "_set_at_start", lambda _: set_by_user)
+    monkeypatch.setenv("OMP_NUM_THREADS", omp)
+    monkeypatch.setenv("PADDLE_LOCAL_SIZE", str(local_ranks))
+    assert cpu.thread_count() == threads
+
+
+def test_a_workspace_reuses_memory_only_once_every_view_is_gone():
+    workspace = cpu.Workspace()
+    view = workspace.empty((1024, 1024))[1:].T
+    address = view.ctypes.data - 4096
+    held = workspace.empty((1024, 1024))
+    assert held.ctypes.data != address
+    del view
+    assert workspace.empty((512, 1024)).ctypes.data == address
+
+
+@pytest.mark.parametrize("length", [3, 1000, 1 << 20])
+def test_a_workspace_array_starts_on_a_cache_line(length):
+    workspace = cpu.Workspace()
+    assert {array.ctypes.data % 64 for array in [workspace.empty([length]) for _ in range(8)]} == {0}
