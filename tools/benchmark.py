@@ -117,12 +117,12 @@ def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.5 * len(results) + 1, 2.6), layout="constrained")
-    names = [OURS, SHIPPED, GRAM, STANDARD, LOOP]
+    names = [OURS, GRAM, STANDARD, LOOP]  # Not the bf16 one, which mostly shows whether the CPU has bf16 units.
     for axes, result in zip(figure.subplots(1, len(results), sharey=True, squeeze=False)[0], results):
         rows = [result["model"][name] for name in names]
-        bars = axes.barh(names, [row["seconds"] for row in rows], color=["#d95f02"] + ["#8c96a3"] * 4)
+        bars = axes.barh(names, [row["seconds"] for row in rows], color=["#d95f02"] + ["#8c96a3"] * 3)
         axes.bar_label(bars, [f"{row['seconds']:.2f} s, error {row['error']:.0e}" for row in rows], padding=3, size=8)
-        axes.set(title=f"{title}, {result['threads']} thread(s)", xlabel="seconds for one step", ylim=(4.6, -0.6))
+        axes.set(title=f"{title}, {result['threads']} thread(s)", xlabel="seconds for one step", ylim=(3.6, -0.6))
         axes.set_xlim(0, 1.55 * max(row["seconds"] for row in rows))
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -22,7 +22,7 @@ _SMALL_KERNEL = 10**6  # The most multiplications for which `has_small_kernels` 
 _TILE = 32, 64
 _LEAST_JOB = 1 << 16  # Elements. Handing less to another thread costs more than it saves.
 _THREADED_FROM = 512  # For shorter sides, BLAS's threads spend longer meeting than they save.
-_THREADED_REDUCTION_FROM = 1280
+_THREADED_REDUCTION_FROM = 768
 _CHUNK = 1 << 17  # Elements: few enough to stay in the cache, and enough that threads seldom wait for the GIL.
 
 
@@ -106,6 +106,9 @@ class BlasBackend(Backend):
             with native_threads("blas", self._blas_threads):
                 super().run(work, last)
             self._blas_threads = 1
+
+    def _on_one_thread(self) -> contextlib.AbstractContextManager[Any]:
+        return native_threads("blas", 1) if self._blas_threads > 1 else contextlib.nullcontext()
 
     def job_size(self, elements: int) -> int:
         """Equal jobs, and as many for each thread."""
@@ -196,8 +199,7 @@ class BlasBackend(Backend):
     def polynomial(self, r: np.ndarray, function: Callable[[Any], Any]) -> np.ndarray:
         r = np.ascontiguousarray(r)
         # The many short BLAS calls gain little from threads, and crawl if those have to share a core.
-        alone = self._blas_threads > 1 and r.shape[1] < _THREADED_REDUCTION_FROM
-        with native_threads("blas", 1) if alone else contextlib.nullcontext():
+        with self._on_one_thread() if r.shape[1] < _THREADED_REDUCTION_FROM else contextlib.nullcontext():
             for block in r:
                 if not math.isfinite(block.trace()):
                     block[...] = np.nan  # It flows on, as in the other methods.
@@ -213,7 +215,8 @@ class BlasBackend(Backend):
         """With R = H T Ht, f(R) is H f(T) Ht. That is faster than finding T's eigenvectors, and more exact."""
         reflectors = self._copy(r)
         diagonal, beside, factors = lapack.tridiagonalize(reflectors)
-        result = function(Banded.tridiagonal(diagonal, beside))
+        with self._on_one_thread():
+            result = function(Banded.tridiagonal(diagonal, beside))
         result.write_to(r)
         lapack.reflect(r, result.width, reflectors, factors)
 

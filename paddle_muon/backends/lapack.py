@@ -2,6 +2,8 @@
 
 `scipy.linalg`'s own wrappers hold the GIL, so threads gain nothing from them. These call the same routines
 through the function pointers that SciPy publishes for Cython. Fortran sees each matrix transposed.
+
+NumPy has a BLAS of its own, and the two fight over the cores if both run threads. So nothing here uses `@`.
 """
 
 from __future__ import annotations
@@ -109,7 +111,7 @@ def reflect(f: np.ndarray, width: int, reflectors: np.ndarray, factors: np.ndarr
     lies beyond their band is still untouched.
     """
     n, dtype = len(f), f.dtype
-    triangle = np.zeros((_GROUP, _GROUP), dtype)
+    triangle, overlap = np.zeros((2, _GROUP, _GROUP), dtype)
     for lo in range(0, n - 1, _GROUP):
         hi = min(lo + _GROUP, n - 1)
         count, reach = hi - lo, min(n, hi + width)
@@ -117,9 +119,11 @@ def reflect(f: np.ndarray, width: int, reflectors: np.ndarray, factors: np.ndarr
         np.copyto(v[:, lo:hi], _IDENTITY[:count, :count], where=~_ABOVE_DIAGONAL[:count, :count].T)
         v[:, hi:] = 0
         _call("larft", dtype, b"B", b"C", hi, count, v, factors[lo:], triangle)
-        scaled, u = triangle[:count, :count].T @ v, np.empty(v.shape, dtype)
+        scaled, u = np.empty((2, count, reach), dtype)
+        _call("gemm", dtype, b"N", b"T", reach, count, count, 1.0, v, triangle, 0.0, scaled)
         _call("symm", dtype, b"L", b"U", reach, count, 1.0, f, scaled, 0.0, u)
-        _call("gemm", dtype, b"N", b"N", hi, count, count, -0.5, v, u @ scaled.T, 1.0, u)
+        _call("gemm", dtype, b"T", b"N", count, count, hi, 1.0, scaled, u, 0.0, overlap)
+        _call("gemm", dtype, b"N", b"N", hi, count, count, -0.5, v, overlap, 1.0, u)
         _call("syr2k", dtype, b"U", b"N", reach, count, -1.0, v, u, 1.0, f)
     _mirror(f)
 
