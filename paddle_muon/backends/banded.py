@@ -36,7 +36,7 @@ class Banded:
             return Banded(self.rows * other)
         left, right = sorted((self, other), key=lambda each: each.width)
         n, width = len(self.rows), left.width + right.width
-        panels = left._panels(0, left.width) @ right._panels(left.width, width)
+        panels = left._panels(0) @ right._panels(left.width)
         count, _, length = panels.shape
         # Row i of a panel has its band from column i on.
         band = _window(panels, 0, (count, _PANEL, 2 * width + 1), (_PANEL * length, length + 1, 1))
@@ -52,15 +52,14 @@ class Banded:
         if n > 1:  # The zeros that the first rows have left of the matrix land above the diagonal.
             _window(out, n + 1 - width, (n - 1, width + 1), (n + 1, 1))[...] = self.rows[1:, : width + 1]
 
-    def _panels(self, rows: int, cols: int) -> np.ndarray:
-        """The squares along the diagonal, each grown by so many rows and columns on both sides. Zero outside."""
-        count = -(-len(self.rows) // _PANEL)
-        # With so short a step between rows, a dense matrix folds up, and no panel meets another row's band.
-        pitch = _PANEL + cols + max(cols, rows + self.width)
-        padded = np.zeros((count * _PANEL + 2 * rows + 1) * (pitch + 1) + cols)
-        _window(padded, rows * (pitch + 1) + cols - self.width, self.rows.shape, (pitch + 1, 1))[...] = self.rows
-        shape = (count, _PANEL + 2 * rows, _PANEL + 2 * cols)
-        return _window(padded, rows, shape, (_PANEL * (pitch + 1), pitch, 1))
+    def _panels(self, extra: int) -> np.ndarray:
+        """Each run of rows, and `extra` more on both sides, over the columns that their band reaches. Zero outside."""
+        count, height = -(-len(self.rows) // _PANEL), _PANEL + 2 * extra
+        # With rows only one panel's length apart, the dense matrix folds up, yet no panel meets another row's band.
+        length = height + 2 * self.width
+        folded = np.zeros((count * _PANEL + 2 * extra + 1) * (length + 1))
+        _window(folded, extra * (length + 1), self.rows.shape, (length + 1, 1))[...] = self.rows
+        return _window(folded, 0, (count, height, length), (_PANEL * (length + 1), length, 1))
 
 
 def _window(array: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
