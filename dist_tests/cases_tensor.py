@@ -1,5 +1,7 @@
 """Tensor parallelism equals one process."""
 
+from unittest import mock
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -11,7 +13,7 @@ from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
 from ranks import BACKENDS, alone_state
-from reference import AdamWReference, MuonReference, relative_error
+from reference import AdamWReference, MuonReference, newton_schulz, relative_error
 from registry import case
 from tensor_cases import TENSOR_CASES, layer_for, local, shard_of
 
@@ -76,6 +78,18 @@ def heads_need_no_traffic_and_ranks_take_different_matrices(context):
         with late_transport() as log:
             step(unit_muon(weights, muon_param_info_map=declared, on_nonfinite="ignore"), weights, [randn(8, 12)] * 2)
         assert [name for name, _ in log] == collectives
+
+
+@case("tensor2")
+def peers_with_different_thread_counts_make_the_same_collectives(context):
+    rank, grads = context.hcg.get_model_parallel_rank(), randn(6, 256, 256)
+    mine = np.arange(128 * rank, 128 * rank + 128)
+    weights = [shard_of(np.zeros((256, 256)), 1, mine) for _ in grads]
+    with mock.patch("paddle_muon.backends.blas.thread_count", lambda: 1 + 2 * rank), late_transport() as log:
+        changes = step(unit_muon(weights, on_nonfinite="ignore"), weights, list(grads[..., mine]))
+    assert [name for name, _ in log] == ["gather", "gather", "scatter", "scatter"]
+    for change, grad in zip(changes, grads):
+        assert relative_error(-change, newton_schulz(grad, "simple")[:, mine]) < 1e-2
 
 
 @case("tensor2")

@@ -108,11 +108,12 @@ class Update:
             else:
                 rules.muon(job.parts, job.neurons, settings, scale, self._peers)
 
-        elements = sum(run.units for run in runs) * layout.unit_size
-        jobs = muon_jobs(layout, runs, min(backend.job_size(elements), self._holdings.options.max_elements))
         # Collectives must keep their order, and a user's callback must stay on the caller's thread.
-        in_turn = layout.callback or any(stack.split for stack in layout.stacks)
-        backend.run(work, jobs, in_turn=bool(in_turn), side=max(map(min, layout.unit_blocks()), default=0))
+        in_turn = bool(layout.callback) or any(stack.split for stack in layout.stacks)
+        # Tensor-parallel peers must also cut the same jobs, whatever threads each of them has.
+        size = backend.job_elements if in_turn else backend.job_size(sum(run.units for run in runs) * layout.unit_size)
+        jobs = muon_jobs(layout, runs, min(size, self._holdings.options.max_elements))
+        backend.run(work, jobs, in_turn=in_turn, side=max(map(min, layout.unit_blocks()), default=0))
 
     def _resolve_adamw_hyperball(self) -> None:
         """Its norms span the whole tensor, whose pieces may lie in other batches and on other ranks."""
