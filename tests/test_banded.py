@@ -40,3 +40,18 @@ def test_a_polynomial_comes_back_from_tridiagonal_form_at_any_size(n):
     r = (x @ x.T).astype(np.float64) * n
     (got,) = BlasBackend().polynomial(r.astype(np.float32)[None], lambda t: (t * t + 1.0) * t)
     np.testing.assert_allclose(got, r @ r @ r + r, rtol=0, atol=1e-5 * np.abs(r @ r @ r + r).max())
+
+
+def test_a_negative_eigenvalue_from_rounding_does_not_grow():
+    vectors, _ = np.linalg.qr(randn(50, 50).astype(np.float64))
+    r = (vectors * np.r_[1, np.zeros(48), -2e-5]) @ vectors.T
+
+    def gain_of(squares):
+        gain = 1.0
+        for _ in range(17):  # 1.5 ** 17 is 985.
+            factor = squares * -0.5 + 1.5
+            gain, squares = factor * gain, squares * factor * factor
+        return gain
+
+    (got,) = BlasBackend().polynomial(r.astype(np.float32)[None], gain_of)
+    assert np.abs(np.linalg.eigvalsh(got)).max() < 1100

@@ -1,6 +1,7 @@
 """How the "blas" backend uses the CPU: threads, kernels and scratch memory."""
 
 import multiprocessing
+import signal
 import threading
 import time
 
@@ -12,6 +13,7 @@ from reference import newton_schulz, relative_error
 
 from paddle_muon import Muon, orthogonalize
 from paddle_muon.backends import cpu
+from paddle_muon.backends.blas import BlasBackend
 
 pytestmark = pytest.mark.skipif(paddle.get_device() != "cpu", reason="The blas backend is for CPU tensors.")
 
@@ -52,6 +54,11 @@ def test_adamw_rounds_an_element_the_same_wherever_it_lies():
     np.testing.assert_array_equal(*changes)
 
 
+def test_a_large_blocks_norm_does_not_drift():
+    unit = BlasBackend().normalize(np.full((1, 2048, 8192), 0.37, np.float32), "float32")
+    assert unit[0, 0, 0] == pytest.approx(1 / 4096, rel=1e-4)
+
+
 def meet(threads):
     """Returns only if so many threads take a job at once."""
     barrier = threading.Barrier(threads, timeout=20)
@@ -81,6 +88,33 @@ def test_a_failed_job_is_raised_once_no_other_is_running(caller_fails):
     with pytest.raises(ValueError, match="this job"):
         cpu.share_out(work, range(2), 2)
     assert len(finished) == 1
+
+
+def test_ctrl_c_is_raised_once_no_helper_is_running():
+    both, finished = threading.Barrier(2, timeout=20), []
+
+    def work(job):
+        both.wait()
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.1)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            time.sleep(0.1)
+            finished.append(job)
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            cpu.share_out(work, range(2), 2)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert finished
+
+
+def test_a_thread_that_outlives_the_main_one_does_its_jobs_alone(monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    done = []
+    cpu.share_out(done.append, range(5), 2)
+    assert done == list(range(5))
 
 
 @pytest.mark.parametrize("count", [1, 3, 4])

@@ -69,6 +69,12 @@ def test_one_dominant_direction_does_not_blur_the_faint_ones(method, preset, bac
         assert np.linalg.norm(got, 2) < 1.2
 
 
+def test_a_schedule_that_ends_by_shrinking_is_as_sensitive_as_without(backend):
+    x, schedule = np.outer(randn(400), randn(800, seed=1)), [(3.4445, -4.775, 2.0315)] * 7 + [(0.15, 0, 0)]
+    got = run(x, ns_coeffs=schedule, ns_method="spectral", backend=backend)
+    assert relative_error(got, newton_schulz(x, schedule)) < 2e-3
+
+
 @pytest.mark.parametrize("method", ["standard", "gram"])
 @pytest.mark.parametrize("magnitude", [1e5, 1e20, 1e-12])
 def test_fp16_products_see_a_block_that_was_normalised_in_fp32(method, magnitude):
@@ -97,6 +103,7 @@ def test_auto_chooses_by_shape_backend_and_dtype():
     quintic = make_schedule("quintic", None, None)
     blas = Orthogonalizer(BlasBackend(), quintic, "auto", None)
     assert [blas.method_for(*shape) for shape in ((64, 64), (768, 64), (768, 768))] == ["standard", "gram", "spectral"]
+    assert Orthogonalizer(BlasBackend(), make_schedule("aol", None, 6), "auto", None).method_for(768, 768) == "standard"
     with tensor_cores():
         half, bf16 = (Orthogonalizer(PaddleBackend(), quintic, "auto", dtype) for dtype in (None, "bfloat16"))
     assert [half.method_for(512, cols) for cols in (512, 760, 776)] == ["standard", "standard", "gram"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ _TILE = 32, 64
 _LEAST_JOB = 1 << 16  # Elements. Handing less to another thread costs more than it saves.
 _THREADED_FROM = 512  # For shorter sides, BLAS's threads spend longer meeting than they save.
 _THREADED_REDUCTION_FROM = 768
+_HARMLESS = 2e-7  # Rounding gives R negative eigenvalues. Past this size, a gain of 1,000 could make them explode.
 _CHUNK = 1 << 17  # Elements: few enough to stay in the cache, and enough that threads seldom wait for the GIL.
 
 
@@ -71,8 +73,10 @@ def _add_to_diagonals(z: np.ndarray, value: float) -> np.ndarray:
 
 
 def _squares(x: np.ndarray) -> np.ndarray:
+    """In stretches: a longer fp32 sum drifts, and a block whose norm is left above 1 may diverge."""
     rows = x.reshape(len(x), 1, -1)
-    return rows @ rows.transpose(0, 2, 1)
+    stretches = (rows[..., lo : lo + _CHUNK] for lo in range(0, rows.shape[2], _CHUNK))
+    return functools.reduce(np.add, (each @ each.transpose(0, 2, 1) for each in stretches))
 
 
 class BlasBackend(Backend):
@@ -215,8 +219,11 @@ class BlasBackend(Backend):
         """With R = H T Ht, f(R) is H f(T) Ht. That is faster than finding T's eigenvectors, and more exact."""
         reflectors = self._copy(r)
         diagonal, beside, factors = lapack.tridiagonalize(reflectors)
+        lift = 0.0
+        while not lapack.is_positive_definite(diagonal, beside, _HARMLESS + lift):
+            lift = 2 * lift or _HARMLESS
         with self._on_one_thread():
-            result = function(Banded.tridiagonal(diagonal, beside))
+            result = function(Banded.tridiagonal(diagonal, beside) + lift)
         result.write_to(r)
         lapack.reflect(r, result.width, reflectors, factors)
 

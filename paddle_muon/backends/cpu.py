@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -80,11 +81,18 @@ def share_out(work: Callable[[Any], None], jobs: Sequence[Any], threads: int) ->
         finally:
             waiting.clear()
 
-    helping = [_helpers(threads - 1, os.getpid()).submit(drain) for _ in range(min(threads, len(jobs)) - 1)]
+    helping = []
     try:
+        with contextlib.suppress(RuntimeError):  # Python refuses once the main thread has ended.
+            for _ in range(min(threads, len(jobs)) - 1):
+                helping.append(_helpers(threads - 1, os.getpid()).submit(drain))
         drain()
     finally:
-        wait(helping)
+        try:
+            wait(helping)
+        except KeyboardInterrupt:  # Its handler may save the weights.
+            wait(helping)
+            raise
     for helper in helping:
         helper.result()
 

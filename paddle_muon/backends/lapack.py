@@ -104,6 +104,13 @@ def tridiagonalize(r: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return diagonal, beside[:-1], factors
 
 
+def is_positive_definite(diagonal: np.ndarray, beside: np.ndarray, shift: float) -> bool:
+    """Whether T + shift I is, for a tridiagonal T."""
+    diagonal, info = diagonal.astype(np.float64) + shift, np.zeros(1, np.int32)
+    _call("pttrf", diagonal.dtype, len(diagonal), diagonal, beside.astype(np.float64), info)
+    return not info[0]
+
+
 def reflect(f: np.ndarray, width: int, reflectors: np.ndarray, factors: np.ndarray) -> None:
     """F = H F Ht, for H as `tridiagonalize` leaves it, and a symmetric F with `width` diagonals below the main one.
 

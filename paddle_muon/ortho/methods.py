@@ -43,7 +43,7 @@ def gram(backend: Backend, x: Array, r: Array, schedule: Schedule) -> Array:
 
 
 def spectral(backend: Backend, x: Array, r: Array, schedule: Schedule) -> Array:
-    """Runs the iteration on R's spectrum alone, where steps cost next to nothing."""
+    """Runs the iteration on R's spectrum alone, where steps are cheap."""
 
     def gain_of(squares: Any) -> Any:
         gain = 1.0
@@ -58,8 +58,11 @@ def spectral(backend: Backend, x: Array, r: Array, schedule: Schedule) -> Array:
 
 
 def spectral_dtype(schedule: Schedule) -> str:
-    """Past a gain of 1,000 the rounding errors of an fp32 R become singular values far above 1."""
-    return "float32" if schedule.gain <= 1000 else "float64"
+    """Past a gain of 1,000 the rounding errors of an fp32 R become singular values far above 1.
+
+    A preconditioned R has larger eigenvalues, so its fp32 form stops being cheap sooner.
+    """
+    return "float32" if schedule.gain <= (200 if schedule.preconditioned else 1000) else "float64"
 
 
 def precondition(backend: Backend, x: Array, r: Array) -> tuple[Array, Array]:

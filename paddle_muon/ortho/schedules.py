@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import numbers
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -71,8 +73,8 @@ class Schedule:
 
     @property
     def gain(self) -> float:
-        """How much it magnifies the smallest singular values, and with them rounding errors."""
-        return math.prod(a for a, _, _ in self.steps)
+        """The most that it magnifies the smallest singular values at any step, and with them rounding errors."""
+        return max(itertools.accumulate((a for a, _, _ in self.steps), operator.mul))
 
     @property
     def segments(self) -> tuple[tuple[Step, ...], ...]:
