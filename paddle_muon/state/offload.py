@@ -24,7 +24,7 @@ _MIB = 1 << 20
 
 def default_group_bytes(offload: str | None, on_cpu: bool) -> int:
     """Offload holds two batches of state, so they must be small. A GPU needs larger ones to stay busy."""
-    return 256 * _MIB if offload is None else 2 * _MIB if on_cpu else 32 * _MIB
+    return 256 * _MIB if offload is None else 4 * _MIB if on_cpu else 32 * _MIB
 
 
 def make_store(offload: str | None, directory: Any, on_cpu: bool) -> Store:
