@@ -55,3 +55,12 @@ def test_a_negative_eigenvalue_from_rounding_does_not_grow():
 
     (got,) = BlasBackend().polynomial(r.astype(np.float32)[None], gain_of)
     assert np.abs(np.linalg.eigvalsh(got)).max() < 1100
+
+
+def test_entries_do_not_decay_to_subnormal_numbers():
+    graded = np.geomspace(0.5, 1e-9, 100)
+    power = Banded.tridiagonal(graded, graded[1:])
+    for _ in range(4):
+        power = power * power
+    assert power.width > 8
+    assert np.abs(power.rows).min() > 1e-30 * np.abs(power.rows).max()

@@ -10,6 +10,7 @@ from __future__ import annotations
 import numpy as np
 
 _NEGLIGIBLE = 1e-9  # Relative to the largest entry: a hundredth of what fp32 has rounded away already.
+_FLOOR = 1e-18  # Added to all entries, likewise. Else some decay to subnormal numbers, which halve the speed.
 _PANEL = 8
 
 
@@ -42,14 +43,15 @@ class Banded:
         band = _window(panels, 0, (count, _PANEL, 2 * width + 1), (_PANEL * length, length + 1, 1))
         largest = np.maximum(band.max((0, 1)), -band.min((0, 1)))
         kept = min(n - 1, np.abs(np.flatnonzero(largest > _NEGLIGIBLE * largest.max()) - width).max(initial=0))
-        return Banded(band[..., width - kept : width + kept + 1].reshape(-1, 2 * kept + 1)[:n])
+        rows = band[..., width - kept : width + kept + 1] + _FLOOR * largest.max()
+        return Banded(rows.reshape(-1, 2 * kept + 1)[:n])
 
     def write_to(self, out: np.ndarray) -> None:
-        """Fills the lower triangle of a dense, contiguous matrix, and zeroes the rest."""
+        """Fills the lower triangle of a dense, contiguous matrix, and leaves next to nothing above it."""
         n, width = len(out), self.width
         out[...] = 0
         out[0, 0] = self.rows[0, width]
-        if n > 1:  # The zeros that the first rows have left of the matrix land above the diagonal.
+        if n > 1:  # What the first rows have left of the matrix lands above the diagonal.
             _window(out, n + 1 - width, (n - 1, width + 1), (n + 1, 1))[...] = self.rows[1:, : width + 1]
 
     def _panels(self, extra: int) -> np.ndarray:
