@@ -71,9 +71,9 @@ def _write_parts(directory: Path, held: dict[str, Held], holdings: Holdings) -> 
     position = placement.topology.tensor.rank
     names = {item.entry: name for name, item in held.items() if item.entry}
     directory.mkdir(parents=True, exist_ok=True)
-    writer = PartWriter(
-        directory, f"rank{dist.get_rank()}", min(max(holdings.options.max_group_bytes, _MIB), 64 * _MIB)
-    )
+    # Half a batch, since safetensors copies a file's tensors while it writes them.
+    file_bytes = min(max(holdings.options.max_group_bytes // 2, _MIB), 64 * _MIB)
+    writer = PartWriter(directory, f"rank{dist.get_rank()}", file_bytes)
     for name, item in held.items():
         if item.written_here:
             writer.add(f"model/{name}", internals.flat(item.tensor), 0, item.tensor.shape, item.split(name), position)
