@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from .cpu import strided
+
 _NEGLIGIBLE = 1e-9  # Relative to the largest entry: a hundredth of what fp32 has rounded away already.
 _FLOOR = 1e-18  # Added to all entries, likewise. Else some decay to subnormal numbers, which halve the speed.
 _PANEL = 8
@@ -40,7 +42,7 @@ class Banded:
         panels = left._panels(0) @ right._panels(left.width)
         count, _, length = panels.shape
         # Row i of a panel has its band from column i on.
-        band = _window(panels, 0, (count, _PANEL, 2 * width + 1), (_PANEL * length, length + 1, 1))
+        band = strided(panels, 0, (count, _PANEL, 2 * width + 1), (_PANEL * length, length + 1, 1))
         largest = np.maximum(band.max((0, 1)), -band.min((0, 1)))
         kept = min(n - 1, np.abs(np.flatnonzero(largest > _NEGLIGIBLE * largest.max()) - width).max(initial=0))
         rows = band[..., width - kept : width + kept + 1] + _FLOOR * largest.max()
@@ -52,7 +54,7 @@ class Banded:
         out[...] = 0
         out[0, 0] = self.rows[0, width]
         if n > 1:  # What the first rows have left of the matrix lands above the diagonal.
-            _window(out, n + 1 - width, (n - 1, width + 1), (n + 1, 1))[...] = self.rows[1:, : width + 1]
+            strided(out, n + 1 - width, (n - 1, width + 1), (n + 1, 1))[...] = self.rows[1:, : width + 1]
 
     def _panels(self, extra: int) -> np.ndarray:
         """Each run of rows, and `extra` more on both sides, over the columns that their band reaches. Zero outside."""
@@ -60,9 +62,5 @@ class Banded:
         # With rows only one panel's length apart, the dense matrix folds up, yet no panel meets another row's band.
         length = height + 2 * self.width
         folded = np.zeros((count * _PANEL + 2 * extra + 1) * (length + 1))
-        _window(folded, extra * (length + 1), self.rows.shape, (length + 1, 1))[...] = self.rows
-        return _window(folded, 0, (count, height, length), (_PANEL * (length + 1), length, 1))
-
-
-def _window(array: np.ndarray, offset: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
-    return np.ndarray(shape, array.dtype, array, offset * array.itemsize, [s * array.itemsize for s in strides])
+        strided(folded, extra * (length + 1), self.rows.shape, (length + 1, 1))[...] = self.rows
+        return strided(folded, 0, (count, height, length), (_PANEL * (length + 1), length, 1))

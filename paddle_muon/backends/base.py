@@ -95,10 +95,6 @@ class Backend(ABC):
         """An array as a Paddle tensor."""
         return x
 
-    @abstractmethod
-    def span(self, vector: Array, start: int, stop: int) -> Array:
-        """A view of `vector[start:stop]`."""
-
     # Small arithmetic.
 
     @abstractmethod

@@ -16,7 +16,7 @@ from ..layout import Stack
 from . import lapack, paddle_ops
 from .banded import Banded
 from .base import TINY, AdamCoefficients, Backend, Job, Operands, Part, Rates
-from .cpu import Workspace, has_small_kernels, native_threads, share_out, thread_count
+from .cpu import Workspace, has_small_kernels, native_threads, share_out, strided, thread_count
 
 _BATCHED_BELOW = 384  # For shorter sides, one batched NumPy call beats a symmetric BLAS call for each block.
 _SMALL_KERNEL = 10**6  # The most multiplications for which `has_small_kernels` holds.
@@ -30,7 +30,7 @@ _CHUNK = 1 << 17  # Elements: few enough to stay in the cache, and enough that t
 
 def _view(vector: np.ndarray, stack: Stack) -> np.ndarray:
     sizes, strides = zip(*stack.dims)
-    return np.ndarray(sizes, np.float32, vector, 4 * stack.offset, [4 * stride for stride in strides])
+    return strided(vector, stack.offset, sizes, strides)
 
 
 def _beside(parts: Sequence[Part], blocks: np.ndarray, *fields: str, write: bool = True) -> Iterator[list[np.ndarray]]:
@@ -124,9 +124,6 @@ class BlasBackend(Backend):
 
     def tensor(self, x: np.ndarray) -> Any:
         return paddle.to_tensor(x)
-
-    def span(self, vector: np.ndarray, start: int, stop: int) -> np.ndarray:
-        return vector[start:stop]
 
     def cast(self, x: np.ndarray, dtype: str) -> np.ndarray:
         return x.astype(dtype, copy=False)

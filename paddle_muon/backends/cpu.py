@@ -97,6 +97,11 @@ def share_out(work: Callable[[Any], None], jobs: Sequence[Any], threads: int) ->
         helper.result()
 
 
+def strided(array: np.ndarray, offset: int, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
+    """A view of a contiguous array, checked to lie within it. `offset` and the strides count elements."""
+    return np.ndarray(shape, array.dtype, array, offset * array.itemsize, [s * array.itemsize for s in strides])
+
+
 def _aligned(size: int) -> np.ndarray:
     memory = np.empty(size + _LINE, np.uint8)
     return memory[-ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _LINE :][:size]

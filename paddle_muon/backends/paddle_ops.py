@@ -55,9 +55,6 @@ class PaddleBackend(Backend):
     def __init__(self) -> None:
         self.product_dtypes = _product_dtypes()
 
-    def span(self, vector: Tensor, start: int, stop: int) -> Tensor:
-        return internals.span(vector, start, stop)
-
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if x.dtype == getattr(paddle, dtype) else x.astype(dtype)
 

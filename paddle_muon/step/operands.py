@@ -57,28 +57,31 @@ def _joined(vectors: list[Tensor]) -> Tensor:
 
 @contextlib.contextmanager
 def opened(
-    backend: Backend, batch: Batch, state: State, pieces: Sequence[Piece], gradient: Callable[[Piece], Tensor]
+    backend: Backend,
+    batch: Batch,
+    state: State,
+    position: int,
+    pieces: Sequence[Piece],
+    gradient: Callable[[Piece], Tensor],
 ) -> Iterator[list[Opened]]:
-    """Consecutive pieces, and `state` is theirs. On leaving, the parameters get what the rule did not write to them."""
+    """A batch's pieces from `position` on. On leaving, the parameters get what the rule did not write to them."""
     view, converts = backend.view, backend.converts and pieces[0].entry.is_muon
-    arrays = {slot: view(vector) for slot, vector in state.items()}
-    runs, copies, position = [], [], 0
+    runs, copies = [], []
     for joined in _joinable(backend, pieces):
         units = sum(piece.units for piece in joined)
-        share = batch.share(arrays, position, units, backend.span)
+        share = batch.share(state, position, units)
         weights, grad = [piece.weight() for piece in joined], _joined([gradient(piece) for piece in joined])
-        weight = (
-            batch.share(state, position, units)["master"] if "master" in state else internals.fp32(_joined(weights))
-        )
+        weight = share["master"] if "master" in share else internals.fp32(_joined(weights))
         rounded = weights[0] if converts and len(weights) == 1 and weights[0].dtype in internals.HALF else None
         operands = Operands(
             view(grad if converts else internals.fp32(grad)),
             view(weight),
-            share["moment1"],
-            share.get("moment2"),
+            view(share["moment1"]),
+            view(share["moment2"]) if "moment2" in share else None,
             None if rounded is None else view(rounded),
         )
-        runs.append(Opened(operands, units, [share[slot] for slot in batch.slots if slot.startswith("neurons")]))
+        neurons = [view(share[slot]) for slot in batch.slots if slot.startswith("neurons")]
+        runs.append(Opened(operands, units, neurons))
         if weight is not weights[0] and rounded is None:
             copies.append((weight, weights))
         position += units

@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from .. import internals
 from ..params.entries import Entry
-from ..state.store import State, Window
+from ..state.store import Window
 
 
 @dataclass(frozen=True)
@@ -86,12 +86,12 @@ class Batch:
             yield piece, position
             position += piece.units
 
-    def share(self, state: State, position: int, units: int, span: Callable[..., Tensor] = internals.span) -> State:
-        """The state of some consecutive units. A backend's arrays are cut with its own `span`."""
+    def share(self, state: dict[str, Tensor], position: int, units: int) -> dict[str, Tensor]:
+        """The state of some consecutive units."""
         if units == self.units:
             return state
         return {
-            slot: span(vector, position * self.slots[slot], (position + units) * self.slots[slot])
+            slot: internals.span(vector, position * self.slots[slot], (position + units) * self.slots[slot])
             for slot, vector in state.items()
         }
 

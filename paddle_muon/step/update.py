@@ -93,8 +93,7 @@ class Update:
     def _open(
         self, batch: Batch, state: State, position: int, pieces: Sequence[Piece]
     ) -> AbstractContextManager[list[Opened]]:
-        share = batch.share(state, position, sum(piece.units for piece in pieces))
-        return opened(self._backend, batch, share, pieces, lambda piece: self._clipping.gradient(piece, self._grads))
+        return opened(self._backend, batch, state, position, pieces, lambda p: self._clipping.gradient(p, self._grads))
 
     def _apply(self, entry: Entry, runs: list[Opened], settings: Settings, scale: Any) -> None:
         backend, rules, layout = self._backend, self._rules, entry.layout
