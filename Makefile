@@ -4,11 +4,13 @@ PADDLE ?= cpu
 BIN := .venv/bin
 LOOPBACK := --host 127.0.0.1 --ips 127.0.0.1 --start_port 21000
 RANKS := $(if $(filter gpu,$(PADDLE)),,--nproc_per_node 2)
-LAUNCH := GLOO_SOCKET_IFNAME=lo $(BIN)/python -m paddle.distributed.launch $(RANKS) $(LOOPBACK) --log_level ERROR
+LAUNCHER := $(BIN)/python -m paddle.distributed.launch $(LOOPBACK) --log_level ERROR
+LAUNCH := GLOO_SOCKET_IFNAME=lo $(LAUNCHER) $(RANKS)
+SIMULATED := GLOG_minloglevel=1 $(BIN)/python tools/simulated_device
 SEPARATE := --ignore tests/triton_backend --ignore tests/formers
 CORE := $(patsubst %,tests/test_%.py,internals muon_rule adamw_rule step layouts state_dict checkpoint offload)
 
-.PHONY: demo test test-slow test-install test-triton test-paddleformers test-oldest coverage bench lint clean
+.PHONY: demo demo-device test test-device test-slow test-install test-triton test-paddleformers test-oldest coverage bench lint clean
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -20,6 +22,13 @@ demo: .venv/.ready
 
 test: .venv/.ready
 	$(BIN)/pytest $(SEPARATE) -m "not slow" $(ARGS)
+
+# These two run on the simulated device, which they compile. See docs/simulated-device.md.
+demo-device: .venv/.ready
+	$(SIMULATED) $(LAUNCHER) --devices 0,1 tools/train_gpt.py --bf16 --overlap $(ARGS)
+
+test-device: .venv/.ready
+	$(SIMULATED) $(BIN)/pytest $(SEPARATE) -m "not slow" $(ARGS)
 
 test-slow: .venv/.bench
 	$(BIN)/pytest dist_tests -m slow $(ARGS)
@@ -55,6 +64,7 @@ test-oldest: .venv-oldest/.ready
 coverage: .venv/.triton
 	$(BIN)/coverage erase
 	$(BIN)/coverage run -m pytest $(SEPARATE) -m "not slow"
+	$(SIMULATED) $(BIN)/coverage run -m pytest $(SEPARATE) -m "not slow"
 	$(BIN)/coverage run -m pytest tests/triton_backend
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report --fail-under 95
@@ -62,7 +72,7 @@ coverage: .venv/.triton
 bench: .venv/.bench
 	$(BIN)/python tools/benchmark.py $(ARGS)
 	$(BIN)/python tools/benchmark_memory.py
-	$(BIN)/python tools/counting.py
+	$(SIMULATED) $(BIN)/python tools/counting.py
 	$(LAUNCH) tools/benchmark_ranks.py
 
 lint: .venv/.ready

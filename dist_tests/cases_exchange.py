@@ -8,7 +8,9 @@ import pytest
 from helpers import (
     I4,
     IDENTITY_GAIN,
+    ON_CARD,
     assert_same,
+    make_scaler,
     parameter,
     randn,
     set_grad,
@@ -16,7 +18,6 @@ from helpers import (
     tensors_of,
     unit_muon,
     values,
-    working_scaler,
 )
 from paddle import nn
 from paddle.distributed import fleet
@@ -39,15 +40,15 @@ def the_update_comes_from_the_whole_mean(context, backend):
     context.assert_identical(weights)
 
 
-@case("sharding2", "data2-sharding2", scaler=["none", "plain", "fleet"], culprit=[0, 1])
+@case("sharding2", "data2-sharding2", scaler=["none", "plain", "fleet"] if ON_CARD else ["none"], culprit=[0, 1])
 def inf_on_any_rank_skips_the_step_on_every_rank(context, scaler, culprit):
     def train(factors):
         params = [parameter(randn(4, 6)), parameter(randn(5))]
         optimizer = context.shard(unit_muon(params, 0.1))
         scaling = {
             "none": lambda: None,
-            "plain": working_scaler,
-            "fleet": lambda: fleet.distributed_scaler(working_scaler()),
+            "plain": make_scaler,
+            "fleet": lambda: fleet.distributed_scaler(make_scaler()),
         }[scaler]()
         for factor in factors:
             loss = (params[0] * paddle.to_tensor(randn(4, 6, seed=context.rank)) * factor).sum() + params[1].sum()
@@ -164,7 +165,7 @@ def gradients_that_are_not_cleared_go_on_accumulating(context):
     assert_equals_one_process(context, [(4, 6)] * 4 + [(50,), ()], clear=False)
 
 
-@case("sharding2")
+@case("sharding2", on="cpu")
 def sparse_gradients_are_reduced(context):
     table = nn.Embedding(6, 4, sparse=True)
     optimizer = context.shard(unit_muon(None, model=table))

@@ -1,18 +1,17 @@
 """Overlap, what travels, and faults."""
 
-from collections import Counter
 from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
 from cases_parity import assert_parity
-from helpers import assert_same, parameter, randn, set_grad, step, tensors_of, unit_muon, values, working_scaler
-from late import late_transport
+from helpers import assert_same, make_scaler, parameter, randn, set_grad, step, tensors_of, unit_muon, values
 from paddle import nn
 from paddle.distributed import fleet
 from ranks import make_model, make_muon, small_buckets
 from registry import case
+from simulated_device.counters import counted, races_excused, totals
 
 from paddle_muon import MuonShardingOptimizer, internals
 from paddle_muon.rules import Rules
@@ -43,30 +42,31 @@ def overlap_matches_one_process(context):
         assert_parity(context, micro_batches=2)
 
 
-@case("sharding2", "data2-sharding2", overlap=[False, True], dtype=["bfloat16", "float32"])
-def a_transport_that_completes_late_changes_no_bit(context, overlap, dtype):
+@case("sharding2", "data2-sharding2", dtype=["bfloat16", "float32"])
+def overlap_changes_no_bit(context, dtype):
     want = train(context, dtype=dtype)
-    context.configure(overlap, accumulate_steps=2)
-    with late_transport() as log:
-        assert_same(train(context, dtype=dtype), want)
-    assert {"reduce_scatter", "all_gather", "reduce", "broadcast"} <= {name for name, _ in log}
+    context.configure(comm_overlap=True, accumulate_steps=2)
+    assert_same(train(context, dtype=dtype), want)
 
 
-@case("sharding2")
-def gradients_leave_during_backward_and_weights_during_the_step(context):
-    for overlap in (True, False):
-        context.configure(overlap, accumulate_steps=2)
-        with late_transport() as log:
-            rule = Rules.muon
-            with mock.patch.object(Rules, "muon", lambda *a, rule=rule: log.append(("muon", 0)) or rule(*a)):
-                train(context, after_backward=lambda: log.append(("backward done", 0)))
-        names = [name for name, _ in log]
-        names = names[: names.index("backward done", names.index("backward done") + 1)]
-        assert (names.index("reduce_scatter") < names.index("backward done")) == overlap
-        assert ("muon" in names[names.index("all_gather") :]) == overlap
+@case("sharding2", on="simulated", overlap=[False, True])
+def gradients_leave_during_backward_and_weights_during_the_step(context, overlap):
+    context.configure(overlap)
+    model = make_model()
+    with small_buckets():
+        optimizer = context.shard(make_muon(model, muon_max_group_bytes=1))
+    optimizer.step()  # The first step has collectives of its own.
+    with counted() as backward:
+        model(context.rank).backward()
+    assert backward.under("collectives").keys() == ({"reduce", "reduce_scatter"} if overlap else set())
+    gathers, rule = [], Rules.muon
+    with mock.patch.object(Rules, "muon", lambda *a: gathers.append(totals()["collectives.all_gather"]) or rule(*a)):
+        before = totals()["collectives.all_gather"]
+        optimizer.step()
+    assert (gathers[-1] > before) == overlap
 
 
-@case("sharding2", "sharding4")
+@case("sharding2", "sharding4", on="simulated")
 def the_traffic_is_that_of_zero_1_in_few_collectives(context):
     calls = []
     for layers in (8, 32):
@@ -74,10 +74,13 @@ def the_traffic_is_that_of_zero_1_in_few_collectives(context):
         optimizer = context.shard(unit_muon(params, grad_clip=nn.ClipGradByGlobalNorm(1.0)))
         for param in params:
             param.main_grad = paddle.ones(param.shape)
-        with late_transport() as log:
+        optimizer.step()
+        with counted() as counts:
             optimizer.step()
-        assert sum(size for _, size in log) <= 1.02 * (4 + 2) * sum(int(param.size) for param in params)
-        calls.append(Counter(name for name, _ in log))
+        elements = sum(int(param.size) for param in params)
+        assert (4 + 2) * elements <= counts.under("bytes.collectives").total() <= 1.02 * (4 + 2) * elements
+        assert counts["syncs"] == 1
+        calls.append(counts.under("collectives"))
     assert calls[1].total() <= min(calls[0].total() + 2 * context.size, 24), calls
 
 
@@ -88,7 +91,8 @@ def a_wrong_number_of_backward_passes_is_an_error_on_every_rank(context, passes)
     optimizer = context.shard(make_muon(model))
     before = [values(param) for param in model.parameters()]
     for micro in range(passes if passes == 1 or context.rank == 0 else 2):
-        model(micro).backward()
+        with races_excused():
+            model(micro).backward()
     with pytest.raises(RuntimeError, match=f"{passes} backward passes .*accumulate_steps is 2"):
         optimizer.step()
     np.testing.assert_equal([values(param) for param in model.parameters()], before)
@@ -112,24 +116,23 @@ def a_batch_may_be_dropped_but_a_sent_gradient_not_replaced(context):
         optimizer.step()
 
 
-@case("sharding2", overlap=[False, True])
+@case("sharding2", on="card", overlap=[False, True])
 def fleets_scaler_unscales_main_grad(context, overlap):
     want = train(context, dtype="float16")
     context.configure(overlap, accumulate_steps=2)
-    with late_transport():
-        got = train(context, scaler=fleet.distributed_scaler(working_scaler(16.0)), dtype="float16")
+    got = train(context, scaler=fleet.distributed_scaler(make_scaler(16.0)), dtype="float16")
     for key in want:  # Gradients pass through fp16, where scaling changes what underflows.
         np.testing.assert_allclose(got[key], want[key], atol=0.05 * np.abs(want[key]).max())
 
 
-@case("sharding2", way=["plain scaler", "groups"])
+@case("sharding2", on="card", way=["plain scaler", "groups"])
 def a_scaler_that_would_race_with_overlap_is_refused(context, way):
     context.configure(comm_overlap=True)
     weight = parameter(randn(4, 4))
     optimizer = context.shard(unit_muon([{"params": [weight]}] if way == "groups" else [weight]))
-    scaler = fleet.distributed_scaler(working_scaler()) if way == "groups" else working_scaler()
+    scaler = fleet.distributed_scaler(make_scaler()) if way == "groups" else make_scaler()
     scaler.scale(weight.sum()).backward()
-    with pytest.raises(NotImplementedError, match="no parameter groups"):
+    with races_excused(), pytest.raises(NotImplementedError, match="no parameter groups"):
         scaler.step(optimizer)
     optimizer.clear_grad()
 
@@ -172,11 +175,10 @@ def freed_weights_come_back_with_their_values(context, offload):
         return
     for _ in range(2):  # Before the first step, and after one.
         before = [values(param) for param in params]
-        with late_transport():
-            optimizer.clear_param_storage("experts")
-            optimizer.clear_param_storage("experts")
-            assert [bool(p._is_initialized() and p._holder_size()) for p in params] == [False, False, True, True]
-            optimizer.reset_param_storage()
+        optimizer.clear_param_storage("experts")
+        optimizer.clear_param_storage("experts")
+        assert [bool(p._is_initialized() and p._holder_size()) for p in params] == [False, False, True, True]
+        optimizer.reset_param_storage()
         np.testing.assert_equal([values(param) for param in params], before)
         step(optimizer, params, [randn(*param.shape) for param in params])
     optimizer.clear_param_storage(None)

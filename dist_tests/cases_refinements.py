@@ -4,7 +4,6 @@ from unittest import mock
 
 import numpy as np
 import paddle
-import pytest
 from helpers import assert_same, randn, set_grad, values
 from paddle import nn
 from ranks import BACKENDS, alone_state, whole_state
@@ -12,8 +11,7 @@ from reference import relative_error
 from registry import case
 from tensor_cases import TENSOR_CASES, layer_for, local
 
-from paddle_muon import Muon, MuonParamInfo, QKClip, QKVInfo, load_checkpoint, run_check, save_checkpoint
-from paddle_muon.parallel.transport import Pending, Transport
+from paddle_muon import Muon, MuonParamInfo, QKClip, QKVInfo, load_checkpoint, save_checkpoint
 
 
 @case("sharding2", refinement=["normuon", "cautious", "hyperball", "qk_clip"], backend=BACKENDS)
@@ -85,11 +83,3 @@ def qk_clip_scales_each_tensor_ranks_own_heads(context):
     optimizer.step()
     want = local(name, np.repeat([0.25, 0.5, 1, 0.1, 1, 1, 1, 1], 3), layer.bias, rank)
     np.testing.assert_allclose([values(layer.bias), values(layer.weight)[0]], [want, want], rtol=1e-5)
-
-
-@case("sharding2")
-def run_check_passes_and_finds_a_broken_exchange(context):
-    run_check()
-    silent = mock.patch.multiple(Transport, reduce=lambda *_: Pending(), reduce_scatter=lambda *_: Pending())
-    with silent, pytest.raises(RuntimeError, match="it differs from one process"):
-        run_check()

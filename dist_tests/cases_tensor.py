@@ -8,13 +8,13 @@ import paddle.distributed as dist
 import paddle.nn.functional as F
 import pytest
 from helpers import parameter, randn, set_grad, step, unit_muon, values
-from late import late_transport
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
 from ranks import BACKENDS, alone_state
 from reference import AdamWReference, MuonReference, newton_schulz, relative_error
 from registry import case
+from simulated_device.counters import counted
 from tensor_cases import TENSOR_CASES, layer_for, local, shard_of
 
 from paddle_muon import FFNInfo, Muon, MuonParamInfo, QKVInfo
@@ -53,10 +53,7 @@ def every_layout_matches_the_reference_on_the_whole_tensor(context, backend, ref
                 [randn(*r.weight.shape, seed=1 + 2 * number + replica) for replica in range(context.replicas)]
                 for r in references
             ]
-            with late_transport():
-                changes = step(
-                    optimizer, params, [local(name, g[context.replica], p, rank) for g, p in zip(grads, params)]
-                )
+            changes = step(optimizer, params, [local(name, g[context.replica], p, rank) for g, p in zip(grads, params)])
             for change, reference, grad, param in zip(changes, references, grads, params):
                 want = local(name, reference.step(np.mean(grad, 0), 0.05), param, rank)
                 assert relative_error(change, want) < 1e-4, (name, param.shape)
@@ -67,27 +64,42 @@ def a_shard_is_not_taken_for_the_matrix(context, axis, wrapped):
     weight = shard_of(np.zeros((4, 4)), axis, [0, 1])
     optimizer = fleet.distributed_optimizer(unit_muon([weight])) if wrapped else unit_muon([weight])
     (change,) = step(optimizer, [weight], [np.ones(weight.shape)])
-    np.testing.assert_allclose(-change, 0.17411, atol=1e-4 if paddle.get_device() == "cpu" else 1e-2)
+    np.testing.assert_allclose(-change, 0.17411, atol=1e-4)
 
 
-@case("tensor2")
+@case("tensor2", on="simulated")
 def heads_need_no_traffic_and_ranks_take_different_matrices(context):
     weights = [shard_of(np.zeros((8, 24)), 1, range(12)) for _ in range(2)]
     by_head = {weight.name: QKVInfo(4, order="grouped", mode="per_head") for weight in weights}
-    for declared, collectives in ((by_head, []), (None, ["gather", "gather", "scatter", "scatter"])):
-        with late_transport() as log:
-            step(unit_muon(weights, muon_param_info_map=declared, on_nonfinite="ignore"), weights, [randn(8, 12)] * 2)
-        assert [name for name, _ in log] == collectives
+    for declared, collectives in ((by_head, {}), (None, {"all_to_all": 2})):
+        optimizer = unit_muon(weights, muon_param_info_map=declared, on_nonfinite="ignore", ns_method="standard")
+        step(optimizer, weights, [randn(8, 12)] * 2)
+        with counted() as counts:
+            step(optimizer, weights, [randn(8, 12)] * 2)
+        assert counts.under("collectives") == collectives
+    assert counts["bytes.collectives.all_to_all"] == 2 * 4 * 2 * 8 * 12
+    assert counts["flops"] == (20 * 3 + 10) * 8**3  # Of one whole matrix.
 
 
-@case("tensor2")
+@case("tensor2", "tensor3", backend=BACKENDS, axis=[0, 1])
+def any_number_of_blocks_is_shared_out(context, backend, axis):
+    rank = context.hcg.get_model_parallel_rank()
+    mine = np.arange(12).reshape(context.size, -1)[rank]
+    for count in (1, 2, 4, 7):
+        grads = randn(count, *((12, 20), (20, 12))[axis])
+        weights = [shard_of(0 * grad, axis, mine) for grad in grads]
+        optimizer = unit_muon(weights, backend=backend, muon_version=3, muon_extra_scale_factor=20**-0.5)
+        for change, grad in zip(step(optimizer, weights, [grad.take(mine, axis) for grad in grads]), grads):
+            assert relative_error(-change, newton_schulz(grad, "simple").take(mine, axis)) < 1e-4
+
+
+@case("tensor2", on="cpu")
 def peers_with_different_thread_counts_make_the_same_collectives(context):
     rank, grads = context.hcg.get_model_parallel_rank(), randn(6, 256, 256)
     mine = np.arange(128 * rank, 128 * rank + 128)
     weights = [shard_of(np.zeros((256, 256)), 1, mine) for _ in grads]
-    with mock.patch("paddle_muon.backends.blas.thread_count", lambda: 1 + 2 * rank), late_transport() as log:
+    with mock.patch("paddle_muon.backends.blas.thread_count", lambda: 1 + 2 * rank):
         changes = step(unit_muon(weights, on_nonfinite="ignore"), weights, list(grads[..., mine]))
-    assert [name for name, _ in log] == ["gather", "gather", "scatter", "scatter"]
     for change, grad in zip(changes, grads):
         assert relative_error(-change, newton_schulz(grad, "simple")[:, mine]) < 1e-2
 

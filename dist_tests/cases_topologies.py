@@ -6,7 +6,7 @@ import paddle.distributed as dist
 import paddle.nn.functional as F
 import pytest
 from cases_tensor import Layer, layer_muon
-from helpers import I4, IDENTITY_GAIN, parameter, randn, set_grad, step, unit_muon, values
+from helpers import I4, IDENTITY_GAIN, parameter, randn, step, unit_muon, values
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
@@ -14,6 +14,7 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding
     DygraphShardingOptimizerV2,
 )
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
+from paddle.distributed.sharding import group_sharded_parallel
 from ranks import alone_state, local_state, make_model, make_muon, small_buckets
 from reference import relative_error
 from registry import case
@@ -225,14 +226,31 @@ def sharders_that_slice_matrices_are_refused(context):
     with pytest.raises(NotImplementedError, match=r"split_param.*MuonShardingOptimizer"):
         fleet.distributed_optimizer(unit_muon(weights))
     step(context.shard(unit_muon(weights)), weights, [I4, I4])
-    # V2 and group_sharded_parallel do not run on CPU, so do to the optimizer what each does before it steps.
-    muon = unit_muon(weights)
-    v2 = DygraphShardingOptimizerV2.__new__(DygraphShardingOptimizerV2)
-    v2._slice_params = {}
-    muon._parameter_list = [v2._create_slice_param(weight) for weight in weights]
+
+
+@case("sharding2", on="card")
+def paddles_sharding_v2_used_directly_is_refused(context):
+    weights = [parameter(I4), parameter(I4)]
+    optimizer = DygraphShardingOptimizerV2(unit_muon(weights), context.hcg)
+    sum(weight.sum() for weight in weights).backward()
     with pytest.raises(ValueError, match=r"sliced.*MuonShardingOptimizer"):
-        muon._apply_optimize(None, None, [(piece, paddle.ones([1])) for piece in muon._parameter_list])
-    muon._parameter_list = weights[:1]
-    set_grad(weights[0], I4)
+        optimizer.step()
+    np.testing.assert_equal([values(weight) for weight in weights], [I4, I4])
+
+
+@case("sharding2", on="card", level=["os", "os_g", "p_g_os"])
+def group_sharded_parallel_is_refused_for_muon_alone(context, level):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    muon, clip = Muon(model=model, grad_clip=nn.ClipGradByGlobalNorm(1.0)), nn.ClipGradByGlobalNorm
+    addresses = [param.data_ptr() for param in model.parameters()]
     with pytest.raises(NotImplementedError, match=r"group_sharded_parallel.*MuonShardingOptimizer"):
-        muon.step()
+        group_sharded_parallel(model, muon, level)
+    assert type(muon._grad_clip) is clip
+    assert [param.data_ptr() for param in model.parameters()] == addresses
+    model, optimizer, _ = group_sharded_parallel(model, paddle.optimizer.AdamW(parameters=model.parameters()), level)
+    losses = []
+    for _ in range(2):
+        losses.append(model(paddle.ones([1, 4])).sum())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[1].item() < losses[0].item()

@@ -1,4 +1,4 @@
-"""Starts Paddle's real launcher: on gloo, or on NCCL where there is a GPU for every rank."""
+"""Starts Paddle's real launcher: on gloo, or with a card for every rank where there are cards, real or simulated."""
 
 import json
 import os
@@ -32,10 +32,10 @@ def _free_ports():
 def launch(ranks, script, arguments, directory, timeout=400, python=sys.executable):
     """Returns the launcher's exit code, and every rank's output."""
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": PATHS}
-    gpus = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
-    if 0 < gpus < ranks:
-        pytest.skip(f"Needs {ranks} GPUs.")
-    devices = ["--devices", ",".join(map(str, range(ranks)))] if gpus else ["--nproc_per_node", str(ranks)]
+    cards = 0 if paddle.get_device() == "cpu" else paddle.device.device_count()
+    if 0 < cards < ranks:
+        pytest.skip(f"Needs {ranks} cards.")
+    devices = ["--devices", ",".join(map(str, range(ranks)))] if cards else ["--nproc_per_node", str(ranks)]
     logs = Path(directory) / f"logs-{len(os.listdir(directory))}"
     command = [python, "-m", "paddle.distributed.launch", *devices, "--host", "127.0.0.1", "--ips", "127.0.0.1"]
     command += ["--start_port", str(_free_ports()), "--log_dir", str(logs), str(script), *map(str, arguments)]

@@ -3,6 +3,8 @@
 import importlib
 import itertools
 
+from helpers import RUNS_HERE
+
 TOPOLOGIES = {
     "sharding2": {"sharding": 2},
     "sharding3": {"sharding": 3},
@@ -10,6 +12,7 @@ TOPOLOGIES = {
     "data2-sharding2": {"dp": 2, "sharding": 2},
     "data2": {"dp": 2},
     "tensor2": {"mp": 2},
+    "tensor3": {"mp": 3},
     "tensor2-sharding2": {"mp": 2, "sharding": 2},
     "pipeline2-sharding2": {"pp": 2, "sharding": 2},
     "pipeline2-tensor2": {"pp": 2, "mp": 2},
@@ -18,6 +21,7 @@ MODULES = [
     "cases_parity",
     "cases_exchange",
     "cases_overlap",
+    "cases_device",
     "cases_tensor",
     "cases_topologies",
     "cases_checkpoint",
@@ -26,14 +30,17 @@ MODULES = [
 _cases = {name: {} for name in TOPOLOGIES}
 
 
-def case(*topologies, **grid):
+def case(*topologies, on=None, **grid):
     """Registers a function of (context, **one point of the grid) for these topologies.
 
+    `on` keeps it to the "cpu", a "card" or the "simulated" device, as the markers of those names do for a test.
     One whose name starts with an underscore is not a test by itself: a test in a test_*.py module launches it.
     """
 
     def register(function):
-        for topology, point in itertools.product(topologies, itertools.product(*grid.values())):
+        for topology, point in itertools.product(
+            topologies if RUNS_HERE.get(on, True) else (), itertools.product(*grid.values())
+        ):
             name = "-".join([function.__name__, *map(str, point)])
             _cases[topology][name] = (function, dict(zip(grid, point)))
         return function

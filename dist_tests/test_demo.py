@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from corpus import Corpus, read_text
+from helpers import ON_CARD
 from launching import ROOT, launch
 
 DEMO = ROOT / "tools/train_gpt.py"
@@ -15,6 +16,7 @@ def losses(output):
 
 def test_the_demo_learns_on_two_ranks_and_resumes_on_one(tmp_path):
     arguments = ["--batch", "8", "--resume", tmp_path / "run", "--offload", tmp_path / "scratch"]
+    arguments += ["--bf16", "--overlap"] if ON_CARD else []
     code, (output, _) = launch(2, DEMO, [*arguments, "--steps", "48"], tmp_path)
     assert code == 0, output
     assert "share of work" in output

@@ -9,6 +9,7 @@ import gloo_support
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from helpers import fp32_products, isolated
 from paddle.distributed import fleet
 from registry import TOPOLOGIES, all_cases
 
@@ -60,7 +61,8 @@ def main(topology, directory, *only):
             context.configure()
             paddle.seed(0)
             try:
-                function(context, **point)
+                with isolated(), fp32_products():
+                    function(context, **point)
                 failure = None
             except BaseException:  # pytest's own failures are not Exceptions.
                 failure = traceback.format_exc()

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from .check import run_check
+from .selftest import run_check
 
 if __name__ == "__main__":
     argparse.ArgumentParser(prog="python -m paddle_muon", description=run_check.__doc__).parse_args()

@@ -122,7 +122,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Layer, optimizer: An
             split = item.split(name, restored)
             fit.require_fit(root, manifest, "model", name, item.tensor.shape, split, item.tensor.dtype)
 
-    with internals.plain_arithmetic():
+    with holdings.working():
         if any(world.share(bool(restored) or not set(holdings.placed) <= set(entries))):
             routes.adopt(holdings, restored)
         holdings.started = False

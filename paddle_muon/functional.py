@@ -10,6 +10,7 @@ from paddle import Tensor
 
 from . import internals
 from .backends.select import make_backend
+from .device import Device
 from .ortho import Orthogonalizer
 from .ortho.schedules import make_schedule
 
@@ -34,14 +35,16 @@ def orthogonalize(
         raise TypeError(f"x must be a floating-point Paddle tensor, not {getattr(x, 'dtype', type(x).__name__)}.")
     if len(x.shape) < 2:
         raise ValueError(f"x must have the shape [..., rows, cols], not {list(x.shape)}.")
-    engine = make_backend(backend, x.place.is_cpu_place())
+    device = Device.of(x)
+    engine = make_backend(backend, device)
     dtype = None if ns_matmul_dtype is None else internals.dtype_name(ns_matmul_dtype)
     ortho = Orthogonalizer(engine, make_schedule(ns_coeff_type, ns_coeffs, ns_steps), ns_method, dtype)
     if 0 in x.shape:
-        return x.detach().clone()
+        with device.plain_arithmetic():
+            return x.detach().clone()
     rows, cols = x.shape[-2:]
-    with internals.plain_arithmetic(), engine.session():
-        result = x.detach().astype("float32").contiguous().clone().reshape([-1, rows, cols])
+    with device.plain_arithmetic(), engine.session():
+        result = device.fetch(internals.flat(x)).astype("float32").clone().reshape([-1, rows, cols])
         blocks = engine.view(result)
         room = max(1, min(engine.job_elements, _MOST_ELEMENTS) // (rows * cols))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,8 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.amp.auto_cast import amp_global_state
+from paddle.base import core, framework
 
 from .layout import Dims
 
@@ -21,10 +24,46 @@ CAN_RELEASE = hasattr(Tensor, "_clear_to_zero_allocation")
 _NATIVE_INIT = getattr(paddle, "original_init", Tensor.__init__)
 
 
+def _generic(place: Any) -> Any:
+    """A `CPUPlace`, `CUDAPlace` or the like, as the one type that tensors report."""
+    generic = core.Place()
+    generic.set_place(place)
+    return generic
+
+
+def default_place() -> Any:
+    return _generic(framework._current_expected_place())
+
+
+def place_guard(place: Any) -> contextlib.AbstractContextManager[None]:
+    """Makes `place` the default for a while."""
+    return framework._dygraph_place_guard(place)
+
+
 @contextlib.contextmanager
-def plain_arithmetic() -> Iterator[None]:
-    with paddle.no_grad(), paddle.amp.auto_cast(enable=False):
+def exact_precision() -> Iterator[None]:
+    """Turns off AMP, and TF32, in which Paddle 3.0 to 3.2 compute fp32 products by default.
+
+    `auto_cast(enable=False)` would not do: it resets the AMP dtype, and registers `master_grad`'s hook.
+    """
+    tracer = framework._dygraph_tracer()
+    level, tf32 = tracer._amp_level, getattr(core, "get_cublas_switch", bool)()
+    tracer._amp_level = core.AmpLevel.O0
+    if tf32:
+        core.set_cublas_switch(False)
+    try:
         yield
+    finally:
+        tracer._amp_level = level
+        if tf32:
+            core.set_cublas_switch(True)
+
+
+@functools.cache
+def kernel_backends(name: str, dtype: str) -> frozenset[str]:
+    """The backends, such as "CPU" or "GPU", that have this kernel."""
+    keys = (key.strip("()").split(", ") for key in core._get_registered_phi_kernels("all").get(name, ()))
+    return frozenset(key[0] for key in keys if key[-1] == dtype)
 
 
 def dtype_name(dtype: object) -> str:
@@ -47,7 +86,9 @@ def _wrap(memory: Any, like: Tensor) -> Tensor:
 
 def flat(tensor: Tensor) -> Tensor:
     """A tensor in one dimension and outside autograd: its own memory if it is contiguous, else a copy."""
-    return shaped(tensor, [math.prod(tensor.shape)]) if tensor.is_contiguous() else tensor.detach().reshape([-1])
+    if not tensor.is_contiguous():  # Through a new view, since contiguous() turns its own argument into the copy.
+        tensor = _wrap(tensor.get_tensor(), tensor).contiguous()
+    return shaped(tensor, [math.prod(tensor.shape)])
 
 
 def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
@@ -76,10 +117,22 @@ def strided(vector: Tensor, offset: int, dims: Dims) -> Tensor:
     return paddle.as_strided(vector, [size for size, _ in dims], [stride for _, stride in dims], start)
 
 
+def moved(tensor: Tensor, place: Any) -> Tensor:
+    """The tensor itself if it is on `place`, else a copy there."""
+    return tensor if tensor.place._equals(_generic(place)) else tensor._copy_to(place, True)
+
+
+def is_pinned(tensor: Tensor) -> bool:
+    return tensor.place.is_cuda_pinned_place() or getattr(tensor.place, "is_xpu_pinned_place", bool)()
+
+
 def write(target: Tensor, value: Tensor) -> None:
     """Copies `value` into the memory that `target` views, converting its dtype and device."""
-    value = value.astype(target.dtype).reshape(target.shape)
-    if value.place._equals(target.place) and not target.place.is_cuda_pinned_place():
+    value = flat(value)
+    if value.dtype != target.dtype:  # A kernel cannot read another card's memory.
+        value = moved(value, target.place).astype(target.dtype)
+    value = shaped(value, target.shape)
+    if value.place._equals(target.place) and not is_pinned(target):
         paddle.assign(value, target)
     else:
         transfer(target, value, blocking=True)
@@ -98,13 +151,14 @@ def rehome(tensor: Tensor, home: Tensor) -> None:
     home._share_buffer_to(tensor)
 
 
+def alias(tensor: Tensor, other: Tensor) -> None:
+    """Makes `tensor` a view of `other`, with its place, dtype and shape."""
+    tensor.get_tensor()._share_data_with(other.get_tensor())
+
+
 def from_numpy(array: np.ndarray) -> Tensor:
     """A CPU tensor that shares the array's memory and keeps it alive."""
     return _new(value=array, place=paddle.CPUPlace(), zero_copy=True)
-
-
-def on_cpu() -> bool:
-    return paddle.get_device() == "cpu"
 
 
 def gradient(param: Tensor) -> Tensor | None:
@@ -134,15 +188,15 @@ def fused_adamw(
     betas: tuple[float, float],
     powers: tuple[float, float],
     epsilon: float,
-    rate: float,
+    rate: Tensor,
     decay: float,
 ) -> None:
     """Paddle's own AdamW kernel, in place on fp32 vectors."""
-    lr, pow1, pow2 = (paddle.full([1], value, "float32") for value in (rate, *powers))
+    pow1, pow2 = (paddle.full([1], value, "float32") for value in powers)
     # After epsilon: lr_ratio, decay, with_decay, lazy_mode, min_row_size, multi_precision,
     # use_global_beta_pow (which leaves the powers to us), amsgrad.
     paddle._C_ops.adamw_(
-        weight, grad, lr, *moments, None, pow1, pow2, None, None, *betas, epsilon,
+        weight, grad, rate, *moments, None, pow1, pow2, None, None, *betas, epsilon,
         1.0, decay, decay != 0, False, 1000, False, True, False,
     )  # fmt: skip
 
@@ -159,10 +213,27 @@ class _Memory:
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
-    """A writable view of a contiguous fp32 CPU tensor. DLPack's would be read-only before NumPy 2."""
-    if tensor.dtype != paddle.float32 or tensor.place.is_gpu_place() or not tensor.is_contiguous():
+    """A writable view of a contiguous fp32 tensor in host memory. DLPack's would be read-only before NumPy 2."""
+    on_host = tensor.place.is_cpu_place() or is_pinned(tensor)
+    if tensor.dtype != paddle.float32 or not on_host or not tensor.is_contiguous():
         raise ValueError(f"Expected contiguous float32 host memory, not {tensor.dtype} on {tensor.place}.")
     return np.asarray(_Memory(tensor))
+
+
+def uses_master_grad() -> bool:
+    """Whether `amp.decorate(master_grad=True)` will replace half-precision gradients after each backward pass."""
+    return amp_global_state().use_master_grad
+
+
+@contextlib.contextmanager
+def amp_settings_kept() -> Iterator[None]:
+    """Undoes what `amp.decorate` and `auto_cast` record for the whole process."""
+    state = amp_global_state()
+    before = state.use_master_grad, list(state.model_parameters), state.amp_dtype
+    try:
+        yield
+    finally:
+        state.use_master_grad, state.model_parameters, state.amp_dtype = before
 
 
 def attach_gradient(param: Tensor, home: Tensor) -> None:

@@ -14,10 +14,12 @@ from paddle.optimizer.lr import LRScheduler
 from . import internals
 from .backends.select import make_backend
 from .checks import require_choice, require_number, warn
+from .device import Device
 from .options import Options
 from .ortho import Orthogonalizer
 from .ortho.schedules import make_schedule
 from .parallel import fleet_hook
+from .parallel.fleet_hook import USE_OUR_SHARDER
 from .parallel.transport import Topology
 from .params.entries import Entry, make_entries
 from .params.groups import read_groups
@@ -25,13 +27,12 @@ from .params.summary import summarize
 from .saving import state_dict as state_dicts
 from .saving.flex import sharded_state_dict
 from .state.offload import default_group_bytes, make_store
+from .state.store import Store
 from .step import limits
 from .step.gate import Gate
 from .step.holdings import Holdings
 from .step.placement import Gradients, Placement
 from .step.update import Update, settings_for
-
-_USE_OUR_SHARDER = "Use fleet.distributed_optimizer(MuonShardingOptimizer(Muon(...))) instead."
 
 
 class Muon(paddle.optimizer.Optimizer):
@@ -99,7 +100,6 @@ class Muon(paddle.optimizer.Optimizer):
         require_choice("multi_precision", multi_precision, (True, False))
         groups, grouped = read_groups(parameters, model)
         params = [param for group in groups for param in group["params"]]
-        on_cpu = all(param.place.is_cpu_place() for param in params)
         options = Options(
             momentum=momentum,
             nesterov=nesterov,
@@ -115,36 +115,38 @@ class Muon(paddle.optimizer.Optimizer):
             extra_scale=muon_extra_scale_factor,
             qkv_mode=muon_qkv_update_mode,
             ffn_split=muon_ffn_split,
-            max_group_bytes=default_group_bytes(offload, on_cpu)
-            if muon_max_group_bytes is None
-            else muon_max_group_bytes,
+            max_group_bytes=1 if muon_max_group_bytes is None else muon_max_group_bytes,  # `equip` sets the default.
             weight_decay_mode=weight_decay_mode,
             normuon_beta=normuon_beta,
             on_nonfinite=on_nonfinite,
         )
         schedule = make_schedule(ns_coeff_type, ns_coeffs, ns_steps)
         dtype = None if ns_matmul_dtype is None else internals.dtype_name(ns_matmul_dtype)
-        ortho = Orthogonalizer(make_backend(backend, on_cpu), schedule, ns_method, dtype)
+
+        def equip(device: Device) -> tuple[Orthogonalizer, Store]:
+            """All that depends on the parameters' device."""
+            ortho = Orthogonalizer(make_backend(backend, device), schedule, ns_method, dtype)
+            store = make_store(offload, offload_dir, device)
+            device.adamw_rate_dtype  # noqa: B018 Asked now, so that no step waits for the answer.
+            if muon_max_group_bytes is None:
+                options.max_group_bytes = default_group_bytes(offload, device)
+            return ortho, store
+
         entries = make_entries(groups, model, muon_exclude_patterns, muon_param_info_map, options)
         tensor_parallel = any(entry.split for entry in entries)
         topology = Topology.of(fleet.get_hybrid_communicate_group()) if tensor_parallel else Topology.alone()
-        limits.require_workable(entries, options, ortho)
-        limits.require_nonzero_for_hyperball(entries, topology)
+        holdings = Holdings(entries, options, equip, Placement(topology), lambda e: settings_for(e, options, 1.0))
+        limits.require_workable(entries, options, holdings.ortho)
+        limits.require_reachable(holdings.device, topology)
+        with holdings.working():
+            limits.require_nonzero_for_hyperball(entries, topology)
 
         # The base class gets no decay and no groups: it would attach regularizers, which decay a second time.
         super().__init__(learning_rate, params, None, grad_clip, name)
         self._own_parameter_list = self._parameter_list
         if grouped:
             self._param_groups = groups
-        store = make_store(offload, offload_dir, on_cpu)
-        self._holdings = Holdings(
-            entries,
-            options,
-            ortho,
-            store,
-            Placement(topology),
-            lambda entry: settings_for(entry, options, 1.0),
-        )
+        self._holdings = holdings
         self._multi_precision = multi_precision
         self._scaler_overflow: Any = None
         self._column_scaler: Callable[[], dict[Entry, Tensor]] | None = None
@@ -174,7 +176,7 @@ class Muon(paddle.optimizer.Optimizer):
         if self._parameter_list is not self._own_parameter_list:
             raise NotImplementedError(
                 "Another wrapper, such as group_sharded_parallel, has replaced Muon's parameters. It slices "
-                f"matrices, which Muon must see whole. {_USE_OUR_SHARDER}"
+                f"matrices, which Muon must see whole. {USE_OUR_SHARDER}"
             )
         self._step((param, internals.gradient(param)) for param in self._parameter_list)
 
@@ -192,7 +194,8 @@ class Muon(paddle.optimizer.Optimizer):
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Zeroes every `grad` and `main_grad`, or with `set_to_zero=False` drops them."""
-        self._holdings.placement.clear_grad(self._own_parameter_list, set_to_zero)
+        with self._holdings.device.plain_arithmetic():
+            self._holdings.placement.clear_grad(self._own_parameter_list, set_to_zero)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, and the scheduler's. As in Paddle, the tensors may be views of the live state."""
@@ -211,7 +214,7 @@ class Muon(paddle.optimizer.Optimizer):
                 "Add your scheduler's state_dict() under that key."
             )
         load = state_dicts.load if state_dicts.HEADER in state_dict else state_dicts.load_plain
-        with internals.plain_arithmetic():
+        with self._holdings.working():
             load(self._holdings, state_dict, self._trainable())
         if scheduled:
             self._learning_rate.set_state_dict(dict(state_dict["LR_Scheduler"]))
@@ -226,7 +229,7 @@ class Muon(paddle.optimizer.Optimizer):
     def _step(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
         overflow, self._scaler_overflow = self._scaler_overflow, None
         holdings = self._holdings
-        with internals.plain_arithmetic(), holdings.ortho.backend.session():
+        with holdings.working(), holdings.ortho.backend.session():
             given = self._by_entry(pairs)
             self._prepare_step()
             placement, policy = holdings.placement, holdings.options.on_nonfinite
@@ -253,11 +256,13 @@ class Muon(paddle.optimizer.Optimizer):
         holdings = self._holdings
         trainable = self._trainable()
         holdings.plan(trainable)
+        holdings.require_in_place(trainable)
         topology = holdings.placement.topology
         if self._has_stepped:
             holdings.allocate()
         else:
             with topology.world.together():
+                limits.require_reachable(holdings.device, topology)
                 limits.require_clip_fits(self._grad_clip, topology, topology.sharding.size > 1)
                 limits.require_ties_known(self._grad_clip, trainable, topology, overlap=False)
                 limits.require_nonzero_for_hyperball(trainable, topology)
@@ -267,7 +272,7 @@ class Muon(paddle.optimizer.Optimizer):
 
     @contextlib.contextmanager
     def _ready(self) -> Iterator[Holdings]:
-        with internals.plain_arithmetic():
+        with self._holdings.working():
             self._holdings.plan(self._trainable())
             self._holdings.allocate()
             yield self._holdings
@@ -288,7 +293,7 @@ class Muon(paddle.optimizer.Optimizer):
         if id(param) not in self._entries_by_id:
             raise ValueError(
                 f"{getattr(param, 'name', param)} is not one of this optimizer's parameters. If a sharder fused or "
-                f"sliced them, Muon cannot see its matrices. {_USE_OUR_SHARDER}"
+                f"sliced them, Muon cannot see its matrices. {USE_OUR_SHARDER}"
             )
         return self._entries_by_id[id(param)]
 
@@ -334,7 +339,7 @@ class Muon(paddle.optimizer.Optimizer):
             if hcg.get_sharding_parallel_world_size() > 1 and getattr(configs, option):
                 raise NotImplementedError(
                     f"With sharding_configs.{option}, Paddle's sharder slices or fuses matrices, which Muon must "
-                    f"see whole. {_USE_OUR_SHARDER}"
+                    f"see whole. {USE_OUR_SHARDER}"
                 )
         if hcg.get_sharding_parallel_world_size() > 1 and self._holdings.started:
             raise ValueError("This Muon has state already. Load state after fleet.distributed_optimizer, not before.")

@@ -12,6 +12,7 @@ from paddle import Tensor
 
 from . import internals
 from .checks import require_number
+from .device import Device
 from .muon import find_muon
 from .params.entries import Entry
 from .params.infos import Band, Blocks, HeadsInfo, MLAInfo, QKVInfo
@@ -25,13 +26,23 @@ class _Target:
     heads: Tensor
     powers: Tensor
 
+    def scales(self, gains: Tensor) -> Tensor:
+        device = Device.of(gains)  # The model may have moved since it was watched.
+        self.heads, self.powers = device.fetch(self.heads), device.fetch(self.powers)
+        return paddle.gather(gains, self.heads) ** self.powers
+
 
 class _Watch:
     """One attention layer. It is the function that the layer calls with its largest logits."""
 
     def __init__(self, name: str, heads: int, targets: list[_Target]) -> None:
         self.name, self.heads, self.targets = name, heads, targets
-        self.largest = paddle.zeros([heads], "float32")
+        self._largest: Tensor | None = None
+
+    def take_largest(self) -> Tensor:
+        """Since the last call, on the default device."""
+        largest, self._largest = self._largest, None
+        return paddle.zeros([self.heads], "float32") if largest is None else Device.default().fetch(largest)
 
     def __call__(self, logits: Tensor) -> None:
         if not isinstance(logits, Tensor) or list(logits.shape) != [self.heads]:
@@ -39,10 +50,11 @@ class _Watch:
                 f"{self.name} has {self.heads} heads on this rank, so report a tensor of shape [{self.heads}], not "
                 f"{getattr(logits, 'shape', type(logits).__name__)}. For [batch, heads, q, k]: logits.max([0, 2, 3])."
             )
-        with internals.plain_arithmetic():
-            logits = internals.fp32(logits.detach())
+        device = Device.of(self.targets[0].entry.param)
+        with device.plain_arithmetic():
+            logits, largest = internals.fp32(device.fetch(internals.flat(logits))), self.take_largest()
             # An overflowed logit would zero its head's weights for good.
-            self.largest = paddle.maximum(self.largest, paddle.where(logits.isfinite(), logits, self.largest))
+            self._largest = paddle.maximum(largest, paddle.where(logits.isfinite(), logits, largest))
 
 
 class QKClip:
@@ -81,7 +93,8 @@ class QKClip:
             for by_head, power in scaled:
                 owners[by_head], powers[by_head] = np.arange(heads)[:, None], power
             moved = [entry] if entry.bias is None else [entry, self._entry(entry.bias)]
-            targets += [_Target(each, paddle.to_tensor(owners), paddle.to_tensor(powers)) for each in moved if scaled]
+            tensors = [paddle.to_tensor(array, place=Device.of(entry.param).place) for array in (owners, powers)]
+            targets += [_Target(each, *tensors) for each in moved if scaled]
         self._watches.append(_Watch(entries[0].name, heads, targets))
         return self._watches[-1]
 
@@ -100,7 +113,7 @@ class QKClip:
         """Each target's column scales, from the largest logits on any data rank since the last step."""
         if not self._watches:
             return {}
-        largest = paddle.concat([watch.largest for watch in self._watches])
+        largest = paddle.concat([watch.take_largest() for watch in self._watches])
         topology = self._muon._holdings.placement.topology_for_replicas()
         for transport in (topology.sharding, topology.data):
             transport.all_reduce(largest, maximum=True).wait()
@@ -109,9 +122,8 @@ class QKClip:
         scales: dict[Entry, Tensor] = {}
         for watch in self._watches:
             gain = internals.span(gains, start, start + watch.heads)
-            scales |= {t.entry: paddle.gather(gain, t.heads) ** t.powers for t in watch.targets}
+            scales |= {target.entry: target.scales(gain) for target in watch.targets}
             start += watch.heads
-            watch.largest = paddle.zeros([watch.heads], "float32")
         return scales
 
 

@@ -69,13 +69,13 @@ class Rules:
 
         def ortho_fn(matrix: Any) -> Any:
             rows, cols = matrix.shape[-2:]
-            blocks = backend.view(matrix.astype("float32").reshape([-1, rows, cols]).clone().contiguous())
+            blocks = backend.view(matrix.detach().contiguous().astype("float32").reshape([-1, rows, cols]).clone())
             update = backend.cast(self.ortho(blocks), "float32") * self.options.shape_scale(rows, cols)
             return backend.tensor(update).reshape(matrix.shape)
 
         u, _ = backend.directions([part], settings.momentum, self.options.nesterov, grad_scale)
         update = callback.function(backend.tensor(u).reshape(list(callback.shape)), ortho_fn)
-        update = backend.view(update.astype("float32").contiguous().reshape(list(u.shape)))
+        update = backend.view(update.contiguous().astype("float32").reshape(list(u.shape)))
         self._descend([part], update, 1.0, settings, _alone)
 
     def _descend(

@@ -1,13 +1,18 @@
 """Small tools that the tests share."""
 
+import contextlib
 from unittest import mock
 
 import numpy as np
 import paddle
 from paddle.base.framework import EagerParamBase
+from simulated_device import counters
 
-from paddle_muon import Muon
+from paddle_muon import Muon, internals
+from paddle_muon.device import Device
 
+ON_CARD = paddle.get_device() != "cpu"
+RUNS_HERE = {"cpu": not ON_CARD, "card": ON_CARD, "simulated": counters.ACTIVE}
 IDENTITY_GAIN = 0.76544  # What five "simple" steps make of the 4 x 4 identity.
 I4 = np.eye(4, dtype=np.float32)
 
@@ -61,11 +66,25 @@ def assert_same(got, want):
         np.testing.assert_array_equal(got[key], want[key], err_msg=key)
 
 
-def working_scaler(scale=1024.0):
-    """Paddle turns GradScaler off on CPU, where a test with it would prove nothing."""
-    with mock.patch("paddle.amp.grad_scaler._dygraph_tracer"):
-        scaler = paddle.amp.GradScaler(init_loss_scaling=scale, decr_every_n_nan_or_inf=1)
-    paddle.amp.grad_scaler.amp_global_state().amp_dtype = "float16"
-    scaler._scale = scaler._scale.reshape([])
+def make_scaler(scale=1024.0):
+    """For a card: Paddle turns GradScaler off on CPU."""
+    scaler = paddle.amp.GradScaler(init_loss_scaling=scale, decr_every_n_nan_or_inf=1)
+    scaler._scale = scaler._scale.reshape([])  # Otherwise Paddle 3.3 raises under NumPy 2.4 when it lowers the scale.
+    paddle.amp.grad_scaler.amp_global_state().amp_dtype = "float16"  # As auto_cast leaves it.
     assert scaler.is_enable()
     return scaler
+
+
+@contextlib.contextmanager
+def isolated():
+    """Around each test. It fails one whose streams race, and undoes what Paddle's AMP records for the process."""
+    with counters.no_races(), internals.amp_settings_kept():
+        yield
+
+
+@contextlib.contextmanager
+def fp32_products():
+    """Makes float32 the default on a card too, so that tests can hold it to the CPU's tolerances."""
+    device = Device.default()
+    with mock.patch.object(device, "product_dtypes", tuple(sorted(device.product_dtypes, key="float32".__ne__))):
+        yield

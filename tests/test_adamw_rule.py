@@ -52,6 +52,7 @@ def test_its_own_rate_and_decay_and_a_chunked_tensor_match_the_reference(backend
         assert relative_error(change, reference.step(randn(1000, seed=seed), 0.03)) < 1e-4
 
 
+@pytest.mark.cpu
 def test_sparse_embedding_gradients_train_like_dense_ones(backend):
     weights = []
     for sparse in (True, False):

@@ -1,12 +1,15 @@
 """The tridiagonal form that the "blas" backend's spectral method computes in."""
 
 import numpy as np
+import pytest
 from helpers import randn
 from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_muon.backends.banded import Banded
 from paddle_muon.backends.blas import BlasBackend
+
+pytestmark = pytest.mark.cpu
 
 
 def dense(banded):

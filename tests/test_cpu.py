@@ -15,7 +15,7 @@ from paddle_muon import Muon, orthogonalize
 from paddle_muon.backends import cpu
 from paddle_muon.backends.blas import BlasBackend
 
-pytestmark = pytest.mark.skipif(paddle.get_device() != "cpu", reason="The blas backend is for CPU tensors.")
+pytestmark = pytest.mark.cpu
 
 
 def run(x, **options):

@@ -1,12 +1,13 @@
-"""What a GPU would feel in a step on the "paddle" backend, counted."""
+"""What a GPU would feel in a step on the "paddle" backend, as the simulated device counts it."""
 
-import paddle
 import pytest
-from counting import counted
 from helpers import parameter, randn, set_grad
 from paddle import nn
+from simulated_device.counters import counted
 
 from paddle_muon import Muon, QKVInfo
+
+pytestmark = [pytest.mark.simulated, pytest.mark.default_products]
 
 
 def count_step(shapes, heads=None, dtype="float32", **options):
@@ -26,34 +27,27 @@ def count_step(shapes, heads=None, dtype="float32", **options):
 LAYER = [(32, 96), (32, 32), (32, 128), (128, 32), (32,)]
 
 
-def test_the_counter_sees_each_kind_of_cost():
-    with counted() as counts:
-        paddle.matmul(paddle.ones([512, 64]), paddle.ones([64, 512])).sum().item()
-    assert (counts.flops, counts.syncs, counts.kernels) == (2 * 512 * 64 * 512, 1, 4)
-    assert counts.temporary_bytes >= 4 * 512 * 512
-
-
 @pytest.mark.parametrize("clip", [None, nn.ClipGradByGlobalNorm(1.0), nn.ClipGradByNorm(1.0), nn.ClipGradByValue(1.0)])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize(("policy", "syncs"), [("skip", 1), ("raise", 1), ("ignore", 0)])
 def test_a_step_waits_for_the_device_once_at_most(policy, syncs, dtype, clip):
-    assert count_step(LAYER * 2, dtype=dtype, grad_clip=clip, on_nonfinite=policy).syncs == syncs
+    assert count_step(LAYER * 2, dtype=dtype, grad_clip=clip, on_nonfinite=policy)["syncs"] == syncs
 
 
 def test_kernel_calls_follow_batches_and_not_layers_or_heads():
     few, many = count_step(LAYER * 2, heads=4), count_step(LAYER * 12, heads=16)
-    assert 0 < few.ortho_kernels == many.ortho_kernels
+    assert 0 < few.products == many.products
     # What is left for each parameter: its gradient's norm, and the copy of its new weight.
-    assert many.kernels - few.kernels <= 2 * 10 * len(LAYER)
+    assert many.launches - few.launches <= 2 * 10 * len(LAYER)
     capped = count_step([(32, 32)] * 12, muon_max_group_bytes=4 * 4 * 32 * 32)
-    assert capped.ortho_kernels == 3 * count_step([(32, 32)] * 12).ortho_kernels
+    assert capped.products == 3 * count_step([(32, 32)] * 12).products
 
 
 @pytest.mark.parametrize("shape", [(64, 256), (256, 64)])
 def test_a_four_to_one_block_takes_two_thirds_of_the_standard_flops(shape):
-    standard = count_step([shape], ns_method="standard").flops
+    standard = count_step([shape], ns_method="standard")["flops"]
     assert standard == (20 * 4 + 10) * 64**3
-    assert count_step([shape]).flops <= 0.67 * standard
+    assert count_step([shape])["flops"] <= 0.67 * standard
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -64,4 +58,4 @@ def test_a_four_to_one_block_takes_two_thirds_of_the_standard_flops(shape):
 def test_temporary_memory_is_bounded_by_the_group_size(shapes, dtype):
     limit = 8 * 4 * 64 * 64
     options = {"dtype": dtype, "grad_clip": nn.ClipGradByGlobalNorm(1.0), "muon_max_group_bytes": limit}
-    assert count_step(shapes, **options).temporary_bytes <= 10 * limit
+    assert count_step(shapes, **options)["temporary_bytes"] <= 10 * limit

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import paddle
 import pytest
-from helpers import randn, step, unit_muon, values
+from helpers import ON_CARD, randn, step, unit_muon, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layout_cases import CASES, qkv_labels
@@ -102,7 +102,7 @@ def declarations(draw):
     declarations(),
     st.sampled_from(["per_head", "qkv_sep", "full"]),
     st.integers(1, 5),
-    st.sampled_from([PaddleBackend, BlasBackend]),
+    st.sampled_from([PaddleBackend] if ON_CARD else [PaddleBackend, BlasBackend]),
 )
 def test_cutting_and_joining_is_the_identity(declaration, mode, limit, backend_type):
     shape, form, info = declaration

@@ -3,7 +3,6 @@
 import numpy as np
 import paddle
 import pytest
-from half_precision import tensor_cores
 from helpers import I4, IDENTITY_GAIN, parameter, randn, step, unit_muon, values
 from reference import STEPS, mud, newton_schulz, relative_error
 
@@ -44,8 +43,11 @@ def test_mud_matches_its_own_reference(shape, backend):
     assert relative_error(run(x, ns_method="mud", backend=backend), mud(x)) < 1e-4
 
 
-WAYS = [(backend, method, "float32") for backend in ("paddle", "blas") for method in ("standard", "gram", "spectral")]
-WAYS += [("paddle", "standard", "float16"), ("paddle", "standard", "bfloat16"), ("paddle", "gram", "float16")]
+ITERATIONS = ("standard", "gram", "spectral")
+WAYS = [("paddle", method, "float32") for method in ITERATIONS]
+WAYS += [pytest.param("blas", method, "float32", marks=pytest.mark.cpu) for method in ITERATIONS]
+HALF_WAYS = [("standard", "float16"), ("standard", "bfloat16"), ("gram", "float16")]
+WAYS += [pytest.param("paddle", *way, marks=pytest.mark.card) for way in HALF_WAYS]
 
 
 @pytest.mark.parametrize(("backend", "method", "dtype"), WAYS)
@@ -53,8 +55,7 @@ WAYS += [("paddle", "standard", "float16"), ("paddle", "standard", "bfloat16"), 
 def test_no_schedule_blows_up_at_any_length(backend, method, dtype, preset):
     x = inputs((128, 512))
     for steps in range(STEPS[preset], 13):
-        with tensor_cores():
-            got = run(x, ns_coeff_type=preset, ns_steps=steps, ns_method=method, ns_matmul_dtype=dtype, backend=backend)
+        got = run(x, ns_coeff_type=preset, ns_steps=steps, ns_method=method, ns_matmul_dtype=dtype, backend=backend)
         largest = np.linalg.eigvalsh(got @ got.transpose(0, 2, 1))[:, -1] ** 0.5
         assert ((largest > 0.6) & (largest < 1.3)).all(), (steps, largest)
 
@@ -75,13 +76,14 @@ def test_a_schedule_that_ends_by_shrinking_is_as_sensitive_as_without(backend):
     assert relative_error(got, newton_schulz(x, schedule)) < 2e-3
 
 
+@pytest.mark.card
+@pytest.mark.default_products
 @pytest.mark.parametrize("method", ["standard", "gram"])
 @pytest.mark.parametrize("magnitude", [1e5, 1e20, 1e-12])
 def test_fp16_products_see_a_block_that_was_normalised_in_fp32(method, magnitude):
     weight = parameter(0 * I4)
-    with tensor_cores():
-        optimizer = unit_muon([weight], backend="paddle", ns_method=method)
-        (change,) = step(optimizer, [weight], [magnitude * I4])
+    optimizer = unit_muon([weight], backend="paddle", ns_method=method)
+    (change,) = step(optimizer, [weight], [magnitude * I4])
     assert optimizer._holdings.ortho.dtype == "float16"
     np.testing.assert_allclose(-change, IDENTITY_GAIN * I4, atol=1e-2)
 
@@ -99,13 +101,18 @@ def test_gram_restarts_where_its_authors_rule_says(preset, lengths):
     assert [len(segment) for segment in make_schedule(preset, None, None).segments] == lengths
 
 
-def test_auto_chooses_by_shape_backend_and_dtype():
+def test_auto_chooses_by_shape_and_backend():
     quintic = make_schedule("quintic", None, None)
     blas = Orthogonalizer(BlasBackend(), quintic, "auto", None)
     assert [blas.method_for(*shape) for shape in ((64, 64), (768, 64), (768, 768))] == ["standard", "gram", "spectral"]
     assert Orthogonalizer(BlasBackend(), make_schedule("aol", None, 6), "auto", None).method_for(768, 768) == "standard"
-    with tensor_cores():
-        half, bf16 = (Orthogonalizer(PaddleBackend(), quintic, "auto", dtype) for dtype in (None, "bfloat16"))
+
+
+@pytest.mark.card
+@pytest.mark.default_products
+def test_auto_chooses_by_dtype():
+    quintic = make_schedule("quintic", None, None)
+    half, bf16 = (Orthogonalizer(PaddleBackend(), quintic, "auto", dtype) for dtype in (None, "bfloat16"))
     assert [half.method_for(512, cols) for cols in (512, 760, 776)] == ["standard", "standard", "gram"]
     assert bf16.method_for(512, 4096) == "standard"
 

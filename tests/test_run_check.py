@@ -16,7 +16,9 @@ def test_it_checks_and_times_each_backend_and_recommends_one(capsys):
     assert "The fastest here is backend=" in output
 
 
-@pytest.mark.parametrize(("broken", "primitive"), [(PaddleBackend, "descend"), (BlasBackend, "adamw")])
+@pytest.mark.parametrize(
+    ("broken", "primitive"), [(PaddleBackend, "descend"), pytest.param(BlasBackend, "adamw", marks=pytest.mark.cpu)]
+)
 def test_a_backend_that_is_two_percent_off_fails_it(broken, primitive, monkeypatch, capsys):
     right = getattr(broken, primitive)
     monkeypatch.setattr(

@@ -7,6 +7,7 @@ from helpers import (
     I4,
     IDENTITY_GAIN,
     assert_same,
+    make_scaler,
     parameter,
     randn,
     set_grad,
@@ -14,7 +15,6 @@ from helpers import (
     tensors_of,
     unit_muon,
     values,
-    working_scaler,
 )
 from paddle import nn
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer, MixPrecisionOptimizer
@@ -61,11 +61,12 @@ def test_ignore_makes_no_check(backend):
     assert np.abs(changes[0]).max() > 0.01
 
 
+@pytest.mark.card
 @pytest.mark.parametrize("policy", ["skip", "raise", "ignore"])
 @pytest.mark.parametrize("through", ["step", "minimize"])
 def test_a_scaler_unscales_once_and_its_overflow_skips_quietly(policy, through, backend):
     (params, optimizer), (clean_params, clean) = pair(backend=backend, on_nonfinite=policy), pair(backend=backend)
-    scaler = working_scaler(1024.0)
+    scaler = make_scaler(1024.0)
     for factor in (1.0, np.inf, 1.0):
         loss = sum((param * paddle.to_tensor(grad * np.float32(factor))).sum() for param, grad in zip(params, grads(1)))
         scaled = scaler.scale(loss)
@@ -82,9 +83,10 @@ def test_a_scaler_unscales_once_and_its_overflow_skips_quietly(policy, through, 
     assert scaler._scale.item() == 512
 
 
+@pytest.mark.card
 def test_a_plain_scaler_with_main_grad_is_refused():
     layer = MixPrecisionLayer(nn.Linear(4, 4))
-    optimizer, scaler = Muon(model=layer), working_scaler()
+    optimizer, scaler = Muon(model=layer), make_scaler()
     scaler.scale(layer(paddle.ones([1, 4])).sum()).backward()
     with pytest.raises(ValueError, match="distributed_scaler"):
         scaler.step(optimizer)

@@ -2,12 +2,13 @@
 
 python tools/train_gpt.py
 python -m paddle.distributed.launch --nproc_per_node 2 tools/train_gpt.py     # CPU
-python -m paddle.distributed.launch --devices 0,1 tools/train_gpt.py          # GPU
+python -m paddle.distributed.launch --devices 0,1 tools/train_gpt.py --bf16   # GPU
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import sys
 from dataclasses import dataclass
@@ -120,7 +121,7 @@ def sample(model: GPT, corpus: Corpus, length: int = 240) -> str:
     ids = corpus.validation[:8].tolist()
     for _ in range(length):
         logits = model(paddle.to_tensor([ids[-model.config.context :]]))[:, -1]
-        ids.append(paddle.multinomial(F.softmax(logits / 0.6)).item())
+        ids.append(paddle.multinomial(F.softmax(logits.astype("float32") / 0.6)).item())
     return corpus.decode(ids)
 
 
@@ -134,11 +135,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--backend", choices=["auto", "paddle", "blas", "triton"], default="auto")
     parser.add_argument("--resume", type=Path, metavar="DIR", help="save checkpoints here, and go on from one")
     parser.add_argument("--offload", metavar="host|DIR", help="keep state in host memory, or on disk in DIR")
+    parser.add_argument("--bf16", action="store_true", help="mixed precision, with amp.decorate and master_grad")
+    parser.add_argument("--overlap", action="store_true", help="send gradients during the backward pass")
     args = parser.parse_args()
+    if args.bf16 and (paddle.get_device() == "cpu" or not paddle.amp.is_bfloat16_supported()):
+        parser.error(f"--bf16 needs a card that has it: Paddle turns it off on {paddle.get_device()}")
     if args.steps < 1 or args.batch < 1 or args.batch % dist.get_world_size():
         parser.error(f"--steps must be positive, and --batch a positive multiple of {dist.get_world_size()}")
-    if args.optimizer == "adamw" and (args.resume or args.offload or args.backend != "auto"):
-        parser.error("--resume, --offload and --backend need --optimizer muon")
+    if args.optimizer == "adamw" and (args.resume or args.offload or args.overlap or args.backend != "auto"):
+        parser.error("--resume, --offload, --overlap and --backend need --optimizer muon")
     return args
 
 
@@ -154,6 +159,7 @@ def main() -> None:
         gloo_support.separate_group_stores()  # For CPU runs only.
         strategy = fleet.DistributedStrategy()
         strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": 1, "pp_degree": 1, "sharding_degree": ranks}
+        strategy.hybrid_configs["sharding_configs"].comm_overlap = args.overlap
         fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
 
     paddle.seed(0)
@@ -162,6 +168,9 @@ def main() -> None:
     if args.offload:
         options |= {"offload": "host"} if args.offload == "host" else {"offload": "disk", "offload_dir": args.offload}
     optimizer = make_optimizer(model, args.optimizer, args.lr, args.steps, **options)
+    if args.bf16:
+        model, optimizer = paddle.amp.decorate(model, optimizer, level="O2", dtype="bfloat16", master_grad=True)
+    autocast = functools.partial(paddle.amp.auto_cast, args.bf16, level="O2", dtype="bfloat16")
     schedule, trained = optimizer._learning_rate, model
     if ranks > 1:
         trained = fleet.distributed_model(model)
@@ -188,17 +197,20 @@ def main() -> None:
         mininterval=2,
     )
     for step in progress:
-        loss = loss_on(trained, corpus.training_windows(step, args.batch, Config.context)[rank::ranks])
+        with autocast():
+            loss = loss_on(trained, corpus.training_windows(step, args.batch, Config.context)[rank::ranks])
         loss.backward()
         optimizer.step()
         optimizer.clear_grad()
         schedule.step()
         if (step + 1) % math.ceil(args.steps / 6) == 0 or step + 1 == args.steps:
-            say(f"step {step + 1}: validation loss {validation_loss(model, corpus):.3f}")
+            with autocast():
+                say(f"step {step + 1}: validation loss {validation_loss(model, corpus):.3f}")
             if args.resume:
                 save_checkpoint(args.resume, model, optimizer, extra={"step": step + 1})
     if rank == 0:
-        print(f"\nA sample:\n{sample(model, corpus)}")
+        with autocast():
+            print(f"\nA sample:\n{sample(model, corpus)}")
 
 
 if __name__ == "__main__":

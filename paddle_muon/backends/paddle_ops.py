@@ -9,23 +9,21 @@ import paddle
 from paddle import Tensor
 
 from .. import internals
+from ..device import Device
 from ..layout import Stack
 from .base import TINY, AdamCoefficients, Backend, Operands, Part
 
 
-def _product_dtypes() -> tuple[str, ...]:
-    """fp16 leads where there are tensor cores: it is as fast as bf16, and safe for the Gram method too."""
-    if not paddle.get_device().startswith("gpu"):
-        return ("float32",) if internals.on_cpu() else ("float32", "float16", "bfloat16")
-    major, _ = paddle.device.cuda.get_device_capability()
-    if major < 7:
-        return ("float32", "float16")
-    return ("float16", "float32", "bfloat16") if major >= 8 else ("float16", "float32")
+def _read(vector: Tensor, stack: Stack) -> Tensor:
+    """Contiguous, since elementwise GPU kernels are wrong on some strided views in Paddle 3.2.2 to 3.3.1.
+
+    It is the vector's own memory where that is contiguous, and a copy otherwise.
+    """
+    return internals.strided(vector, stack.offset, stack.dims).contiguous()
 
 
-def _view(vector: Tensor, stack: Stack) -> Tensor:
-    # Make one for each use: Paddle's contiguous() turns the view itself into a copy, losing later writes.
-    return internals.strided(vector, stack.offset, stack.dims)
+def _write(vector: Tensor, stack: Stack, values: Tensor) -> None:
+    paddle.assign(values, internals.strided(vector, stack.offset, stack.dims))
 
 
 def _stacked(blocks: list[Tensor]) -> Tensor:
@@ -44,7 +42,7 @@ def adamw(operands: Operands, c: AdamCoefficients, keep: float, rate: float, gra
         (c.beta1, c.beta2),
         (c.beta1_pow, c.beta2_pow),
         c.epsilon,
-        rate,
+        paddle.full([1], rate, Device.of(grad).adamw_rate_dtype),
         (1 - keep) / rate if rate else 0.0,
     )
 
@@ -53,7 +51,12 @@ class PaddleBackend(Backend):
     name = "paddle"
 
     def __init__(self) -> None:
-        self.product_dtypes = _product_dtypes()
+        """It is for the default device."""
+        device = Device.default()
+        self.product_dtypes = device.product_dtypes
+        self._without_baddbmm = {
+            getattr(paddle, dtype) for dtype in self.product_dtypes if not device.has_kernel("baddbmm", dtype)
+        }
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if x.dtype == getattr(paddle, dtype) else x.astype(dtype)
@@ -75,11 +78,26 @@ class PaddleBackend(Backend):
         return paddle.matmul(x, x, transpose_x=tall, transpose_y=not tall)
 
     def symmetric(self, a: Tensor, b: Tensor, alpha: float, c: Tensor, beta: float) -> Tensor:
-        return paddle.baddbmm(c, a, b, beta=beta, alpha=alpha)
+        return self._product_plus(a, b, alpha, c, beta)
+
+    def _product_plus(self, a: Tensor, b: Tensor, alpha: float, c: Tensor, beta: float) -> Tensor:
+        """alpha A B + beta C. C is one factor, and the other is square."""
+        if a.dtype not in self._without_baddbmm:
+            return paddle.baddbmm(c, a, b, beta=beta, alpha=alpha)
+        if a.dtype == paddle.float32 or abs(beta) >= 1000 * abs(alpha):
+            return paddle.matmul(a, b).scale_(alpha).add_(c * beta)
+        # The two terms nearly cancel, so rounding A B to half precision first would upset the Gram method. Instead
+        # beta joins the square factor's diagonal, and what that loses to rounding is added back afterwards.
+        square = a if c is b else b
+        exact = square.astype("float32").add_(paddle.eye(square.shape[1], dtype="float32") * (beta / alpha))
+        rounded = exact.astype(a.dtype)
+        lost = self.sum(exact - rounded.astype("float32"), (2,) if c is b else (1,))
+        product = paddle.matmul(rounded, b) if c is b else paddle.matmul(a, rounded)
+        return product.astype("float32").add_(c.astype("float32") * lost).scale_(alpha).astype(a.dtype)
 
     def apply(self, q: Tensor, x: Tensor, beta: float = 0.0) -> Tensor:
         a, b = (x, q) if x.shape[1] > x.shape[2] else (q, x)
-        return paddle.baddbmm(x, a, b, beta=beta) if beta else paddle.matmul(a, b)
+        return self._product_plus(a, b, 1.0, x, beta) if beta else paddle.matmul(a, b)
 
     def add_identity(self, z: Tensor, value: float) -> Tensor:
         return z + self.cast(paddle.eye(z.shape[1], dtype="float32") * value, internals.dtype_name(z.dtype))
@@ -102,22 +120,21 @@ class PaddleBackend(Backend):
     def directions(self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any) -> tuple[Tensor, Any]:
         blocks = []
         for operands, stack in parts:
-            grad, moment = _view(operands.grad, stack), _view(operands.moment1, stack)
-            fresh = grad * (1 - momentum if grad_scale is None else grad_scale * (1 - momentum))
-            advanced = (moment * momentum).add_(fresh)
-            paddle.assign(advanced, _view(operands.moment1, stack))
+            fresh = _read(operands.grad, stack) * (1 - momentum if grad_scale is None else grad_scale * (1 - momentum))
+            advanced = (_read(operands.moment1, stack) * momentum).add_(fresh)
+            _write(operands.moment1, stack, advanced)
             blocks.append((advanced.scale_(momentum).add_(fresh) if nesterov else advanced).reshape(stack.shape))
         return _stacked(blocks), None
 
     def weights(self, parts: Sequence[Part]) -> Tensor:
-        return _stacked([_view(ops.weight, stack).contiguous().reshape(stack.shape) for ops, stack in parts])
+        return _stacked([_read(ops.weight, stack).reshape(stack.shape) for ops, stack in parts])
 
     def descend(self, parts: Sequence[Part], update: Tensor, keep: float, rate: float) -> None:
         start, steps = 0, self.cast(update, "float32").reshape([-1]).scale_(-rate)
         for operands, stack in parts:
-            kept = _view(operands.weight, stack) * keep
+            kept = _read(operands.weight, stack) * keep
             kept.add_(internals.span(steps, start, start + stack.size).reshape(kept.shape))
-            paddle.assign(kept, _view(operands.weight, stack))
+            _write(operands.weight, stack, kept)
             start += stack.size
 
     def adamw(

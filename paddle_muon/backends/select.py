@@ -5,6 +5,7 @@ from __future__ import annotations
 import paddle
 
 from ..checks import require_choice
+from ..device import Device
 from .base import Backend
 from .blas import BlasBackend
 from .paddle_ops import PaddleBackend
@@ -12,8 +13,13 @@ from .paddle_ops import PaddleBackend
 BACKENDS = ("paddle", "blas", "triton")
 
 
-def make_backend(name: str, on_cpu: bool) -> Backend:
+def make_backend(name: str, device: Device) -> Backend:
     require_choice("backend", name, ("auto", *BACKENDS))
+    with device.plain_arithmetic():
+        return _make(name, device.is_cpu)
+
+
+def _make(name: str, on_cpu: bool) -> Backend:
     if name == "triton":
         from .triton.backend import TritonBackend  # Triton is optional, and slow to import.
 

@@ -1,16 +1,20 @@
-"""The one patch to Paddle. It lets our optimizers decide how `fleet.distributed_optimizer` wraps them.
+"""The only patches to Paddle. They let our optimizers decide how Paddle's distributed wrappers treat them.
 
-Unpatched, fleet puts its own sharder around any optimizer, ours included, and that sharder silently takes
-over. Optimizers without a `_join_fleet` method pass through untouched.
+Unpatched, `fleet.distributed_optimizer` puts its own sharder around any optimizer, ours included, and that sharder
+silently takes over. `group_sharded_parallel` would run too, and be wrong. Other optimizers pass through untouched.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import HybridParallelOptimizer
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import GroupShardedOptimizerStage2
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+
+USE_OUR_SHARDER = "Use fleet.distributed_optimizer(MuonShardingOptimizer(Muon(...))) instead."
 
 
 class _Unsharded:
@@ -33,22 +37,45 @@ def chain(optimizer: Any) -> Iterator[Any]:
         optimizer = getattr(optimizer, "__dict__", {}).get("_inner_opt")
 
 
-def install() -> None:
-    original = HybridParallelOptimizer.__init__
+def _find_ours(optimizer: Any) -> Any:
+    return next((link for link in chain(optimizer) if hasattr(type(link), "_join_fleet")), None)
+
+
+def _init_hybrid(original: Callable[..., None], self: Any, optimizer: Any, hcg: Any, strategy: Any) -> None:
+    ours = _find_ours(optimizer)
+    # `_join_fleet` returns the sharder that does all the communication, or None to leave it to fleet.
+    sharder = ours._join_fleet(hcg, strategy) if ours is not None else None
+    if sharder is None:
+        original(self, optimizer, hcg, strategy)
+        return
+    original(self, optimizer if sharder is ours else sharder, _Unsharded(hcg), strategy)
+    self._hcg = hcg
+    self._dp_enable = False
+
+
+def _init_group_sharded(original: Callable[..., None], self: Any, *arguments: Any, **options: Any) -> None:
+    if any(_find_ours(argument) is not None for argument in (*arguments, *options.values())):
+        raise NotImplementedError(
+            "Muon does not support group_sharded_parallel at any level: it would clip by one rank's norm, and "
+            f"skip a non-finite step on some ranks only. {USE_OUR_SHARDER}"
+        )
+    original(self, *arguments, **options)
+
+
+def _wrap_init(wrapper: Any, replacement: Callable[..., None]) -> None:
+    original = wrapper.__init__
     if getattr(original, "_paddle_muon", False):
         return
 
     @functools.wraps(original)
-    def init(self: Any, optimizer: Any, hcg: Any, strategy: Any) -> None:
-        ours = next((link for link in chain(optimizer) if hasattr(type(link), "_join_fleet")), None)
-        # `_join_fleet` returns the sharder that does all the communication, or None to leave it to fleet.
-        sharder = ours._join_fleet(hcg, strategy) if ours is not None else None
-        if sharder is None:
-            original(self, optimizer, hcg, strategy)
-            return
-        original(self, optimizer if sharder is ours else sharder, _Unsharded(hcg), strategy)
-        self._hcg = hcg
-        self._dp_enable = False
+    def init(self: Any, *arguments: Any, **options: Any) -> None:
+        replacement(original, self, *arguments, **options)
 
     init._paddle_muon = True  # type: ignore[attr-defined]
-    HybridParallelOptimizer.__init__ = init
+    wrapper.__init__ = init
+
+
+def install() -> None:
+    _wrap_init(HybridParallelOptimizer, _init_hybrid)
+    _wrap_init(GroupShardedOptimizerStage2, _init_group_sharded)
+    _wrap_init(GroupShardedStage3, _init_group_sharded)

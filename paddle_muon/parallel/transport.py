@@ -1,4 +1,4 @@
-"""Every collective that the package uses. The same calls run on gloo and on NCCL."""
+"""Every collective that the package uses. The same calls run on the CPU's gloo, and on a card's NCCL or the like."""
 
 from __future__ import annotations
 
@@ -7,24 +7,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
 from .. import internals
+from ..device import Device
 
 
 class Pending:
     """Collectives in flight. Their tensors must not be read or written before `wait()`."""
 
-    def __init__(self, tasks: Sequence[Any] = ()) -> None:
-        self._tasks = list(tasks)
+    def __init__(self, calls: Sequence[tuple[Any, Any]] = ()) -> None:
+        # Each task with its tensors: Paddle does not keep all of them from being freed and reused meanwhile.
+        self._calls = list(calls)
 
     def add(self, other: Pending) -> None:
-        self._tasks += other._tasks
+        self._calls += other._calls
 
     def wait(self) -> None:
-        tasks, self._tasks = self._tasks, []
-        for task in tasks:
+        calls, self._calls = self._calls, []
+        for task, _ in calls:
             task.wait()
 
 
@@ -36,11 +39,12 @@ class Transport:
         self.ranks: tuple[int, ...] = tuple(group.ranks) if self._group else (dist.get_rank(),)
         self.size = len(self.ranks)
         self.rank = self.ranks.index(dist.get_rank())
+        self.backend: str | None = group.backend.lower() if self._group else None
 
     def _start(self, collective: Any, *arguments: Any, **options: Any) -> Pending:
         if self._group is None:
             return Pending()
-        return Pending([collective(*arguments, group=self._group, sync_op=False, **options)])
+        return Pending([(collective(*arguments, group=self._group, sync_op=False, **options), arguments)])
 
     def part(self, vector: Tensor, rank: int) -> Tensor:
         length = vector.shape[0] // self.size
@@ -52,7 +56,7 @@ class Transport:
 
     def reduce_scatter(self, vector: Tensor) -> Pending:
         """`reduce` of each rank's equal part to that rank."""
-        if has_reduce_scatter(self._group):
+        if self.backend != "gloo":
             return self._start(dist.stream.reduce_scatter, self.part(vector, self.rank), vector)
         pending = Pending()
         for owner in range(self.size):
@@ -69,19 +73,42 @@ class Transport:
     def all_reduce(self, tensor: Tensor, *, maximum: bool = False) -> Pending:
         return self._start(dist.stream.all_reduce, tensor, op=dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM)
 
-    def gather(self, tensor: Tensor, into: list[Tensor] | None, root: int) -> Pending:
-        return self._start(dist.stream.gather, tensor, into, dst=self.ranks[root])
+    def all_to_all(self, incoming: Tensor, outgoing: Tensor) -> Pending:
+        """Sends each rank its equal part of `outgoing`, and fills `incoming` with one part from each rank.
 
-    def scatter(self, tensor: Tensor, source: list[Tensor] | None, root: int) -> Pending:
-        return self._start(dist.stream.scatter, tensor, source, src=self.ranks[root])
+        It serves where a gather would: NCCL's gather in Paddle uses a temporary after freeing it, and XPU has none.
+        """
+        if self.backend != "gloo":
+            return self._start(dist.stream.alltoall_single, incoming, outgoing)
+        pending, parts = Pending(), [self.part(outgoing, rank) for rank in range(self.size)]
+        for sender, source in enumerate(self.ranks):
+            given = parts if sender == self.rank else None
+            pending.add(self._start(dist.stream.scatter, self.part(incoming, sender), given, src=source))
+        return pending
+
+    def carries(self, device: Device) -> bool:
+        """Whether its collectives take tensors on that device. Given others, they crash the process."""
+        return self.backend is None or device.is_cpu == (self.backend == "gloo")
 
     def share(self, value: Any) -> list[Any]:
         """Every rank's small Python value. It waits for the device, so a routine step never calls it."""
         if self._group is None:
             return [value]
         values: list[Any] = []
-        dist.all_gather_object(values, value, group=self._group)
+        with internals.place_guard(self._place()):  # The value travels in a tensor on the default device.
+            dist.all_gather_object(values, value, group=self._group)
         return values
+
+    def _place(self) -> Any:
+        """The default place if the group can use it, else the one that the launcher gave this rank."""
+        if self.carries(Device.default()):
+            return Device.default().place
+        if self.backend == "gloo":
+            return paddle.CPUPlace()
+        given = dist.ParallelEnv()
+        if self.backend == "xccl":
+            return paddle.CustomPlace(given.device_type, given.device_id)
+        return (paddle.XPUPlace if self.backend == "bkcl" else paddle.CUDAPlace)(given.device_id)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
@@ -95,10 +122,6 @@ class Transport:
         for rank, failure in zip(self.ranks, self.share(None)):
             if failure:
                 raise failure[0](f"On rank {rank}: {failure[1]}")
-
-
-def has_reduce_scatter(group: Any) -> bool:
-    return group is not None and group.backend.upper() != "GLOO"
 
 
 @dataclass(frozen=True)

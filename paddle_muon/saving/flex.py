@@ -22,7 +22,7 @@ def sharded_state_dict(holdings: Holdings, model_state: Mapping[str, Any]) -> di
     for name, weight in sorted(model_state.items()):
         by_tensor.setdefault(id(weight.local_tensor), name)
 
-    state = {}
+    state, hand_out = {}, holdings.views.hand_out
     for shard in holdings.resting_shards():
         entry = shard.entry
         if id(entry.param) not in by_tensor:
@@ -38,14 +38,15 @@ def sharded_state_dict(holdings: Holdings, model_state: Mapping[str, Any]) -> di
             offset = tuple(size * position if i == axis else 0 for i, size in enumerate(local))
         key = f"{name}.{suffix(shard.slot)}"
         if shard.stop - shard.start == math.prod(local):
-            state[key] = weight_type(key, internals.shaped(shard.values, local), local, whole, offset)
+            state[key] = weight_type(key, hand_out(internals.shaped(shard.values, local)), local, whole, offset)
         else:
-            state[key] = weight_type(key, shard.values, local, whole, offset, True, slice(shard.start, shard.stop))
+            stretch = slice(shard.start, shard.stop)
+            state[key] = weight_type(key, hand_out(shard.values), local, whole, offset, True, stretch)
     # Every rank counts every parameter's steps, so each must load them, whichever pieces it has.
     for entry in holdings.placed:
         if not entry.is_muon and id(entry.param) in by_tensor:
             for column, power in enumerate(POWERS):
                 key = f"{by_tensor[id(entry.param)]}.{power}"
                 live = internals.from_numpy(holdings.powers[entry.index, column : column + 1])
-                state[key] = weight_type(key, live, (1,), (1,), (0,))
+                state[key] = weight_type(key, hand_out(live), (1,), (1,), (0,))
     return state

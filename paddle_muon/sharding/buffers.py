@@ -77,16 +77,18 @@ class FlatBuffer:
         if grad is None:
             self.gradient(entry).zero_()
         elif not self._is_home(grad, self._grads, entry):
-            internals.write(self.gradient(entry), internals.densify(grad, entry.param.shape).detach())
+            internals.write(self.gradient(entry), internals.densify(grad, entry.param.shape))
             self.attach(entry)
 
     def attach(self, entry: Entry) -> None:
-        """Lets later backward passes write to the buffer directly, where the gradient is fp32 and dense."""
+        """Lets later backward passes write to the buffer directly, where the gradient is to be fp32 and dense."""
         param, grad = entry.param, internals.gradient(entry.param)
         if hasattr(param, "main_grad") and param._grad_ivar() is None:
             fits = grad is None or grad.dtype == paddle.float32
         else:
-            fits = (param if grad is None else grad).dtype == paddle.float32 and not hasattr(param, "main_grad")
+            # master_grad turns a half-precision gradient into a new fp32 one, unless it finds that done.
+            is_fp32 = (param if grad is None else grad).dtype == paddle.float32 or internals.uses_master_grad()
+            fits = is_fp32 and not hasattr(param, "main_grad")
         if fits and (grad is None or not grad.is_selected_rows()):
             internals.attach_gradient(param, self.gradient(entry))
             self._attached = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Hashable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -61,17 +62,18 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
         self._hcg = hcg
         self._released: dict[Hashable, list[FlatBuffer]] = {}
         topology = Topology.of(hcg)
-        with topology.world.together():
+        with topology.world.together(), holdings.working():
+            limits.require_reachable(holdings.device, topology)
             settings = _read_settings(getattr(fleet.fleet, "_user_defined_strategy", None), topology)
             colors = by_color(muon._trainable(), topology)
             limits.require_clip_fits(muon._grad_clip, topology, topology.world.size > 1)
             limits.require_ties_known(None, muon._trainable(), topology, settings.comm_overlap)
-        self._placement = ShardedPlacement(topology, settings)
+        self._placement = ShardedPlacement(topology, settings, weakref.WeakMethod(holdings.plan_holds))
         facts = {"learning_rate": muon.get_lr(), **dataclasses.asdict(settings)}
         require_agreement(holdings, topology, muon._grad_clip, facts, colors)
         holdings.reset()
         holdings.placement = self._placement
-        with internals.plain_arithmetic():
+        with holdings.working():
             holdings.plan(muon._trainable())
         fleet_hook.install()
 
@@ -132,7 +134,7 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
         self._released = {}
         holdings = self._inner_opt._holdings
         entries = {entry for buffer in buffers for entry in buffer.entries}
-        with internals.plain_arithmetic():
+        with holdings.working():
             for buffer in buffers:
                 buffer.gather_weights(copy=False)
             batches = [batch for batch in holdings.batches if any(p.entry in entries for p in batch.pieces)]
@@ -191,7 +193,7 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
     def _finish_reduction(self) -> None:
         muon = self._inner_opt
         self.reset_param_storage()
-        with internals.plain_arithmetic():
+        with muon._holdings.working():
             muon._holdings.plan(muon._trainable())
             self._placement.collect(muon._by_entry((p, internals.gradient(p)) for p in muon._parameter_list))
 

@@ -13,6 +13,7 @@ import paddle
 from paddle import Tensor
 
 from .. import internals
+from ..device import Device
 from ..parallel.transport import Pending, Topology, Transport
 from ..params.entries import Entry
 from ..step.pieces import Piece
@@ -35,8 +36,9 @@ def _is_late(entry: Entry) -> bool:
 
 
 class ShardedPlacement(Placement):
-    def __init__(self, topology: Topology, settings: ExchangeSettings) -> None:
+    def __init__(self, topology: Topology, settings: ExchangeSettings, plan_holds: weakref.WeakMethod[Any]) -> None:
         super().__init__(topology)
+        self._plan_holds = plan_holds
         self.settings = settings
         self._hooked: set[Entry] = set()
         self._followed: Any = None
@@ -54,6 +56,7 @@ class ShardedPlacement(Placement):
         self._taken: dict[Entry, int | None] = {}
         """The parameters whose gradient is in its buffer, and where that gradient lived by then."""
         self._reducing = self._sending = 0
+        self._may_overlap: bool | None = None
         self._pending = Pending()
         self._reduced: Gradients | None = None
         self._stale: Counter[Entry] = Counter()
@@ -164,13 +167,19 @@ class ShardedPlacement(Placement):
             self._hooked.add(entry)
 
     def _after_backward(self, entry: Entry) -> None:
+        if self._may_overlap is None:
+            # After a cast, as by amp.decorate, the step plans anew, and would reduce these gradients a second time.
+            plan_holds = self._plan_holds()
+            self._may_overlap = plan_holds is not None and plan_holds()
+        if not self._may_overlap:
+            return
         self._backward_passes[entry] += 1
         wanted = self.settings.accumulate_steps
 
         def is_ready(member: Entry) -> bool:
             return self._backward_passes[member] == wanted and not _is_late(member)
 
-        with internals.plain_arithmetic():
+        with Device.of(entry.param).plain_arithmetic():
             while self._reducing < len(self.parcels) and all(map(is_ready, self.parcels[self._reducing].entries)):
                 self._reduce_next(lambda member: internals.gradient(member.param))
 
@@ -256,16 +265,15 @@ class ShardedPlacement(Placement):
         )
 
     def clear_grad(self, params: Sequence[Tensor], set_to_zero: bool) -> None:
-        with internals.plain_arithmetic():
-            if self.reducing_early:  # Other ranks may have sent more buckets than this one, and would wait for ever.
-                while self._reducing < len(self.parcels):
-                    self._reduce_next(lambda entry: internals.gradient(entry.param))
-                self._pending.wait()
-            self._new_round()
-            held = {id(e.param) for e, buffer in self.buffers.items() if set_to_zero and buffer.holds_gradient(e)}
-            super().clear_grad([param for param in params if id(param) not in held], set_to_zero)
-            for buffer in self.flat_buffers():
-                buffer.clear_gradients(set_to_zero)
+        if self.reducing_early:  # Other ranks may have sent more buckets than this one, and would wait for ever.
+            while self._reducing < len(self.parcels):
+                self._reduce_next(lambda entry: internals.gradient(entry.param))
+            self._pending.wait()
+        self._new_round()
+        held = {id(e.param) for e, buffer in self.buffers.items() if set_to_zero and buffer.holds_gradient(e)}
+        super().clear_grad([param for param in params if id(param) not in held], set_to_zero)
+        for buffer in self.flat_buffers():
+            buffer.clear_gradients(set_to_zero)
 
     # Weights out.
 

@@ -7,6 +7,7 @@ import itertools
 import mmap
 import os
 import tempfile
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
@@ -17,100 +18,85 @@ from paddle import Tensor
 
 from .. import internals
 from ..checks import require_choice, warn
+from ..device import Device
 from .store import State, Store, Window
 
 _MIB = 1 << 20
 
 
-def default_group_bytes(offload: str | None, on_cpu: bool) -> int:
+def default_group_bytes(offload: str | None, device: Device) -> int:
     """Offload holds two batches of state, so they must be small. A GPU needs larger ones to stay busy."""
-    return 256 * _MIB if offload is None else 4 * _MIB if on_cpu else 32 * _MIB
+    return 256 * _MIB if offload is None else 4 * _MIB if device.is_cpu else 32 * _MIB
 
 
-def make_store(offload: str | None, directory: Any, on_cpu: bool) -> Store:
+def make_store(offload: str | None, directory: Any, device: Device) -> Store:
     require_choice("offload", offload, (None, "host", "disk"))
     if (offload == "disk") != (directory is not None):
         raise ValueError('offload="disk" and offload_dir go together. Give both, or neither.')
     if offload == "disk":
-        return DiskStore(os.fspath(directory), on_cpu)
-    if offload == "host" and on_cpu:
+        return DiskStore(os.fspath(directory), device)
+    if offload == "host" and device.is_cpu:
         warn('offload="host" has nothing to gain on CPU, where state is in host memory already. See offload="disk".')
-    return HostStore(CudaCopier()) if offload == "host" and not on_cpu else Store()
-
-
-class CudaCopier:
-    """Copies between pinned and device memory, on a stream beside the one that computes."""
-
-    def __init__(self) -> None:
-        if not paddle.get_device().startswith("gpu"):
-            raise NotImplementedError(f'offload="host" needs a CUDA device, not {paddle.get_device()}. Use "disk".')
-        self._stream = paddle.device.Stream()
-
-    def host_zeros(self, length: int) -> Tensor:
-        return paddle.to_tensor(np.zeros(length, np.float32), place=paddle.CUDAPinnedPlace())
-
-    def start(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> Any:
-        """Queues (target, source) copies behind earlier copies and all computation so far. Returns a ticket."""
-        self._stream.wait_stream(paddle.device.current_stream())
-        with paddle.device.stream_guard(self._stream):
-            for target, source in pairs:
-                internals.transfer(target, source, blocking=False)
-        return self._stream.record_event()
-
-    def wait(self, ticket: Any, *, host: bool = False) -> None:
-        """Holds later computation, or with `host` the caller, until the ticket's copies are done."""
-        if host:
-            ticket.synchronize()
-        else:
-            paddle.device.current_stream().wait_event(ticket)
+    return HostStore(device) if offload == "host" and not device.is_cpu else Store()
 
 
 class HostStore(Store):
-    """State in pinned host memory. Two device buffers take turns: one is lent while the other is refilled."""
+    """State in host memory. Two device buffers take turns: one is lent while a second stream refills the other."""
 
-    def __init__(self, copier: CudaCopier) -> None:
+    def __init__(self, device: Device) -> None:
         super().__init__()
-        self._copier = copier
-        self._last_ticket: Any = None
+        self._device = device
+        try:
+            self._stream = paddle.device.Stream(device.place)
+            # Recorded again and again: on a plug-in device, dropping an event makes the host wait for it.
+            self._computed, self._copied = paddle.device.Event(device.place), paddle.device.Event(device.place)
+        except (TypeError, RuntimeError, OSError) as error:
+            raise NotImplementedError(
+                f'offload="host" copies on a second stream, which Paddle {paddle.__version__} cannot make on '
+                f'{device.name}. Use offload="disk".'
+            ) from error
+        weakref.finalize(self, self._stream.synchronize)  # Before the memory that copies may still write to is freed.
 
     def _zeros(self, length: int) -> Tensor:
-        return self._copier.host_zeros(length)
+        return paddle.to_tensor(np.zeros(length, np.float32), place=self._device.host_place)
 
     def home(self, key: Hashable) -> State:
-        if self._last_ticket is not None:
-            self._copier.wait(self._last_ticket, host=True)
-            self._last_ticket = None
-        return self._homes[key]
+        self.synchronize()
+        # As CPU tensors: Paddle's operators would move pinned ones to the card instead of writing to them.
+        return {slot: internals.from_numpy(internals.to_numpy(vector)) for slot, vector in self._homes[key].items()}
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
 
     def clear(self) -> None:
-        for key in list(self._homes)[:1]:
-            self.home(key)  # Copies in flight still write to the pinned memory.
+        self.synchronize()  # Copies in flight still write to the host memory.
         super().clear()
 
     def lend(self, windows: Sequence[Window], *, write: bool = True) -> Iterator[State]:
-        lengths = [window.lengths for window in windows]
-        buffers = [paddle.empty([max(_total(each) for each in lengths)], "float32") for _ in windows[:2]]
+        lengths, computing = [window.lengths for window in windows], paddle.device.current_stream(self._device.place)
+        buffers = [paddle.empty([max(map(_total, lengths))], "float32") for _ in windows[:2]]
 
-        def copy(number: int, inwards: bool) -> Any:
-            state, home = (
-                _carve(buffers[number % 2], lengths[number]),
-                windows[number].of(self._homes[windows[number].key]),
-            )
-            pairs = [(state[slot], home[slot]) if inwards else (home[slot], state[slot]) for slot in home]
-            self._last_ticket = self._copier.start(pairs)
-            return self._last_ticket
+        def copy(number: int, inwards: bool) -> None:
+            """Queues it behind earlier copies and all computation so far."""
+            state, window = _carve(buffers[number % 2], lengths[number]), windows[number]
+            self._stream.wait_event(computing.record_event(self._computed))
+            with paddle.device.stream_guard(self._stream):
+                for slot, home in window.of(self._homes[window.key]).items():
+                    internals.transfer(*((state[slot], home) if inwards else (home, state[slot])), blocking=False)
 
         try:
-            arriving = copy(0, inwards=True)
+            copy(0, inwards=True)
+            self._stream.record_event(self._copied)
             for number in range(len(windows)):
-                self._copier.wait(arriving)
+                computing.wait_event(self._copied)
                 if number + 1 < len(windows):  # Copies keep their order, so this follows that buffer's write-back.
-                    arriving = copy(number + 1, inwards=True)
+                    copy(number + 1, inwards=True)
+                    self._stream.record_event(self._copied)
                 yield _carve(buffers[number % 2], lengths[number])
                 if write:
                     copy(number, inwards=False)
         finally:  # Only then may the allocator give the buffers to someone else.
-            self._copier.wait(self._last_ticket)
+            computing.wait_event(self._stream.record_event(self._copied))
 
 
 def _padded(length: int) -> int:
@@ -132,10 +118,10 @@ def _carve(buffer: Tensor, lengths: dict[str, int]) -> State:
 class DiskStore(Store):
     """State in a scratch file. The file has no name, so jobs cannot collide and nothing is left after a kill."""
 
-    def __init__(self, directory: str, on_cpu: bool) -> None:
+    def __init__(self, directory: str, device: Device) -> None:
         super().__init__()
         self._directory = directory
-        self._on_cpu = on_cpu
+        self._device = device
         self._open()
 
     def _open(self) -> None:
@@ -204,7 +190,7 @@ class DiskStore(Store):
                 if number + 1 < len(windows):
                     arriving = disk.submit(self._transfer, os.preadv, windows[number + 1], buffers[1 - number % 2])
                 host = internals.from_numpy(buffers[number % 2][: _total(lengths[number])])
-                lent = host if self._on_cpu else host.to(paddle.get_device())
+                lent = self._device.fetch(host)
                 yield _carve(lent, lengths[number])
                 if write:
                     if lent is not host:

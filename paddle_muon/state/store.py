@@ -48,5 +48,8 @@ class Store:
         for window in windows:
             yield window.of(self._homes[window.key])
 
+    def synchronize(self) -> None:
+        """Waits until the host can read and write what `home` gave."""
+
     def clear(self) -> None:
         self._homes = {}

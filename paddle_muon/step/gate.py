@@ -106,8 +106,10 @@ class Gate:
         sums = [paddle.zeros([1], "float32")] * 3
         for (index, weight), pieces in terms.items():
             sums[index] = sums[index] + self._squares(pieces, shrink) * weight
+        if isinstance(overflow, Tensor):  # The scaler made it on what was then the default device.
+            overflow = internals.fp32(internals.moved(overflow, sums[2].place)).reshape([1])
         if overflow is not None:
-            sums[2] = sums[2] + (internals.fp32(overflow).reshape([1]) if isinstance(overflow, Tensor) else overflow)
+            sums[2] = sums[2] + overflow
         vector = paddle.concat(sums)
         self._placement.topology.world.all_reduce(vector).wait()
         return vector

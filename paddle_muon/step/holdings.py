@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -10,11 +11,13 @@ import paddle
 from paddle import Tensor
 
 from .. import internals
+from ..device import Device, common_device
 from ..options import Options
 from ..ortho import Orthogonalizer
 from ..params.entries import Entry
 from ..params.forms import Split
 from ..state.store import State, Store
+from ..state.views import WritableViews
 from .pieces import Batch, Piece, make_batches, slots_of
 from .placement import Placement, Weights
 
@@ -35,15 +38,16 @@ class Holdings:
         self,
         entries: list[Entry],
         options: Options,
-        ortho: Orthogonalizer,
-        store: Store,
+        equip: Callable[[Device], tuple[Orthogonalizer, Store]],
         placement: Placement,
         likeness: Callable[[Entry], Hashable],
     ) -> None:
         self.entries = entries
         self.options = options
-        self.ortho = ortho
-        self.store = store
+        self._equip = equip
+        self.device = device_of(entries)
+        self.ortho, self.store = equip(self.device)
+        self.views = WritableViews()
         self.placement = placement
         self._likeness = likeness
         self.multi_precision = True
@@ -88,8 +92,42 @@ class Holdings:
         blocks = entry.layout.unit_blocks().items() if entry.is_muon else ()
         return Weights(sum(n * self.ortho.cost(*shape) for shape, n in blocks), 4 * sum(self.slots(entry).values()))
 
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Every use of the state is inside this. Until there is state, it follows a model that has moved."""
+        if not self.started and (device := device_of(self.entries)) is not self.device:
+            if len(self._unallocated) < len(self._shelves):
+                self.require_in_place(list(self.placed))
+            equipment = self._equip(device)
+            self.reset()
+            self.device, (self.ortho, self.store) = device, equipment
+        with self.device.plain_arithmetic():
+            self.views.take_in()
+            yield
+            if self.views:  # Their holder may read them at any time.
+                self.store.synchronize()
+
+    def require_in_place(self, entries: Sequence[Entry]) -> None:
+        for entry in entries:
+            if Device.of(entry.param) is not self.device or internals.is_pinned(entry.param):
+                raise ValueError(
+                    f"{entry.name} is on {entry.param.place}, but the optimizer's state is on {self.device.name}. "
+                    f'Move it back with model.to("{self.device.name}"). To change device, build a new optimizer, '
+                    "and give it this one's state_dict()."
+                )
+
+    def plan_holds(self) -> bool:
+        """Whether the next step will keep the plan: no parameter was cast, moved or frozen since it was made."""
+        return all(
+            traits == self._traits(entry)
+            and Device.of(entry.param) is self.device
+            and (self.started or not entry.param.stop_gradient)
+            for entry, traits in self.placed.items()
+        )
+
     def reset(self) -> None:
         self.store.clear()
+        self.views = WritableViews()
         self.placement.forget()
         self.batches, self._shelves, self._unallocated, self._unsettled, self.placed = [], [], [], [], {}
         self.powers[:] = self.options.adam_beta1, self.options.adam_beta2
@@ -110,7 +148,8 @@ class Holdings:
         new = [entry for entry in entries if entry not in self.placed]
         if new:
             for entry in new:
-                require_steppable(entry, self.ortho.backend.name)
+                require_steppable(entry)
+            self.require_in_place(new)
             pieces = self.placement.place(new, self.weigh)
             shelves = make_batches(pieces, self.slots, self._likeness, self.options.max_elements)
             batches = [batch for shelf in shelves for batch in shelf.cut(self.options.max_elements)]
@@ -154,7 +193,13 @@ class Holdings:
             yield from self.shards(batch, self.store.home(batch))
 
 
-def require_steppable(entry: Entry, backend: str) -> None:
+def device_of(entries: Sequence[Entry]) -> Device:
+    """Frozen parameters may be elsewhere."""
+    trainable = [entry for entry in entries if not entry.param.stop_gradient and entry.size]
+    return common_device({entry.name: entry.param for entry in trainable or entries[:1]})
+
+
+def require_steppable(entry: Entry) -> None:
     param = entry.param
     if param.dtype not in (paddle.float32, *internals.HALF):
         raise TypeError(
@@ -163,5 +208,3 @@ def require_steppable(entry: Entry, backend: str) -> None:
         )
     if not param._is_initialized() or not param.is_contiguous():
         raise ValueError(f"{entry.name} has no contiguous memory of its own. Initialise it, or make it contiguous.")
-    if backend == "blas" and not param.place.is_cpu_place():
-        raise ValueError(f"{entry.name} has moved to {param.place}. Move the model before building the optimizer.")

@@ -10,6 +10,7 @@ from paddle import nn
 
 from .. import internals
 from ..checks import warn
+from ..device import Device
 from ..options import Options
 from ..ortho import Orthogonalizer
 from ..parallel.transport import Topology
@@ -32,6 +33,15 @@ def require_workable(entries: Sequence[Entry], options: Options, ortho: Orthogon
                     f'ns_method="mud" depends on the order of the shorter side of {entry.name}, which tensor '
                     "parallelism shuffles. Split the weight into its parts, or use another method."
                 )
+
+
+def require_reachable(device: Device, topology: Topology) -> None:
+    if not topology.world.carries(device):
+        raise ValueError(
+            f"The parameters are on {device.name}, which the ranks' {topology.world.backend} backend cannot send "
+            'from. Put the model on the device that the launcher gave this rank, or for "cpu", set '
+            "PADDLE_DISTRI_BACKEND=gloo."
+        )
 
 
 def require_nonzero_for_hyperball(entries: Sequence[Entry], topology: Topology) -> None:

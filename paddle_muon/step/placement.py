@@ -68,7 +68,8 @@ class Placement:
 
     def collect(self, given: Gradients) -> Gradients:
         """The reduced gradients, valid within this rank's pieces. `given` is what this rank produced."""
-        return {e: internals.flat(internals.densify(grad, e.param.shape)) for e, grad in given.items()}
+        dense = {entry: internals.flat(internals.densify(grad, entry.param.shape)) for entry, grad in given.items()}
+        return {entry: internals.moved(grad, entry.param.place) for entry, grad in dense.items()}
 
     def updated(self, pieces: Sequence[Piece]) -> None:
         """Hears that these pieces have their new weights."""

@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from ... import internals
+from ...device import Device
 from ..base import Part
 from ..paddle_ops import PaddleBackend
 from .agreement import require_agreement
@@ -31,7 +32,7 @@ class _Paddle:
 
     def capability(self, device: int) -> tuple[int, int]:
         # The interpreter follows Hopper's path, which also covers the other wherever rows are unaligned.
-        return (9, 0) if internals.on_cpu() else paddle.device.cuda.get_device_capability(device)
+        return (9, 0) if Device.default().is_cpu else paddle.device.cuda.get_device_capability(device)
 
     def stream(self, device: int) -> int:
         return paddle.device.current_stream(paddle.CUDAPlace(device)).stream_base.cuda_stream
@@ -43,7 +44,7 @@ class _Paddle:
 def _require_device(interpreting: bool) -> None:
     device = paddle.get_device()
     if interpreting:
-        if not internals.on_cpu():
+        if not Device.default().is_cpu:
             raise RuntimeError(
                 f"TRITON_INTERPRET=1 runs kernels on the CPU, but Paddle's device is {device}. Unset it, {_WAY_OUT}"
             )

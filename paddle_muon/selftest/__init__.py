@@ -1,0 +1,111 @@
+"""`run_check`: proves the install on this machine's own device, and under the launcher on the whole cluster."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from ..backends.select import BACKENDS, make_backend
+from ..device import Device
+from ..parallel.transport import Transport
+from . import cluster, local
+
+
+def run_check() -> None:
+    """Checks each available backend against float64, times it, and says which to use. Checks offload too.
+
+    Under `paddle.distributed.launch` every rank calls it. It then also checks a sharded step, a bf16 AMP step with
+    `comm_overlap`, a tensor-parallel step, and saving and resuming, each against one process.
+
+    It ends with a few lines for a bug report, and raises a RuntimeError if any check failed on any rank.
+    """
+    world = cluster.join() if dist.get_world_size() > 1 else Transport()
+    device, report = Device.default(), _Report(world)
+    report.say(f"paddle_muon on {device.name}, Paddle {paddle.__version__}")
+
+    backends = []
+    for backend in BACKENDS:
+        try:
+            make_backend(backend, device)
+        except (ImportError, RuntimeError, ValueError) as reason:
+            report.say(f'  backend="{backend}": not available. {reason}')
+        else:
+            backends.append(backend)
+    stopwatch = local.Stopwatch()
+    for backend in backends:
+        report.attempt(f'backend="{backend}"', local.check_backend, backend, stopwatch)
+    offloads = local.offloads(device)
+    for offload in offloads:
+        report.attempt(f'offload="{offload}"', local.check_offload, offload)
+    if world.size > 1:
+        report.attempt(f"a step sharded over {world.size} ranks", cluster.check_sharding)
+        report.attempt("a bf16 AMP step with comm_overlap", cluster.check_amp_with_overlap)
+        report.attempt("a tensor-parallel step", cluster.check_tensor_parallelism)
+        for each in (None, *offloads):
+            report.attempt(
+                f'save and resume, offload="{each}"' if each else "save and resume", cluster.check_resume, each
+            )
+
+    failures = report.all_failures() or ([] if stopwatch.seconds else ["no backend runs"])
+    if not failures:
+        report.say(f'All is well. The fastest here is backend="{stopwatch.fastest()}".')
+    report.say("\n".join(["", "For a bug report:", *(f"  {line}" for line in report.summary(device))]))
+    if failures:
+        raise RuntimeError("paddle_muon is wrong on this machine: " + "; ".join(failures))
+
+
+class _Report:
+    """Runs checks, and prints their results on the first rank."""
+
+    def __init__(self, world: Transport) -> None:
+        self._world = world
+        self._failures: dict[str, list[str]] = {}
+
+    def say(self, line: str) -> None:
+        if self._world.rank == 0:
+            print(line, flush=True)
+
+    def attempt(self, subject: str, check: Callable[..., str], *arguments: Any) -> None:
+        try:
+            result, failure = check(*arguments), None
+        except Exception as error:
+            result, failure = "", f"{subject}: {error}"
+        shared = [(rank, theirs) for rank, theirs in enumerate(self._world.share(failure)) if theirs]
+        self._failures[subject] = [
+            f"rank {rank}, {theirs}" if self._world.size > 1 else theirs for rank, theirs in shared
+        ]
+        if shared:
+            ranks = f" on {len(shared)} of {self._world.size} ranks" if self._world.size > 1 else ""
+            result = f"FAILED{ranks}{shared[0][1].removeprefix(subject)}"
+        self.say(f"  {subject}: {result}")
+
+    def all_failures(self) -> list[str]:
+        """Of each check, those of its first few ranks."""
+        return [failure for failures in self._failures.values() for failure in failures[:3]]
+
+    def summary(self, device: Device) -> list[str]:
+        failed = [subject for subject, failures in self._failures.items() if failures]
+        card = device.name
+        if isinstance(device.place, paddle.CUDAPlace):
+            card += f" ({paddle.device.cuda.get_device_name(device.place)}, CUDA {paddle.version.cuda()})"
+        ranks = f"{self._world.size} ranks over {self._world.backend}" if self._world.size > 1 else "one process"
+        return [
+            f"paddle_muon {_version()}, Paddle {paddle.__version__} ({paddle.version.commit[:8]}), "
+            f"NumPy {np.__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}",
+            f"{card}, products in {device.product_dtypes[0]}, {ranks}",
+            f"{len(self._failures) - len(failed)} of {len(self._failures)} checks passed"
+            + (f". Failed: {'; '.join(failed)}" if failed else ""),
+        ]
+
+
+def _version() -> str:
+    try:
+        return metadata.version("paddle_muon")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"

@@ -1,0 +1,42 @@
+"""Views of the state that were handed out for Paddle's distributed checkpoint to load into."""
+
+from __future__ import annotations
+
+import weakref
+
+from paddle import Tensor
+
+from .. import internals
+
+
+class WritableViews:
+    """Keeps what is loaded into a view from being lost.
+
+    `dist.load_state_dict` often gives a tensor new memory instead of writing to the old, above all on the host.
+    """
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[Tensor, Tensor]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._watched)
+
+    def hand_out(self, home: Tensor) -> Tensor:
+        """A new view of `home`."""
+        self._watched.append((internals.shaped(home, home.shape), home))
+        return self._watched[-1][0]
+
+    def take_in(self) -> None:
+        """Copies each view that has left its memory back into it, and makes it a view again."""
+        kept = []
+        while self._watched:
+            view, home = self._watched.pop()
+            if view.data_ptr() != home.data_ptr():
+                internals.write(home, view)
+                internals.alias(view, home)
+            # The caller may drop a view just after loading, so it is held until here, and then only if they hold it.
+            reference = weakref.ref(view)
+            del view
+            if (alive := reference()) is not None:
+                kept.append((alive, home))
+        self._watched = kept

@@ -1,0 +1,88 @@
+"""Reads the simulated device's counters."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import paddle
+
+from .build import LIBRARY
+
+_LIBRARY = Path(os.environ.get("CUSTOM_DEVICE_ROOT", ""), LIBRARY)
+ACTIVE = "CUSTOM_DEVICE_ROOT" in os.environ and _LIBRARY.exists()
+"""Whether this process runs with the simulated device."""
+
+
+class Counts(Counter):
+    """Counts by name, such as "flops" or "kernels.matmul". docs/simulated-device.md lists the names."""
+
+    def under(self, prefix: str) -> Counter[str]:
+        """For example `under("kernels")`, the calls of each kernel."""
+        return Counter(
+            {name.removeprefix(f"{prefix}."): n for name, n in self.items() if name.startswith(f"{prefix}.")}
+        )
+
+    @property
+    def launches(self) -> int:
+        """Kernels, and copies within the device."""
+        return self.under("kernels").total() + self["copies.within"]
+
+    @property
+    def products(self) -> int:
+        return self["kernels.matmul"] + self["kernels.baddbmm"]
+
+
+@functools.cache
+def _reader() -> Callable[[], bytes]:
+    if not ACTIVE:
+        raise RuntimeError("This needs the simulated device. Put `python tools/simulated_device` before the command.")
+    function = ctypes.CDLL(str(_LIBRARY)).simulated_device_counters
+    function.restype = ctypes.c_char_p
+    return function
+
+
+def totals() -> Counts:
+    """Everything since the process started."""
+    return Counts({name: int(value) for name, value in map(str.split, _reader()().decode().splitlines())})
+
+
+@contextlib.contextmanager
+def counted() -> Iterator[Counts]:
+    """Yields counts that are filled in when the block ends. "temporary_bytes" is the most memory that it adds."""
+    counts, before = Counts(), totals()
+    paddle.device.reset_max_memory_allocated()
+    resident = paddle.device.memory_allocated()
+    yield counts
+    counts.update(totals() - before, temporary_bytes=paddle.device.max_memory_allocated() - resident)
+
+
+_excused: list[int] = []
+
+
+def _races() -> int:
+    return totals()["races"] - sum(_excused) if ACTIVE else 0
+
+
+@contextlib.contextmanager
+def no_races() -> Iterator[None]:
+    """Fails if two streams used the same memory in the block, with no wait between them. On CPU it does nothing."""
+    before = _races()
+    yield
+    if _races() > before:
+        raise AssertionError("Two streams raced. The device has named the operations on stderr.")
+
+
+@contextlib.contextmanager
+def races_excused() -> Iterator[None]:
+    """For a test that makes a user's mistake on purpose."""
+    before = _races()
+    try:
+        yield
+    finally:
+        _excused.append(_races() - before)
