@@ -70,6 +70,22 @@ def master_grad_matches_one_process(context, overlap, micro_batches, decorate, k
     context.assert_identical(model.parameters())
 
 
+@case("sharding2", on="card", overlap=[False, True], keep=[True, False])
+def master_grad_allows_a_weight_that_only_one_rank_uses(context, overlap, keep):
+    context.configure(overlap)
+    model = nn.LayerList([nn.Linear(4, 4, bias_attr=False) for _ in range(2)])
+    optimizer = context.shard(paddle.amp.decorate(model, Muon(model=model), "O2", "bfloat16", master_grad=True)[1])
+    for user in (0, 1, 0):
+        with paddle.amp.auto_cast(level="O2", dtype="bfloat16"):
+            loss = sum(layer(paddle.eye(4)).sum() for layer in model[: 1 + (context.rank == user)])
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad(set_to_zero=keep)
+    state = whole_state(context, optimizer)
+    for name, mean in (("0.weight", 1), ("1.weight", 0.5)):
+        np.testing.assert_allclose(state[name, "moment1"], mean * (1 - 0.95**3), rtol=1e-5)
+
+
 @case("sharding2", change=["cast", "freeze"])
 def a_change_between_wrapping_and_the_first_step_is_not_reduced_twice(context, change):
     context.configure(comm_overlap=True)
@@ -194,6 +210,7 @@ def run_check_passes_in_the_callers_topology_and_leaves_it_as_it_was(context):
         for subject in ("bf16 AMP step with comm_overlap", "tensor-parallel step", "resume", 'resume, offload="disk"'):
             assert f"{subject}: matches one process" in output
         assert f"{context.size} ranks over" in output.split("For a bug report:")[1]
+        assert ('resume, offload="host": matches' in output) == ON_CARD
         assert "state dicts" not in output
 
 

@@ -13,7 +13,7 @@ import paddle
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PATHS = os.pathsep.join(str(ROOT / folder) for folder in ("dist_tests", "tests", "tools"))
+PATHS = os.pathsep.join(str(ROOT / folder) for folder in (".", "dist_tests", "tests", "tools"))
 
 
 def _free_ports():

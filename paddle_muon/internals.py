@@ -238,12 +238,11 @@ def amp_settings_kept() -> Iterator[None]:
 
 def attach_gradient(param: Tensor, home: Tensor) -> None:
     """Makes later backward passes accumulate into the fp32 vector `home`."""
-    view = shaped(home, param.shape)
     if hasattr(param, "main_grad"):
-        param.main_grad = view
-    elif param._grad_ivar() is None or param._grad_ivar().is_selected_rows():
-        param._copy_gradient_from(view)
+        param.main_grad = shaped(home, param.shape)
     else:
+        if param._grad_ivar() is None or param._grad_ivar().is_selected_rows():
+            param._copy_gradient_from(shaped(param, param.shape))  # It takes only the parameter's own dtype.
         rehome(param._grad_ivar(), home)
     # After clear_gradient(True) the next backward pass would replace the gradient instead of adding to it.
     param._unset_fake_empty()

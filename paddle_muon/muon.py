@@ -137,9 +137,9 @@ class Muon(paddle.optimizer.Optimizer):
         topology = Topology.of(fleet.get_hybrid_communicate_group()) if tensor_parallel else Topology.alone()
         holdings = Holdings(entries, options, equip, Placement(topology), lambda e: settings_for(e, options, 1.0))
         limits.require_workable(entries, options, holdings.ortho)
-        limits.require_reachable(holdings.device, topology)
-        with holdings.working():
-            limits.require_nonzero_for_hyperball(entries, topology)
+        if topology.world.carries(holdings.device):  # Otherwise the model has yet to move, and the first step checks.
+            with holdings.working():
+                limits.require_nonzero_for_hyperball(entries, topology)
 
         # The base class gets no decay and no groups: it would attach regularizers, which decay a second time.
         super().__init__(learning_rate, params, None, grad_clip, name)
@@ -341,7 +341,7 @@ class Muon(paddle.optimizer.Optimizer):
                     f"With sharding_configs.{option}, Paddle's sharder slices or fuses matrices, which Muon must "
                     f"see whole. {USE_OUR_SHARDER}"
                 )
-        if hcg.get_sharding_parallel_world_size() > 1 and self._holdings.started:
+        if hcg.get_sharding_parallel_world_size() > 1 and self._holdings.has_values():
             raise ValueError("This Muon has state already. Load state after fleet.distributed_optimizer, not before.")
         self._holdings.placement.topology = Topology.of(hcg)
         return None

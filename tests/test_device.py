@@ -16,7 +16,7 @@ from paddle.base import core
 from reference import STEPS, AdamWReference, MuonReference, relative_error
 from test_methods import inputs, run
 
-from paddle_muon import Muon, QKClip, QKVInfo, internals, load_checkpoint, orthogonalize, save_checkpoint
+from paddle_muon import Muon, MuonParamInfo, QKClip, QKVInfo, internals, load_checkpoint, orthogonalize, save_checkpoint
 from paddle_muon.device import Device
 
 CARD = paddle.get_device()
@@ -112,7 +112,7 @@ def test_parameters_on_two_devices_are_refused_unless_the_strays_are_frozen():
     with pytest.raises(ValueError, match=f"0.weight is on {CARD}, but 2.weight is on cpu"):
         make_muon(model)
     model[2].weight.stop_gradient = model[2].bias.stop_gradient = True
-    optimizer = make_muon(model)
+    optimizer = make_muon(model, parameters=model.parameters())
     train(model, optimizer, [1])
     before = everything(model, optimizer, CARD)
     model[2].weight.stop_gradient = False
@@ -306,3 +306,25 @@ def test_no_arithmetic_is_done_on_a_strided_view(options, monkeypatch):
 def test_a_cards_memory_is_never_taken_for_the_hosts():
     with pytest.raises(ValueError, match="host memory"):
         internals.to_numpy(paddle.ones([2]))
+
+
+@pytest.mark.simulated
+def test_a_split_concat_func_is_called_on_its_parameters_device():
+    with default_device(OTHER_CARD):
+        weight, order = parameter(randn(4, 3)), paddle.to_tensor([2, 1, 0])
+    info = MuonParamInfo(split_concat_func=lambda x, f: f(x.index_select(order, 1)).index_select(order, 1))
+    optimizer = Muon(0.05, [weight], muon_param_info_map={weight.name: info}, ns_matmul_dtype="float32")
+    weight.main_grad = paddle.to_tensor(randn(4, 3, seed=1))
+    optimizer.step()
+    assert (
+        relative_error(weight.numpy() - randn(4, 3), MuonReference(randn(4, 3)).step(randn(4, 3, seed=1), 0.05)) < 1e-4
+    )
+
+
+def test_the_optimizer_may_be_built_before_lazy_parameters_have_memory():
+    with paddle.LazyGuard():
+        layer = nn.Linear(4, 4, bias_attr=False)
+    optimizer = Muon(0.05, model=layer, muon_param_info_map={"weight": MuonParamInfo(use_hyperball=True)})
+    layer.weight.initialize()
+    reference = MuonReference(values(layer.weight), hyperball=True)
+    assert relative_error(step(optimizer, [layer.weight], [randn(4, 4)])[0], reference.step(randn(4, 4), 0.05)) < 1e-4

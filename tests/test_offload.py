@@ -10,7 +10,7 @@ from helpers import assert_same, parameter, randn, step, tensors_of, values
 from paddle import nn
 from simulated_device.counters import counted
 
-from paddle_muon import Muon, MuonParamInfo, load_checkpoint, save_checkpoint
+from paddle_muon import Muon, MuonParamInfo, MuonShardingOptimizer, load_checkpoint, save_checkpoint
 
 LIMIT = 4 * 32 * 64
 
@@ -136,3 +136,23 @@ def test_an_unusable_directory_is_refused_at_once(tmp_path):
 def test_host_offload_says_that_a_cpu_has_nothing_to_gain():
     with pytest.warns(UserWarning, match="nothing to gain"):
         build(offload="host")
+
+
+@pytest.mark.skipif(not hasattr(paddle.distributed, "ShardedWeight"), reason="Needs a later Paddle.")
+@pytest.mark.parametrize("then", ["step", "freeze", "cast", "shard"])
+def test_state_that_paddles_loader_put_in_place_is_never_dropped(offload, then, tmp_path):
+    (model, optimizer), (other, resumed) = (build([(8, 6), (5,), (4, 4)], **offload) for _ in range(2))
+    train(model, optimizer, [7])
+    paddle.distributed.save_state_dict(optimizer.sharded_state_dict(model.sharded_state_dict()), str(tmp_path / "flex"))
+    paddle.distributed.load_state_dict(resumed.sharded_state_dict(other.sharded_state_dict()), str(tmp_path / "flex"))
+    other.set_state_dict(model.state_dict())
+    if then == "shard":
+        with pytest.raises(ValueError, match="load state after wrapping"):
+            MuonShardingOptimizer(resumed)
+    elif then == "cast":
+        other.to(dtype="float32")
+        with pytest.raises(RuntimeError, match="was bfloat16 when its state was made"):
+            resumed.step()
+        other.to(dtype="bfloat16")
+    model[2].stop_gradient = other[2].stop_gradient = then == "freeze"
+    assert_same(train(other, resumed, [8]), train(model, optimizer, [8]))

@@ -2,10 +2,12 @@ import runpy
 import sys
 
 import pytest
+from helpers import ON_CARD
 
 from paddle_muon import run_check
 from paddle_muon.backends.blas import BlasBackend
 from paddle_muon.backends.paddle_ops import PaddleBackend
+from paddle_muon.selftest import local
 
 
 def test_it_checks_and_times_each_backend_and_recommends_one(capsys):
@@ -13,6 +15,8 @@ def test_it_checks_and_times_each_backend_and_recommends_one(capsys):
     output = capsys.readouterr().out
     assert 'backend="paddle": matches float64' in output
     assert 'offload="disk": changes no result' in output
+    assert f'offload="host": {"changes no result" if ON_CARD else "not available"}' in output
+    assert "checks passed" in output.split("For a bug report:")[1]
     assert "The fastest here is backend=" in output
 
 
@@ -34,3 +38,11 @@ def test_a_store_that_loses_state_fails_it(monkeypatch):
     monkeypatch.setattr("os.pwritev", lambda descriptor, buffers, offset: len(buffers[0]))
     with pytest.raises(RuntimeError, match='offload="disk": it changes the result'):
         run_check()
+
+
+@pytest.mark.parametrize(("flops", "width"), [(1e8, 64), (1e11, 256), (1e15, 2048)])
+def test_the_timed_model_grows_only_as_far_as_the_device_is_fast(flops, width, monkeypatch):
+    monkeypatch.setattr(local, "_time_a_step", lambda backend, width: 240 * width**3 / flops)
+    stopwatch = local.Stopwatch()
+    assert stopwatch.time("paddle") == stopwatch.time("blas")
+    assert stopwatch.width == width

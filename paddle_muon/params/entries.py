@@ -12,6 +12,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.distributed import fleet
 
+from ..device import common_device
 from ..layout import Callback, Layout, Stack
 from ..options import Options
 from .discovery import Discovery, Finding, unwrap
@@ -175,7 +176,7 @@ def lay_out(name: str, param: Tensor, route: Route) -> tuple[Layout, Split | Non
     size, degree = math.prod(shape), split.degree if split else 1
     elements = Layout((Stack(0, (), (), ()),), size, degree)
     if isinstance(route.info, CallbackInfo):
-        return (_callback_layout(name, shape, route.info, split) if route.rule == "muon" else elements), split
+        return (_callback_layout(name, param, route.info, split) if route.rule == "muon" else elements), split
     if route.rule == "adamw":
         # AdamW ignores the layout, but a checkpoint needs it to put tensor-parallel shards in order.
         if split and route.info and len(shape) > 1:
@@ -200,8 +201,9 @@ def tensor_split(name: str, param: Tensor) -> Split | None:
     return Split(axis, degree, (param.shape[axis],))
 
 
-def _callback_layout(name: str, shape: list[int], info: CallbackInfo, split: Split | None) -> Layout:
+def _callback_layout(name: str, param: Tensor, info: CallbackInfo, split: Split | None) -> Layout:
     """Runs the callback once, so that a faulty one is refused now and its blocks can be shown and costed."""
+    shape = list(param.shape)
     if split or len(shape) < 2:
         what = "is split by tensor parallelism" if split else "is not a matrix"
         raise ValueError(f"{name} {what}, so it cannot take a split_concat_func. Declare a layout, or exclude it.")
@@ -212,7 +214,8 @@ def _callback_layout(name: str, shape: list[int], info: CallbackInfo, split: Spl
         return x
 
     try:
-        result = list(info.function(paddle.zeros(shape, "float32"), record).shape)
+        with common_device({name: param}).plain_arithmetic():
+            result = list(info.function(paddle.zeros(shape, "float32"), record).shape)
     except Exception as error:
         raise ValueError(f"split_concat_func failed on {name}, of shape {shape}: {error}") from error
     if result != shape:

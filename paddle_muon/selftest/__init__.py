@@ -15,6 +15,7 @@ from ..backends.select import BACKENDS, make_backend
 from ..device import Device
 from ..parallel.transport import Transport
 from . import cluster, local
+from .workload import WrongResult
 
 
 def run_check() -> None:
@@ -40,22 +41,25 @@ def run_check() -> None:
     stopwatch = local.Stopwatch()
     for backend in backends:
         report.attempt(f'backend="{backend}"', local.check_backend, backend, stopwatch)
-    offloads = local.offloads(device)
+    offloads = ["disk"]
+    if no_host := local.why_no_host_offload(device):
+        report.say(f'  offload="host": not available. {no_host}')
+    else:
+        offloads.append("host")
     for offload in offloads:
         report.attempt(f'offload="{offload}"', local.check_offload, offload)
     if world.size > 1:
-        report.attempt(f"a step sharded over {world.size} ranks", cluster.check_sharding)
-        report.attempt("a bf16 AMP step with comm_overlap", cluster.check_amp_with_overlap)
-        report.attempt("a tensor-parallel step", cluster.check_tensor_parallelism)
-        for each in (None, *offloads):
-            report.attempt(
-                f'save and resume, offload="{each}"' if each else "save and resume", cluster.check_resume, each
-            )
+        report.attempt_together(f"a step sharded over {world.size} ranks", cluster.check_sharding)
+        report.attempt_together("a bf16 AMP step with comm_overlap", cluster.check_amp_with_overlap)
+        report.attempt_together("a tensor-parallel step", cluster.check_tensor_parallelism)
+        report.attempt_together("save and resume", cluster.check_resume, None)
+        for offload in offloads:
+            report.attempt_together(f'save and resume, offload="{offload}"', cluster.check_resume, offload)
 
     failures = report.all_failures() or ([] if stopwatch.seconds else ["no backend runs"])
     if not failures:
         report.say(f'All is well. The fastest here is backend="{stopwatch.fastest()}".')
-    report.say("\n".join(["", "For a bug report:", *(f"  {line}" for line in report.summary(device))]))
+    report.say(report.summary())
     if failures:
         raise RuntimeError("paddle_muon is wrong on this machine: " + "; ".join(failures))
 
@@ -72,10 +76,25 @@ class _Report:
             print(line, flush=True)
 
     def attempt(self, subject: str, check: Callable[..., str], *arguments: Any) -> None:
+        """For a check that each rank makes alone."""
         try:
             result, failure = check(*arguments), None
         except Exception as error:
             result, failure = "", f"{subject}: {error}"
+        self._record(subject, result, failure)
+
+    def attempt_together(self, subject: str, check: Callable[..., str], *arguments: Any) -> None:
+        """For a check with collectives. A rank that stops in the middle of one must raise, or the job would hang."""
+        try:
+            result, failure = check(*arguments), None
+        except WrongResult as error:
+            result, failure = "", f"{subject}: {error}"
+        except Exception as error:
+            self._failures[subject] = [str(error)]
+            raise RuntimeError(f"On rank {self._world.rank}, {subject} raised: {error}\n{self.summary()}") from error
+        self._record(subject, result, failure)
+
+    def _record(self, subject: str, result: str, failure: str | None) -> None:
         shared = [(rank, theirs) for rank, theirs in enumerate(self._world.share(failure)) if theirs]
         self._failures[subject] = [
             f"rank {rank}, {theirs}" if self._world.size > 1 else theirs for rank, theirs in shared
@@ -89,19 +108,21 @@ class _Report:
         """Of each check, those of its first few ranks."""
         return [failure for failures in self._failures.values() for failure in failures[:3]]
 
-    def summary(self, device: Device) -> list[str]:
+    def summary(self) -> str:
+        device = Device.default()
         failed = [subject for subject, failures in self._failures.items() if failures]
         card = device.name
         if isinstance(device.place, paddle.CUDAPlace):
             card += f" ({paddle.device.cuda.get_device_name(device.place)}, CUDA {paddle.version.cuda()})"
         ranks = f"{self._world.size} ranks over {self._world.backend}" if self._world.size > 1 else "one process"
-        return [
+        lines = [
             f"paddle_muon {_version()}, Paddle {paddle.__version__} ({paddle.version.commit[:8]}), "
             f"NumPy {np.__version__}, Python {platform.python_version()}, {platform.system()} {platform.machine()}",
             f"{card}, products in {device.product_dtypes[0]}, {ranks}",
             f"{len(self._failures) - len(failed)} of {len(self._failures)} checks passed"
             + (f". Failed: {'; '.join(failed)}" if failed else ""),
         ]
+        return "\n  ".join(["\nFor a bug report:", *lines])
 
 
 def _version() -> str:

@@ -20,7 +20,7 @@ from ..device import Device
 from ..parallel.transport import Topology, Transport
 from ..sharding.optimizer import MuonShardingOptimizer
 from .local import offload_options
-from .workload import START, Model, made_up
+from .workload import START, Model, WrongResult, made_up
 
 # fp32 products, since half-precision ones would magnify the rounding of the ranks' sums.
 _OPTIONS = {"grad_clip": paddle.nn.ClipGradByGlobalNorm(1.0), "ns_matmul_dtype": "float32"}
@@ -82,7 +82,7 @@ def _compare(model: Model, wanted: Sequence[np.ndarray]) -> str:
         rounded_apart = (difference <= last_place) & (np.mean(difference > 0) < 0.01)
         errors.append(np.linalg.norm(np.where(rounded_apart, 0, difference)) / np.linalg.norm(want - START))
     if not np.max(errors) < 1e-3:
-        raise RuntimeError(f"it differs from one process by {np.max(errors):.1e}")
+        raise WrongResult(f"it differs from one process by {np.max(errors):.1e}")
     return f"matches one process to {np.max(errors):.0e}"
 
 

@@ -15,7 +15,7 @@ from ..muon import Muon
 from ..ortho.exact import exact, relative_error
 from ..ortho.schedules import make_schedule
 from ..state.offload import make_store
-from .workload import DECAY, FUSED, LARGE, LR, MOMENTUM, START, Model
+from .workload import DECAY, FUSED, LARGE, LR, MOMENTUM, START, Model, WrongResult
 
 _STEPS = 2
 
@@ -86,18 +86,19 @@ def check_backend(backend: str, stopwatch: Stopwatch) -> str:
         master = state[f"{number}.w_0"].numpy() if f"{number}.w_0" in state else weight
         errors.append(relative_error(master - START, want))
         if not errors[-1] < tolerance or not np.allclose(weight, master, rtol=1e-3):
-            raise RuntimeError(f"the update of a {list(want.shape)} tensor is off by {errors[-1]:.1e}")
+            raise WrongResult(f"the update of a {list(want.shape)} tensor is off by {errors[-1]:.1e}")
     seconds = stopwatch.time(backend)
     return f"matches float64 to {max(errors):.0e}; {seconds * 1e3:.1f} ms a step at width {stopwatch.width}"
 
 
-def offloads(device: Device) -> list[str]:
-    """Those that the device can use."""
-    if not device.is_cpu:
-        with contextlib.suppress(NotImplementedError):
-            make_store("host", None, device)
-            return ["disk", "host"]
-    return ["disk"]
+def why_no_host_offload(device: Device) -> str | None:
+    if device.is_cpu:
+        return "On CPU the state is in host memory already."
+    try:
+        make_store("host", None, device)
+    except NotImplementedError as reason:
+        return str(reason)
+    return None
 
 
 @contextlib.contextmanager
@@ -125,5 +126,5 @@ def check_offload(offload: str) -> str:
                 other.step(second, other.gradients(step))
             results.append(other.weights())
     if not all(map(np.array_equal, *results)):
-        raise RuntimeError("it changes the result")
+        raise WrongResult("it changes the result")
     return "changes no result"

@@ -21,6 +21,10 @@ FUSED = 3
 MIXED = ["float32", "float16"] * 3
 
 
+class WrongResult(Exception):
+    """A check ran to its end, and its numbers are wrong."""
+
+
 class Model(nn.ParameterList):
     """Every weight starts at a value that all dtypes hold exactly."""
 

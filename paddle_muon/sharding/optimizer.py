@@ -51,7 +51,7 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
                 "The order is fleet.distributed_optimizer(MuonShardingOptimizer(Muon(...)))."
             )
         holdings = muon._holdings
-        if holdings.started or isinstance(holdings.placement, ShardedPlacement):
+        if holdings.has_values() or isinstance(holdings.placement, ShardedPlacement):
             raise ValueError(
                 "This Muon has state or a sharder already. Wrap a new one, and load state after wrapping it."
             )

@@ -48,13 +48,14 @@ class HostStore(Store):
         self._device = device
         try:
             self._stream = paddle.device.Stream(device.place)
-            # Recorded again and again: on a plug-in device, dropping an event makes the host wait for it.
-            self._computed, self._copied = paddle.device.Event(device.place), paddle.device.Event(device.place)
         except (TypeError, RuntimeError, OSError) as error:
             raise NotImplementedError(
                 f'offload="host" copies on a second stream, which Paddle {paddle.__version__} cannot make on '
                 f'{device.name}. Use offload="disk".'
             ) from error
+        # Recorded again and again: on a plug-in device, dropping an event makes the host wait for it.
+        with internals.place_guard(device.place):
+            self._computed, self._copied = paddle.device.Event(), paddle.device.Event()
         weakref.finalize(self, self._stream.synchronize)  # Before the memory that copies may still write to is freed.
 
     def _zeros(self, length: int) -> Tensor:

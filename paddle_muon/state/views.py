@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import deque
 
 from paddle import Tensor
 
@@ -16,21 +17,23 @@ class WritableViews:
     """
 
     def __init__(self) -> None:
-        self._watched: list[tuple[Tensor, Tensor]] = []
+        self._watched: deque[tuple[Tensor, Tensor]] = deque()
+        self.ever_handed_out = False
 
     def __bool__(self) -> bool:
         return bool(self._watched)
 
     def hand_out(self, home: Tensor) -> Tensor:
         """A new view of `home`."""
+        self.ever_handed_out = True
         self._watched.append((internals.shaped(home, home.shape), home))
         return self._watched[-1][0]
 
     def take_in(self) -> None:
         """Copies each view that has left its memory back into it, and makes it a view again."""
-        kept = []
+        kept: deque[tuple[Tensor, Tensor]] = deque()
         while self._watched:
-            view, home = self._watched.pop()
+            view, home = self._watched.popleft()
             if view.data_ptr() != home.data_ptr():
                 internals.write(home, view)
                 internals.alias(view, home)

@@ -116,12 +116,23 @@ class Holdings:
                     "and give it this one's state_dict()."
                 )
 
+    def has_values(self) -> bool:
+        """Whether dropping the state would lose anything. Paddle's loader fills views of it without telling us."""
+        if self.started or not self.views.ever_handed_out:
+            return self.started
+        with self.device.plain_arithmetic():
+            self.views.take_in()
+            return any(shard.values.numpy().any() for shard in self.resting_shards() if shard.slot != "master")
+
+    def _may_replan(self) -> bool:
+        return not (self.started or self.views.ever_handed_out)
+
     def plan_holds(self) -> bool:
         """Whether the next step will keep the plan: no parameter was cast, moved or frozen since it was made."""
         return all(
             traits == self._traits(entry)
             and Device.of(entry.param) is self.device
-            and (self.started or not entry.param.stop_gradient)
+            and not (entry.param.stop_gradient and self._may_replan())
             for entry, traits in self.placed.items()
         )
 
@@ -136,14 +147,14 @@ class Holdings:
     def plan(self, entries: Sequence[Entry]) -> None:
         """Places those of `entries` that are new. Allocates no state."""
         recast = [entry for entry, traits in self.placed.items() if traits != self._traits(entry)]
-        if recast and self.started:
+        if recast and self.has_values():
             entry = recast[0]
             raise RuntimeError(
                 f"{entry.name} was {internals.dtype_name(self.placed[entry][0])} when its state was made, and is "
                 f"now {internals.dtype_name(entry.param.dtype)} (multi_precision={self.multi_precision}). Cast the "
                 "model before the first step, or build a new optimizer."
             )
-        if recast or (not self.started and not set(self.placed) <= set(entries)):
+        if recast or (self._may_replan() and not set(self.placed) <= set(entries)):
             self.reset()
         new = [entry for entry in entries if entry not in self.placed]
         if new:

@@ -47,7 +47,7 @@ def require_reachable(device: Device, topology: Topology) -> None:
 def require_nonzero_for_hyperball(entries: Sequence[Entry], topology: Topology) -> None:
     """Hyperball keeps each block's norm, so a block that starts at zero could never move."""
     for entry in entries:
-        if not entry.route.hyperball or entry.param.stop_gradient:
+        if not entry.route.hyperball or entry.param.stop_gradient or not entry.param._is_initialized():
             continue
         layout, magnitudes = entry.layout, internals.flat(entry.param).astype("float32").abs()
         stacks = [stack.repeated(layout.units, layout.unit_size) for stack in layout.stacks]
