@@ -9,7 +9,8 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from helpers import assert_same, parameter, randn, step, values
+from frozen_runs import Run
+from helpers import RELEASES, assert_frozen_results, assert_same, parameter, randn, step, values
 from kill_points import at_each_point
 from paddle.distributed import fleet
 from ranks import local_state, make_model, make_muon, small_buckets, whole_state
@@ -201,3 +202,18 @@ def state_loaded_before_paddles_sharder_wraps_it_is_refused(context):
     muon.set_state_dict(muon.state_dict())
     with pytest.raises(ValueError, match="Load state after"):
         fleet.distributed_optimizer(muon)
+
+
+@case("sharding2", "tensor2", saved_as=["checkpoint", "state dict"])
+def what_a_release_saved_goes_on_as_that_release_did(context, saved_as):
+    for release in RELEASES:
+        if context.shards == 2:
+            name, options = "sharded", {"wrap": context.shard}
+        else:
+            name, options = "tensor-parallel", {"tensor_rank": context.rank}
+        run = Run(name, **options)
+        run.load(release / name, "state dict")
+        if saved_as == "checkpoint":  # Under the state dict's plan, so that each rank holds what it held then.
+            run.train([50])
+            run.load(release / name, saved_as)
+        assert_frozen_results(run, release / name)

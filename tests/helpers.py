@@ -1,10 +1,12 @@
 """Small tools that the tests share."""
 
 import contextlib
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import paddle
+from frozen_runs import AFTER
 from paddle.base.framework import EagerParamBase
 from simulated_device import counters
 
@@ -13,6 +15,7 @@ from paddle_muon.device import Device
 
 ON_CARD = paddle.get_device() != "cpu"
 RUNS_HERE = {"cpu": not ON_CARD, "card": ON_CARD, "simulated": counters.ACTIVE}
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("samples/*/signatures.json"))
 IDENTITY_GAIN = 0.76544  # What five "simple" steps make of the 4 x 4 identity.
 I4 = np.eye(4, dtype=np.float32)
 
@@ -64,6 +67,17 @@ def assert_same(got, want):
     assert got.keys() == want.keys()
     for key in want:
         np.testing.assert_array_equal(got[key], want[key], err_msg=key)
+
+
+def assert_frozen_results(run, directory):
+    """Takes the steps that followed the save in `directory`, and compares this rank's weights and state."""
+    run.train(AFTER)
+    got = run.weights() | tensors_of(run.optimizer)
+    want = np.load(directory / f"later-rank{paddle.distributed.get_rank()}.npz")
+    assert got.keys() == set(want)
+    for key, value in got.items():
+        rounded = key in run.weights() and f"{key}.w_0" in got  # It may round the other way; its master may not.
+        np.testing.assert_allclose(value, want[key], rtol=2**-7 if rounded else 1e-4, atol=1e-6, err_msg=key)
 
 
 def make_scaler(scale=1024.0):
