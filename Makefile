@@ -10,7 +10,7 @@ SIMULATED := GLOG_minloglevel=1 $(BIN)/python tools/simulated_device
 SEPARATE := --ignore tests/triton_backend --ignore tests/formers
 CORE := $(patsubst %,tests/test_%.py,internals muon_rule adamw_rule step layouts state_dict checkpoint offload)
 
-.PHONY: demo demo-device test test-device test-slow test-install test-triton test-paddleformers test-oldest coverage bench lint clean
+.PHONY: demo demo-device test test-device test-waits test-slow test-install test-triton test-paddleformers test-oldest coverage bench lint clean
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -23,12 +23,15 @@ demo: .venv/.ready
 test: .venv/.ready
 	$(BIN)/pytest $(SEPARATE) -m "not slow" $(ARGS)
 
-# These two run on the simulated device, which they compile. See docs/simulated-device.md.
+# These run on the simulated device, which they compile. See docs/simulated-device.md.
 demo-device: .venv/.ready
 	$(SIMULATED) $(LAUNCHER) --devices 0,1 tools/train_gpt.py --bf16 --overlap $(ARGS)
 
 test-device: .venv/.ready
 	$(SIMULATED) $(BIN)/pytest $(SEPARATE) -m "not slow" $(ARGS)
+
+test-waits: .venv/.ready
+	$(SIMULATED) $(BIN)/python tools/remove_waits.py
 
 test-slow: .venv/.bench
 	$(BIN)/pytest dist_tests -m slow $(ARGS)
@@ -71,6 +74,7 @@ coverage: .venv/.triton
 
 bench: .venv/.bench
 	$(BIN)/python tools/benchmark.py $(ARGS)
+	$(BIN)/python tools/benchmark_host.py
 	$(BIN)/python tools/benchmark_memory.py
 	$(SIMULATED) $(BIN)/python tools/counting.py
 	$(LAUNCH) tools/benchmark_ranks.py

@@ -20,7 +20,7 @@ from reference import relative_error
 from registry import case
 
 from paddle_muon import Muon, MuonShardingOptimizer, internals, load_checkpoint, run_check, save_checkpoint
-from paddle_muon.parallel.transport import Pending, Transport
+from paddle_muon.distributed.transport import Pending, Transport
 from paddle_muon.state.offload import DiskStore
 
 

@@ -224,9 +224,9 @@ def a_state_dict_resumes_bit_for_bit_and_only_on_its_own_rank(context, main_grad
     other = make_model(dtype, main_grad)
     other.set_state_dict(model.state_dict())
     # The saved plan must win over another, or a better planner would strand state dicts.
-    with mock.patch("paddle_muon.sharding.plan._SLACK", -1):
+    with mock.patch("paddle_muon.distributed.assignment._SLACK", -1):
         resumed = context.shard(make_muon(other))
-    assert resumed._holdings.placement.describe() != optimizer._holdings.placement.describe()
+    assert resumed.muon_engine.placement.describe() != optimizer.muon_engine.placement.describe()
     with pytest.raises(ValueError, match="shard of sharding rank 1"):
         resumed.set_state_dict(paddle.load(paths[1 if context.rank == 0 else context.rank]))
     with pytest.raises(ValueError, match="this is rank 0 of 1"):

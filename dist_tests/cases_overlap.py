@@ -14,7 +14,7 @@ from registry import case
 from simulated_device.counters import counted, races_excused, totals
 
 from paddle_muon import MuonShardingOptimizer, internals
-from paddle_muon.rules import Rules
+from paddle_muon.rules.muon import MuonRule
 
 
 def train(context, micro_batches=2, scaler=None, after_backward=lambda: None, dtype="bfloat16", **options):
@@ -59,8 +59,10 @@ def gradients_leave_during_backward_and_weights_during_the_step(context, overlap
     with counted() as backward:
         model(context.rank).backward()
     assert backward.under("collectives").keys() == ({"reduce", "reduce_scatter"} if overlap else set())
-    gathers, rule = [], Rules.muon
-    with mock.patch.object(Rules, "muon", lambda *a: gathers.append(totals()["collectives.all_gather"]) or rule(*a)):
+    gathers, rule = [], MuonRule.update
+    with mock.patch.object(
+        MuonRule, "update", lambda *a: gathers.append(totals()["collectives.all_gather"]) or rule(*a)
+    ):
         before = totals()["collectives.all_gather"]
         optimizer.step()
     assert (gathers[-1] > before) == overlap

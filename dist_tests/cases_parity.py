@@ -14,7 +14,7 @@ from registry import case
 from twins import TWINS, changes
 
 from paddle_muon import Muon, MuonShardingOptimizer
-from paddle_muon.parallel.fleet_hook import chain
+from paddle_muon.internals import wrapped_optimizers
 
 ALL = ("sharding2", "sharding3", "sharding4", "data2-sharding2")
 
@@ -64,7 +64,7 @@ def matches_one_process(context, mode, ffn, preset):
     for backend in BACKENDS:
         options = {"muon_qkv_update_mode": mode, "muon_ffn_split": ffn, "ns_coeff_type": preset, "backend": backend}
         optimizer, alone = assert_parity(context, **options)
-        wrappers = [type(link).__name__ for link in chain(optimizer)]
+        wrappers = [type(link).__name__ for link in wrapped_optimizers(optimizer)]
         assert wrappers == ["HybridParallelOptimizer", "MuonShardingOptimizer", "Muon"]
         assert state_size(optimizer) == pytest.approx(state_size(alone) / context.shards, rel=0.02)
 
@@ -101,7 +101,7 @@ def every_order_of_wrappers_shards_once(context, order):
         "unwrapped": MuonShardingOptimizer,
     }
     optimizer, _ = assert_parity(context, wrap=wraps[order])
-    assert [type(link).__name__ for link in chain(optimizer) if "Sharding" in type(link).__name__] == [
+    assert [type(link).__name__ for link in wrapped_optimizers(optimizer) if "Sharding" in type(link).__name__] == [
         "MuonShardingOptimizer"
     ]
 
@@ -113,7 +113,7 @@ def adamw_in_the_same_process_keeps_paddles_sharder(context):
     optimizer = fleet.distributed_optimizer(
         paddle.optimizer.AdamW(0.1, parameters=model.parameters(), weight_decay=0.0)
     )
-    assert [type(link).__name__ for link in chain(optimizer)][1:] == ["DygraphShardingOptimizer", "AdamW"]
+    assert [type(link).__name__ for link in wrapped_optimizers(optimizer)][1:] == ["DygraphShardingOptimizer", "AdamW"]
     before = values(model[0].weight)
     for param in model.parameters():
         set_grad(param, np.full(param.shape, [3.0, -1.0][context.rank]))

@@ -105,6 +105,15 @@ def peers_with_different_thread_counts_make_the_same_collectives(context):
 
 
 @case("tensor2")
+def hyperball_sees_a_block_whole_when_it_looks_for_zeros(context):
+    half_zeros = np.repeat([[0.0, 1.0]], 4, 0)
+    weight, zeros = shard_of(half_zeros, 1, [context.rank]), shard_of(0 * half_zeros, 1, [context.rank])
+    unit_muon([weight], muon_param_info_map={weight.name: MuonParamInfo(use_hyperball=True)})
+    with pytest.raises(ValueError, match="block of zeros"):
+        unit_muon([zeros], muon_param_info_map={zeros.name: MuonParamInfo(use_hyperball=True)})
+
+
+@case("tensor2")
 def what_cannot_be_shared_is_refused(context):
     weight = shard_of(np.ones((40, 16)), 1, range(8))
     for info, options, message in [

@@ -231,10 +231,8 @@ def sharders_that_slice_matrices_are_refused(context):
 @case("sharding2", on="card")
 def paddles_sharding_v2_used_directly_is_refused(context):
     weights = [parameter(I4), parameter(I4)]
-    optimizer = DygraphShardingOptimizerV2(unit_muon(weights), context.hcg)
-    sum(weight.sum() for weight in weights).backward()
     with pytest.raises(ValueError, match=r"sliced.*MuonShardingOptimizer"):
-        optimizer.step()
+        DygraphShardingOptimizerV2(unit_muon(weights), context.hcg)
     np.testing.assert_equal([values(weight) for weight in weights], [I4, I4])
 
 

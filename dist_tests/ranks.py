@@ -10,9 +10,9 @@ from paddle import nn
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 from paddle_muon import FFNInfo, Muon, QKVInfo
-from paddle_muon.muon import find_muon
-from paddle_muon.sharding import placement
-from paddle_muon.sharding.plan import make_plan
+from paddle_muon.distributed import sharded_placement
+from paddle_muon.distributed.assignment import assign
+from paddle_muon.engine import find_engine
 
 VOCABULARY, WIDTH, HEADS, KV_HEADS, HEAD = 23, 16, 4, 2, 4
 LAYOUTS = {"qkv_proj": QKVInfo(HEADS, KV_HEADS, order="grouped"), "gate_up_proj": FFNInfo()}
@@ -69,9 +69,9 @@ def make_muon(model, learning_rate=0.02, **options):
 
 
 def local_state(optimizer):
-    """{(parameter, slot): (first element, values)} for this rank's pieces."""
-    with find_muon(optimizer)._ready() as holdings:
-        return {(s.entry.key, s.slot): (s.start, values(s.values)) for s in holdings.resting_shards()}
+    """{(parameter, slot): (first element, values)} for this rank's slices."""
+    with find_engine(optimizer).saving() as state:
+        return {(s.spec.key, s.slot.name): (s.start, values(s.values)) for s in state.resting_slices()}
 
 
 def whole_state(context, optimizer):
@@ -97,9 +97,9 @@ def copy_into(model, optimizer, other_model, state):
     """Gives a one-process twin the sharded run's weights and state."""
     for param, other in zip(model.parameters(), other_model.parameters()):
         param.set_value(other.detach().clone())
-    with optimizer._ready() as holdings:
-        for shard in holdings.resting_shards():
-            paddle.assign(state[shard.entry.key, shard.slot].astype(np.float32), shard.values)
+    with find_engine(optimizer).saving() as own:
+        for each in own.resting_slices():
+            paddle.assign(state[each.spec.key, each.slot.name].astype(np.float32), each.values)
 
 
 def masters(model, state):
@@ -110,4 +110,4 @@ def masters(model, state):
 
 def small_buckets():
     """Many buckets from a small model. Fleet's setting counts whole megabytes."""
-    return mock.patch.object(placement, "make_plan", lambda items, loads, _: make_plan(items, loads, 300))
+    return mock.patch.object(sharded_placement, "assign", lambda items, loads, _: assign(items, loads, 300))

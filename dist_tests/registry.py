@@ -22,6 +22,7 @@ MODULES = [
     "cases_exchange",
     "cases_overlap",
     "cases_device",
+    "cases_design",
     "cases_tensor",
     "cases_topologies",
     "cases_checkpoint",

@@ -6,6 +6,7 @@ import numpy as np
 import paddle.distributed as dist
 import pytest
 from cases_checkpoint import build, snapshot, tensor_run, tensor_step
+from cases_design import assert_signed_masters, signed_run, signed_steps
 from helpers import assert_same, tensors_of, values
 from launching import ROOT, Job, launch
 from ranks import alone_state
@@ -54,6 +55,15 @@ def test_state_moves_between_tensor_degrees_for_every_layout(topology, ranks, tm
         got = everything(*loaded)
         for key, want in everything(*original).items():
             np.testing.assert_allclose(got[key], want, atol=1e-5, err_msg=f"{name} {key}")
+
+
+def test_a_rule_added_in_one_file_shards_offloads_saves_and_resumes(tmp_path):
+    run("sharding2", 2, "_a_new_rule_shards_offloads_and_saves", tmp_path)
+    run("sharding3", 3, "_a_new_rule_resumes_on_other_ranks", tmp_path)
+    model, optimizer = signed_run()
+    load_checkpoint(tmp_path / "signed", model, optimizer)
+    signed_steps(model, optimizer, [4])
+    assert_signed_masters(alone_state(optimizer), 5)
 
 
 def test_a_killed_rank_ends_the_job_with_an_error(tmp_path):

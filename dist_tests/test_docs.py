@@ -14,6 +14,7 @@ PAGES = [ROOT / "README.md", ROOT / "README.zh-CN.md", *sorted((ROOT / "docs").g
 # Appended to a documented command, so that it runs its whole path in little time.
 SHORTENED = {
     "tools/benchmark.py": ["--shapes", "{shapes}", "--layers", "1", "--repeats", "1", "--threads", "1"],
+    "tools/benchmark_host.py": ["--tensors", "100", "--repeats", "1"],
     "tools/benchmark_memory.py": ["--repeats", "1"],
     "tools/benchmark_ranks.py": ["--layers", "1", "--repeats", "1"],
     "tools/compare_optimizers.py": ["--steps", "5", "--batch", "1", "--rates", "0.003", "--results", "{tmp}/runs"],

@@ -11,13 +11,13 @@ if importlib.util.find_spec("paddle") is None:
         'From a checkout, pip install ".[cpu]" or ".[gpu]" does the same.'
     )
 
-from .checkpoint import load_checkpoint, save_checkpoint
+from .checkpoint.save_load import load_checkpoint, save_checkpoint
 from .functional import orthogonalize
-from .muon import Muon
+from .optimizer import Muon
 from .params.infos import Blocks, FFNInfo, MLAInfo, MuonParamInfo, QKVInfo
 from .qk_clip import QKClip
 from .selftest import run_check
-from .sharding.optimizer import MuonShardingOptimizer
+from .sharded_optimizer import MuonShardingOptimizer
 
 __all__ = [
     "Blocks",

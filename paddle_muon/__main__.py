@@ -6,7 +6,9 @@ import sys
 from .selftest import run_check
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(prog="python -m paddle_muon", description=run_check.__doc__).parse_args()
+    argparse.ArgumentParser(
+        prog="python -m paddle_muon", description=(run_check.__doc__ or "").split("\n\n")[0]
+    ).parse_args()
     try:
         run_check()
     except RuntimeError as error:

@@ -23,6 +23,9 @@ class Device:
         self.place = place
         self.is_cpu = name == "cpu"
 
+    def __deepcopy__(self, memo: Any) -> Device:
+        return self
+
     @staticmethod
     def of(tensor: Tensor) -> Device:
         """Pinned memory counts as the CPU's."""
@@ -125,7 +128,7 @@ def common_device(params: Mapping[str, Tensor]) -> Device:
     """The one device of these named parameters. Those with no memory yet will get it on the default device."""
     examples: dict[Device, str] = {}
     for name, param in params.items():
-        if param._is_initialized():
+        if internals.has_memory(param):
             examples.setdefault(Device.of(param), name)
     if len(examples) > 1:
         (first, name), (second, other) = list(examples.items())[:2]

@@ -11,7 +11,7 @@ from paddle import Tensor
 from . import internals
 from .backends.select import make_backend
 from .device import Device
-from .ortho import Orthogonalizer
+from .ortho.methods import Orthogonalizer
 from .ortho.schedules import make_schedule
 
 _MOST_ELEMENTS = 1 << 26
@@ -29,7 +29,19 @@ def orthogonalize(
 ) -> Tensor:
     """Orthogonalises each matrix of `x`, of shape [..., rows, cols], as `Muon` does, but without the scale.
 
-    The result has the shape and dtype of `x`, and no gradient. The options are those of `Muon`.
+    Args:
+        x: A floating-point tensor. It is left as it is.
+        ns_coeff_type, ns_coeffs, ns_steps, ns_method, ns_matmul_dtype, backend: As for `Muon`.
+
+    Returns:
+        A tensor with the shape, dtype and device of `x`, and no gradient. Its singular values are near 1.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_muon import orthogonalize
+        >>> q = orthogonalize(paddle.randn([3, 64, 256]), ns_coeff_type="polar_express", ns_steps=8)
+        >>> bool((q @ q.transpose([0, 2, 1]) - paddle.eye(64)).abs().max() < 0.02)
+        True
     """
     if not isinstance(x, Tensor) or not x.is_floating_point():
         raise TypeError(f"x must be a floating-point Paddle tensor, not {getattr(x, 'dtype', type(x).__name__)}.")

@@ -1,10 +1,9 @@
-"""Paddle's private tensor API. Each function has a test that fails if Paddle changes what it relies on."""
+"""Paddle's private API. tests/test_internals.py checks what the memory helpers rely on."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,14 +13,13 @@ import paddle
 from paddle import Tensor
 from paddle.amp.auto_cast import amp_global_state
 from paddle.base import core, framework
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer import HybridParallelClipGrad
 
 from .layout import Dims
 
 HALF = (paddle.float16, paddle.bfloat16)
 CAN_RELEASE = hasattr(Tensor, "_clear_to_zero_allocation")
 """Paddle 3.0 can only free a tensor in a way that crashes the process if it is then used."""
-# Later Paddles wrap the constructor in Python, which doubles the cost of each of a step's many views.
-_NATIVE_INIT = getattr(paddle, "original_init", Tensor.__init__)
 
 
 def _generic(place: Any) -> Any:
@@ -73,27 +71,27 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("paddle.")
 
 
-def _new(*arguments: Any, **options: Any) -> Tensor:
+def _wrap(memory: Any) -> Tensor:
+    """A tensor over a `DenseTensor`'s memory, wherever that is.
+
+    Paddle's constructor would leak a list at each call, and copy host memory to the current card.
+    """
     tensor = Tensor.__new__(Tensor)
-    _NATIVE_INIT(tensor, *arguments, **options)
+    _any_tensor()._share_buffer_to(tensor)  # This gives it a DenseTensor of its own.
+    tensor.get_tensor()._share_data_with(memory)
     return tensor
-
-
-def _wrap(memory: Any, like: Tensor) -> Tensor:
-    # Without the place, as in Tensor._slice, Paddle would copy host memory to the current GPU.
-    return _new(memory, like.place)
 
 
 def flat(tensor: Tensor) -> Tensor:
     """A tensor in one dimension and outside autograd: its own memory if it is contiguous, else a copy."""
     if not tensor.is_contiguous():  # Through a new view, since contiguous() turns its own argument into the copy.
-        tensor = _wrap(tensor.get_tensor(), tensor).contiguous()
+        tensor = _wrap(tensor.get_tensor()).contiguous()
     return shaped(tensor, [math.prod(tensor.shape)])
 
 
 def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """A contiguous tensor's memory in another shape. `reshape` copies 0-D tensors, and may copy pinned ones."""
-    view = _wrap(tensor.get_tensor(), tensor)
+    view = _wrap(tensor.get_tensor())
     view.get_tensor()._set_dims(list(shape))
     return view
 
@@ -105,7 +103,50 @@ def fp32(tensor: Tensor) -> Tensor:
 
 def span(vector: Tensor, start: int, stop: int) -> Tensor:
     """A view of `vector[start:stop]`."""
-    return _wrap(vector.get_tensor()._slice(start, stop), vector)
+    return _wrap(vector.get_tensor()._slice(start, stop))
+
+
+def memory_from(tensor: Tensor, start: int, length: int) -> Tensor:
+    """A flat view from element `start` of a contiguous tensor. It may run on past the end, in the same buffer."""
+    return span(shaped(tensor, [start + length]), start, start + length)
+
+
+def address(tensor: Tensor, element: int) -> int:
+    return tensor.data_ptr() + element * tensor.element_size()
+
+
+def addresses(tensors: Sequence[Tensor]) -> list[int | None]:
+    """None for a tensor that is sparse or has no memory."""
+    return [tensor.data_ptr() for tensor in tensors]
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Not so under `LazyGuard`, until the parameter is initialised."""
+    return tensor._is_initialized()
+
+
+def share_memory(tensor: Tensor, other: Tensor) -> bool:
+    """Whether they are views of one buffer."""
+    return tensor._is_shared_buffer_with(other)
+
+
+def own_their_memory(tensors: Sequence[Tensor]) -> bool:
+    """Whether each starts a different buffer."""
+    return not any(tensor._offset() for tensor in tensors) and len(set(addresses(tensors))) == len(tensors)
+
+
+def pack(tensors: Sequence[Tensor]) -> None:
+    """Moves tensors of one dtype, with their values, end to end into a new buffer."""
+    buffer, start = paddle.concat([flat(tensor) for tensor in tensors]), 0
+    for tensor in tensors:
+        rehome(tensor, span(buffer, start, start := start + math.prod(tensor.shape)))
+
+
+def scatter(vector: Tensor, targets: Sequence[Tensor]) -> None:
+    """Copies consecutive stretches of `vector` into flat tensors of one dtype, on the same device."""
+    vector, start = vector if vector.dtype == targets[0].dtype else vector.astype(targets[0].dtype), 0
+    for target in targets:
+        paddle.assign(span(vector, start, start := start + target.shape[0]), target)
 
 
 def strided(vector: Tensor, offset: int, dims: Dims) -> Tensor:
@@ -119,7 +160,11 @@ def strided(vector: Tensor, offset: int, dims: Dims) -> Tensor:
 
 def moved(tensor: Tensor, place: Any) -> Tensor:
     """The tensor itself if it is on `place`, else a copy there."""
-    return tensor if tensor.place._equals(_generic(place)) else tensor._copy_to(place, True)
+    return (
+        tensor
+        if tensor.place._equals(place if type(place) is core.Place else _generic(place))
+        else tensor._copy_to(place, True)
+    )
 
 
 def is_pinned(tensor: Tensor) -> bool:
@@ -129,6 +174,8 @@ def is_pinned(tensor: Tensor) -> bool:
 def write(target: Tensor, value: Tensor) -> None:
     """Copies `value` into the memory that `target` views, converting its dtype and device."""
     value = flat(value)
+    if value.shape[0] != math.prod(target.shape):  # Paddle would write past the end of the view.
+        raise ValueError(f"Cannot write {value.shape[0]} numbers to a tensor of shape {list(target.shape)}.")
     if value.dtype != target.dtype:  # A kernel cannot read another card's memory.
         value = moved(value, target.place).astype(target.dtype)
     value = shaped(value, target.shape)
@@ -158,22 +205,41 @@ def alias(tensor: Tensor, other: Tensor) -> None:
 
 def from_numpy(array: np.ndarray) -> Tensor:
     """A CPU tensor that shares the array's memory and keeps it alive."""
-    return _new(value=array, place=paddle.CPUPlace(), zero_copy=True)
+    memory = core.DenseTensor()
+    memory.set(array, paddle.CPUPlace(), True)
+    return _wrap(memory)
+
+
+@functools.cache
+def _any_tensor() -> Tensor:
+    return paddle.to_tensor([0.0], place=paddle.CPUPlace())
+
+
+def gradients(params: Sequence[Tensor]) -> list[Tensor | None]:
+    """For each, `main_grad` where there is one, else `grad`, else None. It may be sparse."""
+    return [
+        grad
+        if ((grad := getattr(param, "main_grad", None)) is not None and grad._is_initialized())
+        or ((grad := param._grad_ivar()) is not None and grad._is_initialized())
+        else None
+        for param in params
+    ]
 
 
 def gradient(param: Tensor) -> Tensor | None:
-    """`main_grad` where there is one, else `grad`, else None. It may be sparse."""
-    for grad in (getattr(param, "main_grad", None), param._grad_ivar()):
-        if grad is not None and grad._is_initialized():
-            return grad
-    return None
+    return gradients([param])[0]
+
+
+def has_plain_gradient(param: Tensor) -> bool:
+    """Whether Paddle's backward pass has given it a `grad`."""
+    return param._grad_ivar() is not None
 
 
 def densify(grad: Tensor, shape: Sequence[int]) -> Tensor:
     if not grad.is_selected_rows():
         return grad
-    rows = paddle.to_tensor(grad.rows(), dtype="int64")
-    values = _new(grad.get_selected_rows().get_tensor()).astype("float32")
+    rows = moved(from_numpy(np.array(grad.rows(), np.int64)), framework._current_expected_place())
+    values = _wrap(grad.get_selected_rows().get_tensor()).astype("float32")
     return paddle.index_add(paddle.zeros(shape, "float32"), rows, 0, values)
 
 
@@ -274,21 +340,40 @@ def release(tensor: Tensor) -> None:
     tensor._clear_to_zero_allocation()
 
 
-def calling_scaler_skips_main_grad() -> bool:
-    """Whether a GradScaler up the call stack scales the loss, yet has not been taught about `main_grad`.
+def scales_with_stock_unscale(scaler: Any) -> bool:
+    """Whether a `GradScaler` scales the loss, and nothing has replaced or extended the way that it unscales."""
+    scales = scaler._enable and (scaler._use_dynamic_loss_scaling or scaler._init_loss_scaling != 1)
+    return scales and type(scaler)._unscale is paddle.amp.AmpScaler._unscale and "_unscale" not in vars(scaler)
 
-    The scaler tells the optimizer nothing but `found_inf`, so the stack is the only place to look.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name in ("step", "minimize"):
-            scaler = frame.f_locals.get("self")
-            if isinstance(scaler, paddle.amp.AmpScaler):
-                scales = scaler._use_dynamic_loss_scaling or scaler._init_loss_scaling != 1
-                return (
-                    scales
-                    and type(scaler)._unscale is paddle.amp.AmpScaler._unscale
-                    and ("_unscale" not in vars(scaler))
-                )
-        frame = frame.f_back
-    return False
+
+def wrapped_optimizers(optimizer: Any) -> Iterator[Any]:
+    """An optimizer and those that it wraps, outermost first."""
+    while optimizer is not None:
+        yield optimizer
+        optimizer = getattr(optimizer, "__dict__", {}).get("_inner_opt")
+
+
+def plain_clip(clip: Any) -> Any:
+    """Fleet wraps the clip to sum it over ranks. The step does that itself, in its one collective."""
+    while isinstance(clip, HybridParallelClipGrad):
+        clip = clip._clip
+    return clip
+
+
+def clips_as(clip: Any, kind: Any) -> bool:
+    """Whether it is one of Paddle's clips, or a subclass that clips in the same way."""
+    return isinstance(clip, kind) and type(clip)._dygraph_clip is kind._dygraph_clip
+
+
+def wrap_method(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """Has a method of Paddle's call `replacement(original, self, ...)`. Doing it again changes nothing."""
+    original = getattr(owner, name)
+    if getattr(original, "wrapped_by_paddle_muon", False):
+        return
+
+    @functools.wraps(original)
+    def method(self: Any, *arguments: Any, **options: Any) -> Any:
+        return replacement(original, self, *arguments, **options)
+
+    method.wrapped_by_paddle_muon = True  # type: ignore[attr-defined]
+    setattr(owner, name, method)

@@ -1,7 +1,7 @@
-"""The one description of how a tensor becomes stacks of matrices.
+"""The one description of how a tensor is cut into blocks.
 
-A stack is a strided view of a tensor's elements in storage order. Reading the view cuts the tensor and
-writing to it joins the result, so every backend handles every layout with one copy and no loop over heads.
+A `BlockView` picks a tensor's elements by strides. Reading through it cuts the tensor, and writing through it joins the
+result, so every backend handles every layout with one copy and no loop over heads.
 """
 
 from __future__ import annotations
@@ -37,8 +37,8 @@ def compact(dims: Dims) -> Dims:
 
 
 @dataclass(frozen=True)
-class Stack:
-    """Equal-shaped blocks. Rows are a block's fan-in and columns its fan-out."""
+class BlockView:
+    """A strided view of some equal-shaped blocks of a tensor. Rows are a block's fan-in and columns its fan-out."""
 
     offset: int
     batch: Dims
@@ -65,11 +65,11 @@ class Stack:
         _, rows, cols = self.shape
         return rows * (degree if self.split == "rows" else 1), cols * (degree if self.split == "cols" else 1)
 
-    def repeated(self, count: int, stride: int) -> Stack:
+    def repeated(self, count: int, stride: int) -> BlockView:
         return replace(self, batch=compact(((count, stride), *self.batch)))
 
-    def chunks(self, limit: int) -> Iterator[Stack]:
-        """The same blocks, in order, in stacks of at most `limit` blocks."""
+    def chunks(self, limit: int) -> Iterator[BlockView]:
+        """The same blocks, in order, in views of at most `limit` blocks."""
         if extent(self.batch) <= limit:
             yield self
             return
@@ -82,9 +82,9 @@ class Stack:
 
 @dataclass(frozen=True)
 class Layout:
-    """A tensor as `units` consecutive, independent slices (its experts), each covered by `stacks`."""
+    """A tensor as `units` consecutive, independent slices (its experts), each covered by `views`."""
 
-    stacks: tuple[Stack, ...]
+    views: tuple[BlockView, ...]
     units: int = 1
     degree: int = 1
     """The number of tensor-parallel ranks that share the tensor."""
@@ -92,15 +92,15 @@ class Layout:
 
     @cached_property
     def unit_size(self) -> int:
-        return sum(stack.size for stack in self.stacks)
+        return sum(view.size for view in self.views)
 
     def unit_blocks(self) -> Counter[tuple[int, int]]:
         """How many whole blocks of each (fan-in, fan-out) one unit has."""
         if self.callback:
             return Counter(self.callback.blocks)
         blocks: Counter[tuple[int, int]] = Counter()
-        for stack in self.stacks:
-            blocks[stack.block_shape(self.degree)] += stack.shape[0]
+        for view in self.views:
+            blocks[view.block_shape(self.degree)] += view.shape[0]
         return blocks
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .checks import require_choice, require_count, require_number
+from .validation import require_choice, require_count, require_number
 
 MODES = {
     "per_head": "per_head",

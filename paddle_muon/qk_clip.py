@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,18 +12,18 @@ import paddle
 from paddle import Tensor
 
 from . import internals
-from .checks import require_number
 from .device import Device
-from .muon import find_muon
-from .params.entries import Entry
+from .engine import WeightEdits, find_engine
 from .params.infos import Band, Blocks, HeadsInfo, MLAInfo, QKVInfo
+from .params.specs import ParamSlice, ParamSpec
+from .validation import require_number
 
 
 @dataclass
 class _Target:
     """A parameter whose column c is multiplied by g[heads[c]] ** powers[c]."""
 
-    entry: Entry
+    spec: ParamSpec
     heads: Tensor
     powers: Tensor
 
@@ -50,7 +51,7 @@ class _Watch:
                 f"{self.name} has {self.heads} heads on this rank, so report a tensor of shape [{self.heads}], not "
                 f"{getattr(logits, 'shape', type(logits).__name__)}. For [batch, heads, q, k]: logits.max([0, 2, 3])."
             )
-        device = Device.of(self.targets[0].entry.param)
+        device = Device.of(self.targets[0].spec.param)
         with device.plain_arithmetic():
             logits, largest = internals.fp32(device.fetch(internals.flat(logits))), self.take_largest()
             # An overflowed logit would zero its head's weights for good.
@@ -61,87 +62,110 @@ class QKClip:
     """After each step, scales the Q and K weights of every head whose largest logit S passed `threshold`.
 
     With g = threshold / S, a head with a key of its own has its Q and K multiplied by sqrt(g). Where keys are
-    shared, Q takes all of g. Biases and master weights move too::
+    shared, Q takes all of g. Biases and master weights move too.
 
-        report = QKClip(optimizer, threshold=100.0).watch(layer.qkv_proj.weight)
-        report(logits.max([0, 2, 3]))   # in the layer's forward
+    Args:
+        optimizer: A `Muon` that was built with `model=`, wrapped or not. It can have one `QKClip`.
+        threshold: The largest attention logit to allow.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_muon import Muon, QKClip, QKVInfo
+        >>> qkv_proj = paddle.nn.Linear(64, 3 * 64)
+        >>> optimizer = Muon(model=qkv_proj, muon_param_info_map={"weight": QKVInfo(4, order="concatenated")})
+        >>> report = QKClip(optimizer, threshold=100.0).watch(qkv_proj.weight)
+        >>> logits = paddle.randn([8, 4, 16, 16])  # In the layer's forward: [batch, heads, queries, keys].
+        >>> report(logits.max([0, 2, 3]))
     """
 
     def __init__(self, optimizer: Any, threshold: float = 100.0) -> None:
         self._threshold = require_number("threshold", threshold, positive=True)
-        self._muon = find_muon(optimizer)
-        if self._muon._column_scaler is not None:
+        self._engine = find_engine(optimizer)
+        if self._engine.weight_edits is not None:
             raise ValueError("This optimizer has a QKClip already. Use its watch() for every layer.")
         self._watches: list[_Watch] = []
-        self._muon._column_scaler = self._take_scales
+        self._engine.weight_edits = self._take_edits
 
     def watch(self, *weights: Tensor) -> Callable[[Tensor], None]:
-        """Takes one layer's fused QKV weight, or its Q and K weights (for MLA, q_b_proj and kv_b_proj).
+        """Watches one attention layer.
 
-        Returns a function to call in each forward pass with the largest logit of each of this rank's heads.
+        Args:
+            weights: Its fused QKV weight, or its Q weight and its K weight. For MLA, `q_b_proj`'s and `kv_b_proj`'s.
+
+        Returns:
+            A function to call in each forward pass with the largest logit of each of this rank's heads.
         """
         if len(weights) not in (1, 2):
             raise TypeError("watch takes one layer's fused QKV weight, or its Q weight and its K weight.")
-        entries = [self._entry(weight) for weight in weights]
-        watched = {target.entry for watch in self._watches for target in watch.targets}
-        if watched & set(entries) or len(set(entries)) < len(entries):
-            raise ValueError(f"{entries[0].name} is watched twice. Call watch once for each layer.")
-        heads, columns = _fused(entries[0]) if len(entries) == 1 else _separate(*entries)
+        specs = [self._spec(weight) for weight in weights]
+        watched = {target.spec for watch in self._watches for target in watch.targets}
+        if watched & set(specs) or len(set(specs)) < len(specs):
+            raise ValueError(f"{specs[0].name} is watched twice. Call watch once for each layer.")
+        heads, columns = _fused(specs[0]) if len(specs) == 1 else _separate(*specs)
         targets = []
-        for entry, scaled in zip(entries, columns):
-            owners, powers = np.zeros(entry.param.shape[1], np.int64), np.zeros(entry.param.shape[1], np.float32)
+        for spec, scaled in zip(specs, columns):
+            owners, powers = np.zeros(spec.param.shape[1], np.int64), np.zeros(spec.param.shape[1], np.float32)
             for by_head, power in scaled:
                 owners[by_head], powers[by_head] = np.arange(heads)[:, None], power
-            moved = [entry] if entry.bias is None else [entry, self._entry(entry.bias)]
-            tensors = [paddle.to_tensor(array, place=Device.of(entry.param).place) for array in (owners, powers)]
+            moved = [spec] if spec.bias is None else [spec, self._spec(spec.bias)]
+            tensors = [paddle.to_tensor(array, place=Device.of(spec.param).place) for array in (owners, powers)]
             targets += [_Target(each, *tensors) for each in moved if scaled]
-        self._watches.append(_Watch(entries[0].name, heads, targets))
+        self._watches.append(_Watch(specs[0].name, heads, targets))
         return self._watches[-1]
 
-    def _entry(self, param: Tensor) -> Entry:
-        entry = self._muon._entries_by_id.get(id(param))
-        if entry is None or param.stop_gradient:
+    def _spec(self, param: Tensor) -> ParamSpec:
+        spec = self._engine.find_spec(param)
+        if spec is None or param.stop_gradient:
             raise ValueError(
                 f"QKClip must scale {getattr(param, 'name', type(param).__name__)}, which this optimizer does not "
                 "train. Pass trainable weights, such as layer.qkv_proj.weight, and train their biases too."
             )
-        if not entry.in_model:
-            raise ValueError(f"QKClip cannot find the bias of {entry.name}. Give Muon the model, as model=.")
-        return entry
+        if not spec.in_model:
+            raise ValueError(f"QKClip cannot find the bias of {spec.name}. Give Muon the model, as model=.")
+        return spec
 
-    def _take_scales(self) -> dict[Entry, Tensor]:
-        """Each target's column scales, from the largest logits on any data rank since the last step."""
+    def _take_edits(self) -> WeightEdits:
+        """Scales each target's columns, by the largest logits on any data rank since the last step."""
         if not self._watches:
             return {}
         largest = paddle.concat([watch.take_largest() for watch in self._watches])
-        topology = self._muon._holdings.placement.topology_for_replicas()
+        topology = self._engine.topology.with_replicas()
         for transport in (topology.sharding, topology.data):
             transport.all_reduce(largest, maximum=True).wait()
         limit = paddle.full([1], self._threshold, "float32")
         gains, start = limit / paddle.maximum(largest, limit), 0
-        scales: dict[Entry, Tensor] = {}
+        edits: WeightEdits = {}
         for watch in self._watches:
             gain = internals.span(gains, start, start + watch.heads)
-            scales |= {target.entry: target.scales(gain) for target in watch.targets}
+            edits |= {each.spec: functools.partial(_scale_columns, each.scales(gain)) for each in watch.targets}
             start += watch.heads
-        return scales
+        return edits
+
+
+def _scale_columns(scales: Tensor, owned: ParamSlice, master: Tensor | None) -> None:
+    weight, columns = owned.weight(), scales.shape[0]
+    values = weight.astype("float32") if master is None else master
+    if owned.spec.is_muon:
+        scaled = values.reshape([-1, columns]) * scales
+    else:  # A range of elements may begin and end within a row.
+        scaled = values * paddle.gather(scales, paddle.arange(owned.first, owned.last) % columns)
+    for target in (weight,) if master is None else (master, weight):
+        internals.write(target, scaled)
 
 
 Scaled = list[tuple[np.ndarray, float]]
 """Columns of one weight, as [heads, width], each with the power of g that they take."""
 
 
-def _bands(entry: Entry, kinds: tuple[type, ...], wanted: str) -> Sequence[np.ndarray]:
+def _bands(spec: ParamSpec, kinds: tuple[type, ...], wanted: str) -> Sequence[np.ndarray]:
     """The columns of each band of the weight's layout, as [heads, width]."""
-    info, shape = entry.route.info, entry.param.shape
+    info, shape = spec.choice.info, spec.param.shape
     by_rows = getattr(info, "param_name", "") == "o_proj" or getattr(info, "axis", 1) not in (1, -1)
-    if info is None or not isinstance(info, kinds) or by_rows or len(shape) != 2 or entry.route.form.kind != "in_out":
-        raise ValueError(
-            f"QKClip cannot find the heads of {entry.name}. Declare it in muon_param_info_map as {wanted}."
-        )
+    if info is None or not isinstance(info, kinds) or by_rows or len(shape) != 2 or spec.choice.form.kind != "in_out":
+        raise ValueError(f"QKClip cannot find the heads of {spec.name}. Declare it in muon_param_info_map as {wanted}.")
     if isinstance(info, HeadsInfo):
         info = HeadsInfo(info.head_num, "per_head")
-    degree = entry.split.degree if entry.split and entry.split.axis == 1 else 1
+    degree = spec.split.degree if spec.split and spec.split.axis == 1 else 1
     return [_columns(band) for band in info.cut(shape[1], degree).bands if band.role in ("q", "k", "part")]
 
 
@@ -156,19 +180,19 @@ def _shares(q: np.ndarray, k: np.ndarray) -> tuple[Scaled, Scaled]:
     return ([(q, 0.5)], [(k, 0.5)]) if len(q) == len(k) else ([(q, 1.0)], [])
 
 
-def _fused(entry: Entry) -> tuple[int, list[Scaled]]:
-    q, k = _bands(entry, (QKVInfo,), "a QKVInfo, or pass the Q and K weights")
+def _fused(spec: ParamSpec) -> tuple[int, list[Scaled]]:
+    q, k = _bands(spec, (QKVInfo,), "a QKVInfo, or pass the Q and K weights")
     for_q, for_k = _shares(q, k)
     return len(q), [for_q + for_k]
 
 
-def _separate(query: Entry, key: Entry) -> tuple[int, list[Scaled]]:
+def _separate(query: ParamSpec, key: ParamSpec) -> tuple[int, list[Scaled]]:
     kinds, wanted = (HeadsInfo, MLAInfo, Blocks), "Blocks([head_dim] * heads), or an MLAInfo with head_split_sizes"
     q, k = _bands(query, kinds, wanted), _bands(key, kinds, wanted)
-    latent = getattr(key.route.info, "param_name", "") == "kv_b_proj"
+    latent = getattr(key.choice.info, "param_name", "") == "kv_b_proj"
     if (len(q), len(k)) != ((2, 2) if latent else (1, 1)) or q[0].shape[1] != k[0].shape[1] or len(q[0]) % len(k[0]):
         raise ValueError(
-            f"{query.name} ({query.route.info!r}) and {key.name} ({key.route.info!r}) do not have matching heads. "
+            f"{query.name} ({query.choice.info!r}) and {key.name} ({key.choice.info!r}) do not have matching heads. "
             f"Pass Q first and K second, each declared as {wanted}."
         )
     for_q, for_k = _shares(q[0], k[0])

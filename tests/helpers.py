@@ -1,6 +1,7 @@
 """Small tools that the tests share."""
 
 import contextlib
+import gc
 from pathlib import Path
 from unittest import mock
 
@@ -78,6 +79,11 @@ def assert_frozen_results(run, directory):
     for key, value in got.items():
         rounded = key in run.weights() and f"{key}.w_0" in got  # It may round the other way; its master may not.
         np.testing.assert_allclose(value, want[key], rtol=2**-7 if rounded else 1e-4, atol=1e-6, err_msg=key)
+
+
+def live_objects():
+    gc.collect()
+    return len(gc.get_objects())
 
 
 def make_scaler(scale=1024.0):

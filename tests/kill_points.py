@@ -5,8 +5,8 @@ import pathlib
 import shutil
 from unittest import mock
 
-from paddle_muon.parallel.transport import Transport
-from paddle_muon.saving import manifest, parts
+from paddle_muon.checkpoint import manifest, parts
+from paddle_muon.distributed.transport import Transport
 
 
 @contextlib.contextmanager

@@ -20,8 +20,22 @@ def test_imports_flow_down_the_table_in_the_docs():
                     assert target != "compat"
 
 
-def test_the_exported_names_are_the_documented_ones():
-    api = (PACKAGE.parent / "docs/api.md").read_text()
-    assert set(paddle_muon.__all__) == set(re.findall(r"(?:^|\| |, )`(\w+)\([^`]*`", api, re.MULTILINE)) - set(
-        dir(paddle_muon.Muon)
-    )
+# Private in name only: these are how Paddle's wrappers talk to any optimizer.
+PADDLES_PROTOCOL = {"_inner_opt", "_apply_optimize", "_set_auxiliary_var", "_hcg"}
+# Paddle's and PaddleFormers' own, though the package has attributes of the same names.
+PADDLES_PROTOCOL |= {"_groups", "_load_flex_checkpoint", "_wrap_distributed_optimizer"}
+
+
+def test_no_module_reads_another_ones_private_attributes():
+    defined, read = {}, []
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.FunctionDef):
+                defined.setdefault(node.name, set()).add(path)
+            elif isinstance(node, ast.Attribute) and re.match(r"_[a-z]", node.attr):
+                if getattr(node.value, "id", None) != "self":
+                    read.append((path, node.attr))
+                elif isinstance(node.ctx, ast.Store):
+                    defined.setdefault(node.attr, set()).add(path)
+    ours = [(path.name, name) for path, name in read if path not in defined.get(name, {path})]
+    assert [each for each in ours if each[1] not in PADDLES_PROTOCOL and each[0] != "internals.py"] == []

@@ -18,9 +18,9 @@ from kill_points import at_each_point
 from paddle import nn
 
 from paddle_muon import FFNInfo, Muon, load_checkpoint, save_checkpoint
+from paddle_muon.checkpoint import manifest
+from paddle_muon.checkpoint.parts import PartReader, PartWriter
 from paddle_muon.params.forms import Split
-from paddle_muon.saving import manifest
-from paddle_muon.saving.parts import PartReader, PartWriter
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -46,7 +46,12 @@ def train(model, optimizer, seeds):
         model.seen += 1
         optimizer._learning_rate.step()
     weights = {name: values(tensor) for name, tensor in model.state_dict().items()}
-    return {**tensors_of(optimizer), **weights, "lr": optimizer.get_lr(), "powers": optimizer._holdings.powers.copy()}
+    return {
+        **tensors_of(optimizer),
+        **weights,
+        "lr": optimizer.get_lr(),
+        "powers": optimizer.muon_engine.state.powers.copy(),
+    }
 
 
 @pytest.mark.parametrize(
@@ -204,7 +209,7 @@ def test_bad_arguments_are_refused_before_anything_is_written(tmp_path):
 
 def test_a_full_disk_keeps_the_earlier_checkpoint(saved, monkeypatch):
     before = sorted(saved.rglob("*"))
-    monkeypatch.setattr("paddle_muon.saving.parts.save_file", lambda *_: 1 / 0)
+    monkeypatch.setattr("paddle_muon.checkpoint.parts.save_file", lambda *_: 1 / 0)
     with pytest.raises(OSError, match="Cannot write"):
         save_checkpoint(saved, *build())
     assert sorted(saved.rglob("*")) == before
@@ -247,7 +252,7 @@ def test_a_fuzzed_manifest_loads_right_or_is_refused_whole(saved):
         # A signed change to a free value, such as the scheduler's step, is a valid checkpoint of another run.
         free = {"lr", "powers"} if number % 3 == 1 else set()
         got = train(model, optimizer, [])
-        assert {entry.route.rule for entry in optimizer._holdings.entries} == {"muon", "adamw"}
+        assert {spec.choice.rule for spec in optimizer.muon_engine.specs} == {"muon", "adamw"}
         assert_same({k: got[k] for k in got.keys() - free}, {k: wanted[k] for k in wanted.keys() - free})
         model, optimizer = build()
         train(model, optimizer, [7])

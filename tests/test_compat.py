@@ -169,7 +169,7 @@ def test_patterns_are_substrings_and_only_the_users_own_warn_when_unmatched(upst
     with pytest.warns(UserWarning) as caught:
         patterns = [*USUAL, "up(2)", "down.proj"]
         optimizer = upstream.Muon(parameters=iter(model.parameters()), model=model, muon_exclude_patterns=patterns)
-    assert [entry.route.rule for entry in optimizer._holdings.entries] == ["muon", "adamw", "muon"]
+    assert [spec.choice.rule for spec in optimizer.muon_engine.specs] == ["muon", "adamw", "muon"]
     assert [str(warning.message).split()[0] for warning in caught] == [repr(r"down\.proj")]
 
 
@@ -179,7 +179,7 @@ def test_a_model_that_paddlefleet_builds_is_known_by_its_saved_config():
     model = nn.LayerDict({"qkv_proj": nn.Linear(8, 32, bias_attr=False), "grouped_gemm_experts": experts})
     model.config = SimpleNamespace(num_attention_heads=4)
     model.config_to_save = SimpleNamespace(model_type="qwen3_moe", num_attention_heads=4, num_key_value_heads=2)
-    blocks = [dict(entry.layout.unit_blocks()) for entry in paddle_muon.Muon(model=model)._holdings.entries]
+    blocks = [dict(spec.layout.unit_blocks()) for spec in paddle_muon.Muon(model=model).muon_engine.specs]
     assert blocks == [{(8, 16): 1, (8, 8): 2}, {(8, 6): 2}]
 
 

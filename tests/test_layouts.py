@@ -16,7 +16,7 @@ from paddle_muon import Blocks, FFNInfo, MLAInfo, Muon, QKVInfo
 from paddle_muon.backends.base import Operands
 from paddle_muon.backends.blas import BlasBackend
 from paddle_muon.backends.paddle_ops import PaddleBackend
-from paddle_muon.params.forms import Form, build_layout
+from paddle_muon.params.forms import WeightFormat, build_layout
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -91,9 +91,15 @@ def declarations(draw):
         )
     )
     rows, cols = (length, other) if getattr(info, "param_name", "") == "o_proj" else (other, length)
-    forms = [((rows, cols), Form()), ((experts, rows, cols), Form()), ((experts * rows, cols), Form("in_out", experts))]
+    forms = [
+        ((rows, cols), WeightFormat()),
+        ((experts, rows, cols), WeightFormat()),
+        ((experts * rows, cols), WeightFormat("in_out", experts)),
+    ]
     if info is None:
-        forms += [((experts * rows, cols, *sizes[:3]), Form(kind, experts)) for kind in ("out_in", "transposed_conv")]
+        forms += [
+            ((experts * rows, cols, *sizes[:3]), WeightFormat(kind, experts)) for kind in ("out_in", "transposed_conv")
+        ]
     return *draw(st.sampled_from(forms)), info
 
 
@@ -110,7 +116,7 @@ def test_cutting_and_joining_is_the_identity(declaration, mode, limit, backend_t
     backend, size = backend_type(), math.prod(shape)
     source, target = paddle.arange(1, size + 1, dtype="float32"), paddle.zeros([size])
     cut, join = (Operands(None, backend.view(tensor), None) for tensor in (source, target))
-    for whole in layout.stacks:
+    for whole in layout.views:
         for stack in whole.repeated(layout.units, layout.unit_size).chunks(limit):
             assert stack.shape[0] <= limit
             # Adding, rather than assigning, also shows an element that two blocks claim.

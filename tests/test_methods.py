@@ -9,7 +9,7 @@ from reference import STEPS, mud, newton_schulz, relative_error
 from paddle_muon import orthogonalize
 from paddle_muon.backends.blas import BlasBackend
 from paddle_muon.backends.paddle_ops import PaddleBackend
-from paddle_muon.ortho import Orthogonalizer
+from paddle_muon.ortho.methods import Orthogonalizer
 from paddle_muon.ortho.schedules import make_schedule
 
 
@@ -84,7 +84,7 @@ def test_fp16_products_see_a_block_that_was_normalised_in_fp32(method, magnitude
     weight = parameter(0 * I4)
     optimizer = unit_muon([weight], backend="paddle", ns_method=method)
     (change,) = step(optimizer, [weight], [magnitude * I4])
-    assert optimizer._holdings.ortho.dtype == "float16"
+    assert optimizer.muon_engine.ortho.dtype == "float16"
     np.testing.assert_allclose(-change, IDENTITY_GAIN * I4, atol=1e-2)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from plan_shards import imbalance, items_of, ours, shares_of
 from shapes import DEFAULT_FILE, read_model
 
-from paddle_muon.sharding.plan import Item, Load, make_plan, overlaps
+from paddle_muon.distributed.assignment import Item, Load, assign, overlaps
 
 DENSE, SPARSE = ["gpt2-124m", "qwen3-0.6b", "llama3-8b"], ["qwen3-30b-a3b", "deepseek-v3"]
 
@@ -45,13 +45,13 @@ def test_most_of_a_real_model_goes_by_reduce_scatter(model):
 
 def test_buckets_follow_bytes_and_not_tensors():
     distinct = [Item(1, 100 + n, 1000.0 + n, 800) for n in range(300)] + [Item(n, 1, 0.0, 12) for n in range(1, 300)]
-    assert sum(len(buffer.buckets) for buffer in make_plan(distinct, [Load() for _ in range(4)], 10**6)) <= 10
+    assert sum(len(buffer.buckets) for buffer in assign(distinct, [Load() for _ in range(4)], 10**6)) <= 10
 
 
 def test_loads_carry_over_from_one_colour_to_the_next():
     loads = [Load(), Load()]
-    owners = [make_plan([Item(1, 16, 5.0, 128)], loads, 100)[0].buckets[0].owner for _ in range(3)]
-    make_plan([Item(64, 1, 0.0, 8)], loads, 100)
+    owners = [assign([Item(1, 16, 5.0, 128)], loads, 100)[0].buckets[0].owner for _ in range(3)]
+    assign([Item(64, 1, 0.0, 8)], loads, 100)
     assert (owners, loads) == ([0, 1, 0], [Load(10, 448), Load(5, 448)])
 
 
@@ -70,7 +70,7 @@ vectors = st.builds(lambda n, kind: Item(n, 1, 0.0, 12, kind), st.integers(1, 70
 @given(st.lists(matrices | vectors, min_size=1, max_size=20), st.integers(1, 9), st.sampled_from([1, 50, 10**6]))
 def test_every_unit_has_one_owner_who_has_one_stretch_of_each_item(items, ranks, bucket_elements):
     loads = [Load() for _ in range(ranks)]
-    plan = make_plan(items, loads, bucket_elements)
+    plan = assign(items, loads, bucket_elements)
     assert sorted(index for buffer in plan for index in buffer.members) == list(range(len(items)))
     for buffer in plan:
         sizes = [items[index].size for index in buffer.members]

@@ -235,3 +235,13 @@ def test_state_comes_from_the_weights_as_they_are_at_the_first_step(backend):
     layer.to(dtype="float32")
     with pytest.raises(RuntimeError, match="weight was bfloat16"):
         optimizer.step()
+
+
+@pytest.mark.card
+def test_a_plain_scaler_with_main_grad_is_refused_when_it_unscales_by_hand_and_left_alone_for_adamw():
+    layer = MixPrecisionLayer(nn.Linear(4, 4))
+    optimizer, scaler = Muon(model=layer), make_scaler()
+    scaler.scale(layer(paddle.ones([1, 4])).sum()).backward()
+    with pytest.raises(ValueError, match="distributed_scaler"):
+        scaler.unscale_(MixPrecisionOptimizer(optimizer))
+    scaler.unscale_(paddle.optimizer.AdamW(parameters=layer.parameters()))

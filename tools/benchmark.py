@@ -53,10 +53,10 @@ def executed_flops(ours: Any) -> float:
     from paddle_muon.backends.base import Rates
     from paddle_muon.ortho.cost import method_cost
 
-    holdings = ours.optimizer._holdings
-    ortho = holdings.ortho
+    engine = ours.optimizer.muon_engine
+    ortho = engine.ortho
     rates = Rates(0.5 if ortho.backend.rates.symmetric < 1 else 1.0, (4 / 3, 0.0))
-    blocks = [(shape, n * e.layout.units) for e in holdings.entries for shape, n in e.layout.unit_blocks().items()]
+    blocks = [(shape, n * e.layout.units) for e in engine.specs for shape, n in e.layout.unit_blocks().items()]
     return sum(n * method_cost(ortho.method_for(*shape), *shape, ortho.schedule, rates) for shape, n in blocks)
 
 

@@ -28,11 +28,11 @@ if "paddle_muon" not in sys.modules:
     sys.modules["paddle_muon"] = types.ModuleType("paddle_muon")
     sys.modules["paddle_muon"].__path__ = [str(TOOLS.parent / "paddle_muon")]
 
-from paddle_muon.backends.base import TINY, Operands, Part, Rates  # noqa: E402
+from paddle_muon.backends.base import TINY, BlockOperands, Operands, Rates  # noqa: E402
 from paddle_muon.backends.triton.framework import RATES  # noqa: E402
 from paddle_muon.backends.triton.primitives import Primitives  # noqa: E402
-from paddle_muon.layout import Stack  # noqa: E402
-from paddle_muon.ortho import Orthogonalizer  # noqa: E402
+from paddle_muon.layout import BlockView  # noqa: E402
+from paddle_muon.ortho.methods import Orthogonalizer  # noqa: E402
 from paddle_muon.ortho.schedules import PRESETS, Schedule, make_schedule  # noqa: E402
 
 MOMENTUM, KEEP = 0.95, 0.99
@@ -86,7 +86,9 @@ class Torch:
     def add_identity(self, z: Tensor, value: float) -> Tensor:
         return z + (torch.eye(z.shape[1], device=z.device) * value).to(z.dtype)
 
-    def directions(self, parts: Sequence[Part], momentum: float, nesterov: bool, _: None) -> tuple[Tensor, None]:
+    def directions(
+        self, parts: Sequence[BlockOperands], momentum: float, nesterov: bool, _: None
+    ) -> tuple[Tensor, None]:
         blocks = []
         for operands, stack in parts:
             fresh, moment = view(operands.grad, stack) * (1 - momentum), view(operands.moment1, stack)
@@ -95,7 +97,7 @@ class Torch:
             blocks.append((advanced.mul_(momentum).add_(fresh) if nesterov else advanced).reshape(stack.shape))
         return blocks[0] if len(blocks) == 1 else torch.cat(blocks), None
 
-    def descend(self, parts: Sequence[Part], update: Tensor, keep: float, rate: float) -> None:
+    def descend(self, parts: Sequence[BlockOperands], update: Tensor, keep: float, rate: float) -> None:
         steps = update.float().mul_(-rate).split([stack.shape[0] for _, stack in parts])
         for (operands, stack), step in zip(parts, steps):
             weight = view(operands.weight, stack)
@@ -113,7 +115,7 @@ def fused(every_shape: bool = False) -> Any:
     return backend
 
 
-def view(vector: Tensor, stack: Stack) -> Tensor:
+def view(vector: Tensor, stack: BlockView) -> Tensor:
     sizes, strides = zip(*stack.dims)
     return vector.as_strided(sizes, strides, vector.storage_offset() + stack.offset)
 
@@ -135,7 +137,7 @@ def error(x: Tensor, expected: Tensor) -> float:
     return float((x.double() - expected).norm() / expected.double().norm())
 
 
-def ours(backend: Any, dtype: str, parts: Sequence[Part]) -> tuple[Step, Callable[[], Tensor]]:
+def ours(backend: Any, dtype: str, parts: Sequence[BlockOperands]) -> tuple[Step, Callable[[], Tensor]]:
     ortho = Orthogonalizer(backend, SIMPLE, "auto", dtype)
 
     def step() -> None:
@@ -144,7 +146,7 @@ def ours(backend: Any, dtype: str, parts: Sequence[Part]) -> tuple[Step, Callabl
     return step, lambda: blocks_of(parts, "weight")[0]
 
 
-def blocks_of(parts: Sequence[Part], field: str) -> Tensor:
+def blocks_of(parts: Sequence[BlockOperands], field: str) -> Tensor:
     return torch.cat([view(getattr(operands, field), stack).reshape(stack.shape) for operands, stack in parts])
 
 
@@ -162,14 +164,14 @@ def compiled_step(grad: Tensor, moment: Tensor, weight: Tensor, accumulate: bool
     weight.mul_(KEEP).sub_(x)
 
 
-def compiled(accumulate: bool, parts: Sequence[Part]) -> tuple[Step, Callable[[], Tensor]]:
+def compiled(accumulate: bool, parts: Sequence[BlockOperands]) -> tuple[Step, Callable[[], Tensor]]:
     """Its state is stacked beforehand, so it pays for no cutting or joining."""
     grad = blocks_of(parts, "grad")
     moment, weight = torch.zeros_like(grad), torch.zeros_like(grad)
     return lambda: compiled_step(grad, moment, weight, accumulate), lambda: weight[0]
 
 
-def torch_muon(parts: Sequence[Part]) -> tuple[Step, Callable[[], Tensor]]:
+def torch_muon(parts: Sequence[BlockOperands]) -> tuple[Step, Callable[[], Tensor]]:
     params = []
     for grad in blocks_of(parts, "grad"):
         params.append(torch.zeros_like(grad))
@@ -179,7 +181,7 @@ def torch_muon(parts: Sequence[Part]) -> tuple[Step, Callable[[], Tensor]]:
     return optimizer.step, lambda: params[0] / max(1, rows / cols) ** 0.5
 
 
-def model_parts(model: str, layers: int) -> list[list[Part]]:
+def model_parts(model: str, layers: int) -> list[list[BlockOperands]]:
     """Some layers' matrices with Gaussian gradients, cut where they lie, and grouped by block shape."""
     torch.manual_seed(0)
     groups = defaultdict(list)
@@ -190,7 +192,7 @@ def model_parts(model: str, layers: int) -> list[list[Part]]:
         grad, start = torch.randn(rows * cols, device="cuda"), 0
         operands = Operands(grad, torch.zeros_like(grad), torch.zeros_like(grad))
         for width, run in itertools.groupby(entry.get("column_blocks", [cols])):
-            stack = Stack(start, ((len(list(run)), width),), ((rows, cols),), ((width, 1),))
+            stack = BlockView(start, ((len(list(run)), width),), ((rows, cols),), ((width, 1),))
             groups[rows, width].append((operands, stack))
             start += stack.shape[0] * width
     return list(groups.values())
@@ -212,7 +214,7 @@ def milliseconds(steps: Sequence[Step]) -> list[float]:
 
 
 def benchmark(model: str, layers: int) -> None:
-    contenders: dict[str, Callable[[Sequence[Part]], Any]] = {
+    contenders: dict[str, Callable[[Sequence[BlockOperands]], Any]] = {
         "kernels, fp16": functools.partial(ours, fused(), "float16"),
         "kernels, bf16": functools.partial(ours, fused(), "bfloat16"),
         "our iteration on cuBLAS, fp16": functools.partial(ours, Torch(), "float16"),
@@ -262,11 +264,11 @@ def check_stability() -> Iterator[tuple[str, float, float]]:
 
 def check_steps() -> Iterator[tuple[str, float, float]]:
     stacks = {
-        "odd": Stack(3, ((2, 301 * 517),), ((301, 517),), ((517, 1),)),
-        "interleaved": Stack(64, ((2, 2**20), (2, 128)), ((1000, 1024),), ((4, 256), (64, 1))),
-        "transposed": Stack(0, ((3, 264 * 520),), ((264, 1),), ((520, 264),)),
-        "small": Stack(1, ((70000, 35),), ((5, 7),), ((7, 1),)),
-        "past 2**31": Stack(0, ((2100, 2**20),), ((512, 2048),), ((2048, 1),)),
+        "odd": BlockView(3, ((2, 301 * 517),), ((301, 517),), ((517, 1),)),
+        "interleaved": BlockView(64, ((2, 2**20), (2, 128)), ((1000, 1024),), ((4, 256), (64, 1))),
+        "transposed": BlockView(0, ((3, 264 * 520),), ((264, 1),), ((520, 264),)),
+        "small": BlockView(1, ((70000, 35),), ((5, 7),), ((7, 1),)),
+        "past 2**31": BlockView(0, ((2100, 2**20),), ((512, 2048),), ((2048, 1),)),
     }
     limits = {"float32": 2e-5, "float16": 1e-2, "bfloat16": 8e-2}
     for (name, stack), (dtype, limit) in itertools.product(stacks.items(), limits.items()):

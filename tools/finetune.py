@@ -21,7 +21,7 @@ import paddle
 from corpus import read_text
 
 from paddle_muon import compat
-from paddle_muon.muon import find_muon
+from paddle_muon.engine import find_engine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT = 8  # Windows that training never sees.
@@ -144,11 +144,11 @@ def time_plain_loop(optimizer: Any) -> float:
     from shapes import Row
 
     rows = [
-        Row(entry.name, shape)
-        for entry in find_muon(optimizer)._holdings.entries
-        if entry.is_muon
-        for shape, count in entry.layout.unit_blocks().items()
-        for _ in range(count * entry.layout.units)
+        Row(spec.name, shape)
+        for spec in find_engine(optimizer).specs
+        if spec.is_muon
+        for shape, count in spec.layout.unit_blocks().items()
+        for _ in range(count * spec.layout.units)
     ]
     return PaddleLoop(rows).timed_step()
 

@@ -15,9 +15,9 @@ from shapes import Row, read_model
 
 from paddle_muon.backends.base import Rates
 from paddle_muon.backends.blas import BlasBackend
+from paddle_muon.distributed.assignment import Assignment, Item, Load, assign, overlaps
 from paddle_muon.ortho.cost import cheapest_method, method_cost
 from paddle_muon.ortho.schedules import make_schedule
-from paddle_muon.sharding.plan import Buffer, Item, Load, make_plan, overlaps
 
 MUON_BYTES, ADAMW_BYTES = 8, 12  # The fp32 moments and master weight of a half-precision element.
 BUCKET_ELEMENTS = 256 << 18
@@ -56,7 +56,7 @@ def items_of(rows: list[Row], device: str = "gpu") -> list[Item]:
     return items
 
 
-def shares_of(items: list[Item], plan: list[Buffer], ranks: int) -> list[Share]:
+def shares_of(items: list[Item], plan: list[Assignment], ranks: int) -> list[Share]:
     shares = [Share() for _ in range(ranks)]
     for buffer in plan:
         owned = [
@@ -68,8 +68,8 @@ def shares_of(items: list[Item], plan: list[Buffer], ranks: int) -> list[Share]:
     return shares
 
 
-def ours(items: list[Item], ranks: int) -> tuple[list[Share], list[Buffer]]:
-    plan = make_plan(items, [Load() for _ in range(ranks)], BUCKET_ELEMENTS)
+def ours(items: list[Item], ranks: int) -> tuple[list[Share], list[Assignment]]:
+    plan = assign(items, [Load() for _ in range(ranks)], BUCKET_ELEMENTS)
     return shares_of(items, plan, ranks), plan
 
 

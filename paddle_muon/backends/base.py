@@ -1,4 +1,4 @@
-"""The primitives that `ortho/` and `rules.py` are written in.
+"""The primitives that `ortho/` and `rules/` are written in.
 
 Arrays are a backend's own type. Beyond these methods, callers use only `shape`, `reshape`, slicing and
 broadcasting arithmetic, which NumPy arrays and Paddle tensors share.
@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..layout import Stack
+from ..layout import BlockView
 
 Array = Any
+Coefficient = Any
+"""A float, or an fp32 array of [blocks, 1, 1] that gives each block its own value."""
 Job = TypeVar("Job")
 
 TINY = 1e-37
@@ -33,7 +35,7 @@ class Rates:
 
 @dataclass(frozen=True)
 class Operands:
-    """Flat, equally long arrays of some consecutive pieces. The rules update them in place."""
+    """Flat, equally long arrays of some consecutive parameter slices. The rules update them in place."""
 
     grad: Array
     """Read only. fp32, except on a backend with `converts` set."""
@@ -45,8 +47,8 @@ class Operands:
     """The half-precision weight, given only to a backend with `converts` set, which must refresh it."""
 
 
-Part = tuple[Operands, Stack]
-"""Some blocks of some operands. The parts of one call have equal block shapes, and stack in order."""
+BlockOperands = tuple[Operands, BlockView]
+"""Some blocks of some operands. The `parts` of one call have equal block shapes, and stack in order."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Backend(ABC):
     product_dtypes: tuple[str, ...] = ("float32",)
     """The dtypes that it can multiply in, fastest safe one first."""
     join_below = sys.maxsize
-    """Pieces with fewer elements are concatenated, so that they share each elementwise call."""
+    """Slices with fewer elements are concatenated, so that they share each elementwise call."""
     job_elements = sys.maxsize
     """The most elements that it wants in one job of `run`, unless one block is larger."""
     converts = False
@@ -96,6 +98,10 @@ class Backend(ABC):
         return x
 
     # Small arithmetic.
+
+    @abstractmethod
+    def per_block(self, values: Any) -> Coefficient:
+        """From a NumPy vector with a value for each block."""
 
     @abstractmethod
     def cast(self, x: Array, dtype: str) -> Array: ...
@@ -150,18 +156,20 @@ class Backend(ABC):
     def solve_lower(self, g: Array, x: Array, floor: float) -> Array:
         """Solves L Y = X along X's shorter side. L is G's lower triangle, its diagonal at least `floor`."""
 
-    # Elementwise work on state. `grad_scale` is a one-element fp32 tensor that multiplies G, or None.
+    # Elementwise work on state. `grad_scale` multiplies G. It is None, or an fp32 tensor of [1] or [blocks, 1, 1].
 
     @abstractmethod
-    def directions(self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any) -> tuple[Array, Any]:
+    def directions(
+        self, parts: Sequence[BlockOperands], momentum: Coefficient, nesterov: bool, grad_scale: Any
+    ) -> tuple[Array, Any]:
         """Advances the momentum of `parts`. Returns their U as new fp32 blocks, and a hint for `normalize`."""
 
     @abstractmethod
-    def weights(self, parts: Sequence[Part]) -> Array:
+    def weights(self, parts: Sequence[BlockOperands]) -> Array:
         """The weights of `parts` as blocks, not to be written to."""
 
     @abstractmethod
-    def descend(self, parts: Sequence[Part], update: Array, keep: float, rate: float) -> None:
+    def descend(self, parts: Sequence[BlockOperands], update: Array, keep: Coefficient, rate: Coefficient) -> None:
         """W = keep W - rate update. May overwrite `update`."""
 
     @abstractmethod

@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import paddle
 
 from .. import internals
-from ..layout import Stack
+from ..layout import BlockView
 from . import lapack, paddle_ops
 from .banded import Banded
-from .base import TINY, AdamCoefficients, Backend, Job, Operands, Part, Rates
+from .base import TINY, AdamCoefficients, Backend, BlockOperands, Coefficient, Job, Operands, Rates
 from .cpu import Workspace, has_small_kernels, native_threads, share_out, strided, thread_count
 
 _BATCHED_BELOW = 384  # For shorter sides, one batched NumPy call beats a symmetric BLAS call for each block.
@@ -28,28 +27,34 @@ _HARMLESS = 2e-7  # Rounding gives R negative eigenvalues. Past this size, a gai
 _CHUNK = 1 << 17  # Elements: few enough to stay in the cache, and enough that threads seldom wait for the GIL.
 
 
-def _view(vector: np.ndarray, stack: Stack) -> np.ndarray:
-    sizes, strides = zip(*stack.dims)
-    return strided(vector, stack.offset, sizes, strides)
+def _strided(vector: np.ndarray, view: BlockView) -> np.ndarray:
+    sizes, strides = zip(*view.dims)
+    return strided(vector, view.offset, sizes, strides)
 
 
-def _beside(parts: Sequence[Part], blocks: np.ndarray, *fields: str, write: bool = True) -> Iterator[list[np.ndarray]]:
-    """Matching slices of `blocks` and of the parts' `fields`, short enough to stay in the cache together.
+def _in_chunks(
+    parts: Sequence[BlockOperands], blocks: np.ndarray, fields: Sequence[str], *factors: Coefficient, write: bool = True
+) -> Iterator[list[Any]]:
+    """Matching chunks of `blocks`, of the parts' `fields` and of `factors`, short enough to stay in the cache together.
 
     Strided ones come as copies, on which NumPy is faster. With `write`, the last field's copy is put back.
     """
     start = 0
-    for operands, stack in parts:
-        views = [_view(getattr(operands, field), stack) for field in fields]
-        mine, length = blocks[start : start + stack.shape[0]].reshape(views[0].shape), len(views[0])
-        start += stack.shape[0]
-        step = max(1, length * _CHUNK // stack.size)
-        for lo in range(0, length, step):
-            slices = [view[lo : lo + step] for view in views]
-            dense = [np.ascontiguousarray(each) for each in slices]
-            yield [mine[lo : lo + step], *dense]
-            if write and dense[-1] is not slices[-1]:
-                slices[-1][...] = dense[-1]
+    for operands, view in parts:
+        arrays, own = (
+            [_strided(getattr(operands, field), view) for field in fields],
+            slice(start, start + view.shape[0]),
+        )
+        shape, start = arrays[0].shape, own.stop
+        mine = blocks[own].reshape(shape)
+        spread = [x if isinstance(x, float) else np.broadcast_to(x[own], view.shape).reshape(shape) for x in factors]
+        step = max(1, shape[0] * _CHUNK // view.size)
+        for lo in range(0, shape[0], step):
+            chunks = [array[lo : lo + step] for array in arrays]
+            dense = [np.ascontiguousarray(each) for each in chunks]
+            yield [mine[lo : lo + step], *dense, *(x if isinstance(x, float) else x[lo : lo + step] for x in spread)]
+            if write and dense[-1] is not chunks[-1]:
+                chunks[-1][...] = dense[-1]
 
 
 def _batched_product(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -123,7 +128,10 @@ class BlasBackend(Backend):
         return internals.to_numpy(tensor)
 
     def tensor(self, x: np.ndarray) -> Any:
-        return paddle.to_tensor(x)
+        return internals.from_numpy(np.array(x, order="C"))
+
+    def per_block(self, values: Any) -> np.ndarray:
+        return values.astype(np.float32).reshape(-1, 1, 1)
 
     def cast(self, x: np.ndarray, dtype: str) -> np.ndarray:
         return x.astype(dtype, copy=False)
@@ -231,35 +239,37 @@ class BlasBackend(Backend):
             lapack.solve_lower(lower, block, columns=x.shape[1] > x.shape[2])
         return solved
 
-    def _blocks(self, parts: Sequence[Part]) -> np.ndarray:
-        return self._workspace.empty((sum(stack.shape[0] for _, stack in parts), *parts[0][1].shape[1:]))
+    def _blocks(self, parts: Sequence[BlockOperands]) -> np.ndarray:
+        return self._workspace.empty((sum(view.shape[0] for _, view in parts), *parts[0][1].shape[1:]))
 
     def directions(
-        self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any
+        self, parts: Sequence[BlockOperands], momentum: Coefficient, nesterov: bool, grad_scale: Any
     ) -> tuple[np.ndarray, Any]:
-        fresh = (1 - momentum) * (1.0 if grad_scale is None else grad_scale.item())
-        blocks = self._blocks(parts)
-        for u, grad, moment in _beside(parts, blocks, "grad", "moment1"):
-            np.multiply(grad, fresh, out=u)
-            moment *= momentum
+        scale = (
+            1.0 if grad_scale is None else grad_scale.item() if len(grad_scale.shape) == 1 else self.view(grad_scale)
+        )
+        blocks, factors = self._blocks(parts), (momentum, (1 - momentum) * scale)
+        for u, grad, moment, kept, added in _in_chunks(parts, blocks, ("grad", "moment1"), *factors):
+            np.multiply(grad, added, out=u)
+            moment *= kept
             moment += u
             if nesterov:
-                u += moment * momentum
+                u += moment * kept
             else:
                 u[...] = moment
         return blocks, None
 
-    def weights(self, parts: Sequence[Part]) -> np.ndarray:
+    def weights(self, parts: Sequence[BlockOperands]) -> np.ndarray:
         blocks = self._blocks(parts)
-        for share, weight in _beside(parts, blocks, "weight", write=False):
+        for share, weight in _in_chunks(parts, blocks, ("weight",), write=False):
             share[...] = weight
         return blocks
 
-    def descend(self, parts: Sequence[Part], update: np.ndarray, keep: float, rate: float) -> None:
-        for step, weight in _beside(parts, update, "weight"):
-            step *= rate
-            if keep != 1:
-                weight *= keep
+    def descend(self, parts: Sequence[BlockOperands], update: np.ndarray, keep: Coefficient, rate: Coefficient) -> None:
+        for step, weight, kept, taken in _in_chunks(parts, update, ("weight",), keep, rate):
+            step *= taken
+            if not (isinstance(kept, float) and kept == 1):
+                weight *= kept
             weight -= step
 
     def adamw(

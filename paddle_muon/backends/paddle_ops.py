@@ -2,28 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from .. import internals
 from ..device import Device
-from ..layout import Stack
-from .base import TINY, AdamCoefficients, Backend, Operands, Part
+from ..layout import BlockView
+from .base import TINY, AdamCoefficients, Backend, BlockOperands, Coefficient, Operands
 
 
-def _read(vector: Tensor, stack: Stack) -> Tensor:
-    """Contiguous, since elementwise GPU kernels are wrong on some strided views in Paddle 3.2.2 to 3.3.1.
+def _read(vector: Tensor, view: BlockView) -> Tensor:
+    """As fp32 [blocks, rows, cols]. It is the vector's own memory where that is possible, and a copy otherwise.
 
-    It is the vector's own memory where that is contiguous, and a copy otherwise.
+    It is contiguous, since elementwise GPU kernels are wrong on some strided views in Paddle 3.2.2 to 3.3.1.
     """
-    return internals.strided(vector, stack.offset, stack.dims).contiguous()
+    return internals.fp32(internals.shaped(internals.strided(vector, view.offset, view.dims).contiguous(), view.shape))
 
 
-def _write(vector: Tensor, stack: Stack, values: Tensor) -> None:
-    paddle.assign(values, internals.strided(vector, stack.offset, stack.dims))
+def _write(vector: Tensor, view: BlockView, blocks: Tensor) -> None:
+    target = internals.strided(vector, view.offset, view.dims)
+    paddle.assign(internals.shaped(blocks, target.shape), target)
+
+
+def _with_own_blocks(parts: Sequence[BlockOperands], *values: Any) -> Iterator[tuple[Any, ...]]:
+    """Each part, followed by its share of those of `values` that have an entry for each block."""
+    start = 0
+    for operands, view in parts:
+        stop = start + view.shape[0]
+        yield operands, view, *(x[start:stop] if len(parts) > 1 and is_per_block(x) else x for x in values)
+        start = stop
+
+
+def is_per_block(x: Any) -> bool:
+    return isinstance(x, Tensor) and len(x.shape) == 3
+
+
+def _multiply_in_place(x: Tensor, factor: Coefficient) -> Tensor:
+    return x.multiply_(factor) if isinstance(factor, Tensor) else x.scale_(factor)
 
 
 def _stacked(blocks: list[Tensor]) -> Tensor:
@@ -57,6 +76,9 @@ class PaddleBackend(Backend):
         self._without_baddbmm = {
             getattr(paddle, dtype) for dtype in self.product_dtypes if not device.has_kernel("baddbmm", dtype)
         }
+
+    def per_block(self, values: Any) -> Tensor:
+        return paddle.assign(values.astype(np.float32).reshape(-1, 1, 1))
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if x.dtype == getattr(paddle, dtype) else x.astype(dtype)
@@ -117,25 +139,27 @@ class PaddleBackend(Backend):
         solved = paddle.linalg.triangular_solve(lower, x.transpose([0, 2, 1]), upper=False)
         return solved.transpose([0, 2, 1]).contiguous()
 
-    def directions(self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any) -> tuple[Tensor, Any]:
-        blocks = []
-        for operands, stack in parts:
-            fresh = _read(operands.grad, stack) * (1 - momentum if grad_scale is None else grad_scale * (1 - momentum))
-            advanced = (_read(operands.moment1, stack) * momentum).add_(fresh)
-            _write(operands.moment1, stack, advanced)
-            blocks.append((advanced.scale_(momentum).add_(fresh) if nesterov else advanced).reshape(stack.shape))
+    def directions(
+        self, parts: Sequence[BlockOperands], momentum: Coefficient, nesterov: bool, grad_scale: Any
+    ) -> tuple[Tensor, Any]:
+        blocks, fresh_share = [], 1 - momentum if grad_scale is None else grad_scale * (1 - momentum)
+        for operands, view, kept, added in _with_own_blocks(parts, momentum, fresh_share):
+            fresh = _read(operands.grad, view) * added
+            advanced = (_read(operands.moment1, view) * kept).add_(fresh)
+            _write(operands.moment1, view, advanced)
+            blocks.append(_multiply_in_place(advanced, kept).add_(fresh) if nesterov else advanced)
         return _stacked(blocks), None
 
-    def weights(self, parts: Sequence[Part]) -> Tensor:
-        return _stacked([_read(ops.weight, stack).reshape(stack.shape) for ops, stack in parts])
+    def weights(self, parts: Sequence[BlockOperands]) -> Tensor:
+        return _stacked([_read(operands.weight, view) for operands, view in parts])
 
-    def descend(self, parts: Sequence[Part], update: Tensor, keep: float, rate: float) -> None:
-        start, steps = 0, self.cast(update, "float32").reshape([-1]).scale_(-rate)
-        for operands, stack in parts:
-            kept = _read(operands.weight, stack) * keep
-            kept.add_(internals.span(steps, start, start + stack.size).reshape(kept.shape))
-            _write(operands.weight, stack, kept)
-            start += stack.size
+    def descend(self, parts: Sequence[BlockOperands], update: Tensor, keep: Coefficient, rate: Coefficient) -> None:
+        steps = _multiply_in_place(self.cast(update, "float32"), -rate)
+        for operands, view, kept, step in _with_own_blocks(parts, keep, steps):
+            weight = (_read(operands.weight, view) * kept).add_(step)
+            _write(operands.weight, view, weight)
+            if operands.rounded is not None:
+                _write(operands.rounded, view, weight.astype(operands.rounded.dtype))
 
     def adamw(
         self, operands: Operands, coefficients: AdamCoefficients, keep: float, rate: float, grad_scale: Any

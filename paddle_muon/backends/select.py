@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import paddle
 
-from ..checks import require_choice
 from ..device import Device
+from ..validation import require_choice
 from .base import Backend
 from .blas import BlasBackend
 from .paddle_ops import PaddleBackend

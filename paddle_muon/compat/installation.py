@@ -9,8 +9,8 @@ from typing import Any
 
 from paddle.distributed import fleet
 
-from .. import muon
-from ..sharding.optimizer import MuonShardingOptimizer
+from ..optimizer import Muon
+from ..sharded_optimizer import MuonShardingOptimizer
 from . import trainer
 from .patching import Patches
 from .upstream import SHARDER_MODULE, add_import_paths
@@ -30,6 +30,12 @@ def install() -> None:
 
     Call it before making the `TrainingArguments`; PaddleFormers may be imported before or after. It replaces
     Paddle's own Muon where there is one. Calling it again does nothing.
+
+    Examples:
+        >>> from paddle_muon import compat
+        >>> compat.install()
+        >>> from paddle.optimizer.muon import Muon
+        >>> compat.uninstall()
     """
     if _installed:
         return
@@ -51,7 +57,12 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Undoes `install()`. Without one, it does nothing."""
+    """Undoes `install()`. Without one, it does nothing.
+
+    Examples:
+        >>> from paddle_muon import compat
+        >>> compat.uninstall()
+    """
     if _installed:
         _installed.pop().undo()
 
@@ -59,14 +70,14 @@ def uninstall() -> None:
 def _patch_strategy(patches: Patches) -> None:
     if not hasattr(fleet.DistributedStrategy, "use_muon_sharding"):  # A strategy refuses names that it lacks.
         patches.set(fleet.DistributedStrategy, "use_muon_sharding", False)
-    unsharded = muon.Muon._join_fleet
+    unsharded = Muon.on_fleet_wrap
 
-    def join_fleet(self: muon.Muon, hcg: Any, strategy: Any) -> Any:
+    def on_fleet_wrap(self: Muon, hcg: Any, strategy: Any) -> Any:
         if strategy.use_muon_sharding and hcg.get_sharding_parallel_world_size() > 1:
             return MuonShardingOptimizer(self, hcg)
         return unsharded(self, hcg, strategy)
 
-    patches.set(muon.Muon, "_join_fleet", join_fleet)
+    patches.set(Muon, "on_fleet_wrap", on_fleet_wrap)
 
 
 def _patch_arguments(patches: Patches, module: ModuleType) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,11 +11,11 @@ from typing import Any
 import paddle
 from paddle.distributed import fleet
 
-from .. import muon
-from ..parallel.fleet_hook import chain
+from .. import internals
+from ..checkpoint.state_dict import some
+from ..engine import engine_in
 from ..params.groups import read_groups
-from ..saving.state_dict import some
-from ..sharding.optimizer import MuonShardingOptimizer
+from ..sharded_optimizer import MuonShardingOptimizer
 from .patching import Patches
 from .upstream import Muon, add_import_paths
 
@@ -31,12 +30,16 @@ _UNSUPPORTED = (
 
 
 class MuonTrainerMixin:
-    """Makes a PaddleFormers `Trainer` use Muon, without `install()`::
-
-        class MuonTrainer(MuonTrainerMixin, Trainer):
-            pass
+    """Makes a PaddleFormers `Trainer` use Muon, without `install()`.
 
     Leave `optim` at its default. The `muon_*` training arguments apply.
+
+    Examples:
+        >>> from paddleformers.trainer import Trainer  # doctest: +SKIP
+        >>> from paddle_muon.compat import MuonTrainerMixin
+        >>> class MuonTrainer(MuonTrainerMixin, Trainer):  # doctest: +SKIP
+        ...     def muon_options(self):
+        ...         return {"normuon_beta": 0.95}
     """
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -102,7 +105,8 @@ def create_optimizer(trainer: Any, lr_scheduler: Any) -> Any:
     }
     optimizer = Muon(**options | getattr(trainer, "muon_options", dict)())
     # The Trainer learns the norm by patching fleet's clip, which our step does not call.
-    optimizer._report_norm = functools.partial(trainer.global_training_logs.__setitem__, "global_norm")
+    logs = trainer.global_training_logs
+    optimizer.muon_engine.norm_listener = lambda norm: logs.update(global_norm=norm.item())
     trainer.optimizer = optimizer
     return optimizer
 
@@ -135,14 +139,14 @@ def _declared_by(model: Any, args: Any, stepped: set[str]) -> dict[str, Any] | N
 
 
 def _holds_muon(optimizer: Any) -> bool:
-    return any(isinstance(link, muon.Muon) for link in chain(optimizer))
+    return engine_in(optimizer) is not None
 
 
 def wrap_optimizer(trainer: Any, stock: Callable[[Any], Any], optimizer: Any) -> Any:
     """The stock method adds a clip for experts and one for logging. Our step has one clip that serves for both."""
     if not _holds_muon(optimizer):
         return stock(optimizer)
-    sharded = any(isinstance(link, MuonShardingOptimizer) for link in chain(optimizer))
+    sharded = any(isinstance(link, MuonShardingOptimizer) for link in internals.wrapped_optimizers(optimizer))
     if trainer.args.sharding_parallel_size > 1 and not sharded:
         optimizer = MuonShardingOptimizer(optimizer)
     return fleet.distributed_optimizer(optimizer)

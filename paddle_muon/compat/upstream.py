@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,10 +11,10 @@ import paddle
 from paddle import Tensor, nn
 from paddle.optimizer.lr import LRScheduler
 
-from .. import muon
+from .. import internals, optimizer
 from ..params.groups import read_groups
 from ..params.infos import MLAInfo, MuonParamInfo, QKVInfo
-from ..sharding.optimizer import MuonShardingOptimizer
+from ..sharded_optimizer import MuonShardingOptimizer
 from .patching import Patches
 
 SHARDER_MODULE = "paddle.distributed.fleet.meta_optimizers.muon_sharding_optimizer"
@@ -55,7 +55,7 @@ def _either(name: str, value: float | None, alias: str, aliased: float | None, d
     return next(each for each in (value, aliased, default) if each is not None)
 
 
-class Muon(muon.Muon):
+class Muon(optimizer.Muon):
     """`paddle_muon.Muon` with upstream's positional order and defaults. It takes all of its keywords as well.
 
     `beta1`, `beta2` and `epsilon` are other spellings of `adam_beta1` (0.9), `adam_beta2` (0.95) and
@@ -105,11 +105,10 @@ class Muon(muon.Muon):
             muon_ffn_split=muon_ffn_split,
             **others,
         )
-        self._report_norm: Callable[[float], None] | None = None
 
     def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """Also finds a parameter that the model lists as a reshaped view, as PaddleFormers lists expert stacks."""
-        params = {_memory(param): param for param in self._own_parameter_list}
+        params = {_memory(spec.param): spec.param for spec in self.muon_engine.specs}
         weights = {
             name: SimpleNamespace(
                 local_tensor=params.get(_memory(weight.local_tensor), weight.local_tensor),
@@ -121,18 +120,13 @@ class Muon(muon.Muon):
         }
         return super().sharded_state_dict(weights)
 
-    def _step(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
-        super()._step(pairs)
-        if self._report_norm and self._last_norm is not None:
-            self._report_norm(self._last_norm.item())
-
     def _muon_update(self, *_: Any) -> None:
         """PaddleFormers' offload patch wraps this name, even in an AdamW run, and fails if it is missing."""
         raise NotImplementedError("paddle_muon updates matrices in batches, not one by one. Call step().")
 
 
 def _memory(tensor: Tensor) -> tuple[int, int]:
-    return (tensor.data_ptr(), tensor.size) if tensor._is_initialized() else (id(tensor), -1)
+    return (tensor.data_ptr(), tensor.size) if internals.has_memory(tensor) else (id(tensor), -1)
 
 
 def add_import_paths(patches: Patches) -> None:

@@ -7,8 +7,7 @@ and every run makes the same choices.
 from __future__ import annotations
 
 from ..backends.base import Rates
-from .methods import spectral_dtype
-from .schedules import Schedule
+from .schedules import Schedule, spectral_dtype
 
 
 def method_cost(method: str, rows: int, cols: int, schedule: Schedule, rates: Rates) -> float:

@@ -1,6 +1,6 @@
-"""The orthogonalisation methods, on normalised [blocks, rows, cols].
+"""The orthogonalisation methods, on [blocks, rows, cols], and the object that picks one for each shape.
 
-`standard`, `gram` and `spectral` compute one function. Each takes X and its Gram matrix R.
+`standard`, `gram` and `spectral` compute one function. Each takes a normalised X and its Gram matrix R.
 """
 
 from __future__ import annotations
@@ -8,9 +8,66 @@ from __future__ import annotations
 from typing import Any
 
 from ..backends.base import TINY, Array, Backend
-from .schedules import Schedule
+from ..validation import require_choice
+from .cost import cheapest_method, method_cost
+from .schedules import Schedule, spectral_dtype
 
+METHODS = ("auto", "standard", "gram", "spectral", "mud")
 _MUD_FLOOR = 1e-5
+
+
+class Orthogonalizer:
+    """A schedule, a method and a precision, bound to a backend."""
+
+    def __init__(self, backend: Backend, schedule: Schedule, method: str, dtype: str | None) -> None:
+        require_choice("ns_method", method, METHODS)
+        require_choice("ns_matmul_dtype", dtype, (None, "float32", "float16", "bfloat16"))
+        if method == "gram" and dtype == "bfloat16":
+            raise ValueError(
+                'ns_method="gram" diverges with ns_matmul_dtype="bfloat16". Use "float16", which is as fast, '
+                'or ns_method="standard".'
+            )
+        if method in ("spectral", "mud"):
+            if dtype not in (None, "float32"):
+                raise ValueError(f'ns_method="{method}" runs in float32. Leave out ns_matmul_dtype="{dtype}".')
+            dtype = "float32"
+        if dtype is not None and dtype not in backend.product_dtypes:
+            raise ValueError(
+                f'backend="{backend.name}" cannot multiply in ns_matmul_dtype="{dtype}" on this device. '
+                f"Leave it out, or use one of {backend.product_dtypes}."
+            )
+        self.backend = backend
+        self.schedule = schedule
+        self.method = method
+        self._chosen: dict[tuple[int, int], str] = {}
+        self.dtype = dtype or backend.product_dtypes[0]
+
+    def method_for(self, rows: int, cols: int) -> str:
+        """Depends on the block's shape alone, so a block's result never depends on its batch."""
+        if self.method != "auto":
+            return self.method
+        if (rows, cols) not in self._chosen:
+            self._chosen[rows, cols] = cheapest_method(rows, cols, self.schedule, self.backend.rates, self.dtype)
+        return self._chosen[rows, cols]
+
+    def cost(self, rows: int, cols: int) -> float:
+        return method_cost(self.method_for(rows, cols), rows, cols, self.schedule, self.backend.rates)
+
+    def __call__(self, x: Array, norms: Any = None) -> Array:
+        """Orthogonalises each fp32 block of `x`, which it may overwrite. The result is fp32 or `dtype`."""
+        backend, schedule = self.backend, self.schedule
+        method = self.method_for(x.shape[1], x.shape[2])
+        if method == "mud":
+            return mud(backend, backend.normalize(x, "float32", norms))
+        dtype = spectral_dtype(schedule) if method == "spectral" else self.dtype
+        # The preconditioner magnifies small rows, which half precision would have lost by then.
+        widen = schedule.preconditioned and dtype != "float64"
+        x = backend.normalize(x, "float32" if widen else dtype, norms)
+        r = backend.gram(x)
+        if schedule.preconditioned:
+            x, r = (backend.cast(value, dtype) for value in precondition(backend, x, r))
+        x = {"standard": standard, "gram": gram, "spectral": spectral}[method](backend, x, r, schedule)
+        return backend.cast(x, "float32") if dtype == "float64" else x
 
 
 def standard(backend: Backend, x: Array, r: Array, schedule: Schedule) -> Array:
@@ -55,14 +112,6 @@ def spectral(backend: Backend, x: Array, r: Array, schedule: Schedule) -> Array:
         return gain
 
     return backend.apply(backend.polynomial(r, gain_of), x)
-
-
-def spectral_dtype(schedule: Schedule) -> str:
-    """Past a gain of 1,000 the rounding errors of an fp32 R become singular values far above 1.
-
-    A preconditioned R has larger eigenvalues, so its fp32 form stops being cheap sooner.
-    """
-    return "float32" if schedule.gain <= (200 if schedule.preconditioned else 1000) else "float64"
 
 
 def precondition(backend: Backend, x: Array, r: Array) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..checks import require_choice, require_count
+from ..validation import require_choice, require_count
 
 Step = tuple[float, float, float]
 
@@ -153,3 +153,11 @@ def _segments(steps: tuple[Step, ...]) -> tuple[tuple[Step, ...], ...]:
         s = _advance(s, steps[first])
     bounds = best[len(steps)][2]
     return tuple(steps[lo:hi] for lo, hi in zip(bounds, bounds[1:]))
+
+
+def spectral_dtype(schedule: Schedule) -> str:
+    """Past a gain of 1,000 the rounding errors of an fp32 R become singular values far above 1.
+
+    A preconditioned R has larger eigenvalues, so its fp32 form stops being cheap sooner.
+    """
+    return "float32" if schedule.gain <= (200 if schedule.preconditioned else 1000) else "float64"

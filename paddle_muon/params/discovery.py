@@ -12,7 +12,7 @@ from paddle import Tensor, nn
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
-from .forms import Form
+from .forms import WeightFormat
 from .infos import Blocks, HeadsInfo, LayoutInfo
 from .model_types import MODEL_TYPES
 
@@ -27,10 +27,10 @@ _LOOKS_FUSED = re.compile(r"qkv|query_key_value|c_attn|gate_up|up_gate|kv_b_proj
 
 
 @dataclass(frozen=True)
-class Finding:
+class Discovered:
     use_muon: bool
     reason: str
-    form: Form = field(default_factory=Form)
+    form: WeightFormat = field(default_factory=WeightFormat)
     info: LayoutInfo | None = None
     problem: str | None = None
     """Why its layout could not be found. That is an error only if nobody has declared one."""
@@ -85,22 +85,22 @@ class Discovery:
     def sites(self, param: Tensor) -> list[Site]:
         return self._sites.get(id(param), [])
 
-    def find(self, param: Tensor) -> Finding:
+    def find(self, param: Tensor) -> Discovered:
         sites = self.sites(param)
         if is_bias(param, sites):
-            return Finding(False, "bias")
+            return Discovered(False, "bias")
         if len(param.shape) < 2:
-            return Finding(False, "norm" if any(map(_in_norm, sites)) else "vector")
+            return Discovered(False, "norm" if any(map(_in_norm, sites)) else "vector")
         if not sites:
             return _without_model(param)
         if any(map(_in_embedding, sites)):
-            return Finding(False, "tied embedding" if len(sites) > 1 else "embedding")
+            return Discovered(False, "tied embedding" if len(sites) > 1 else "embedding")
         if id(param) in self._heads:
-            return Finding(False, "output head")
+            return Discovered(False, "output head")
         if any(map(_in_norm, sites)):
-            return Finding(False, "norm")
+            return Discovered(False, "norm")
         if any(_is_router(param, site) for site in sites):
-            return Finding(False, "router")
+            return Discovered(False, "router")
         # The deepest site has the most telling layer type: an LSTM also holds its cells' weights.
         return _by_layer(param, max(sites, key=lambda site: len(site.path)))
 
@@ -152,42 +152,44 @@ def _is_router(param: Tensor, site: Site) -> bool:
     return beside_experts or not any(other.shape == param.shape for _, other in others)
 
 
-def _conv(param: Tensor, transposed: bool, groups: int) -> Finding:
+def _conv(param: Tensor, transposed: bool, groups: int) -> Discovered:
     if groups > 1 and (param.shape[0] == groups if transposed else param.shape[1] == 1):
-        return Finding(False, "depthwise convolution")
+        return Discovered(False, "depthwise convolution")
     if transposed:
-        return Finding(True, "transposed convolution", Form("transposed_conv", groups))
-    return Finding(True, "convolution", Form("out_in", groups))
+        return Discovered(True, "transposed convolution", WeightFormat("transposed_conv", groups))
+    return Discovered(True, "convolution", WeightFormat("out_in", groups))
 
 
-def _matrix(param: Tensor, reason: str, info: LayoutInfo | None = None, *, expert: bool = True) -> Finding:
+def _matrix(param: Tensor, reason: str, info: LayoutInfo | None = None, *, expert: bool = True) -> Discovered:
     if min(param.shape[-2:]) == 1:
-        return Finding(False, "vector")
+        return Discovered(False, "vector")
     if len(param.shape) == 3 and param.shape[0] == 1 and not expert:
-        return Finding(False, "embedding, by its shape [1, length, width]")
-    return Finding(True, reason if len(param.shape) == 2 else f"expert stack{reason.removeprefix('linear')}", info=info)
+        return Discovered(False, "embedding, by its shape [1, length, width]")
+    return Discovered(
+        True, reason if len(param.shape) == 2 else f"expert stack{reason.removeprefix('linear')}", info=info
+    )
 
 
-def _without_model(param: Tensor) -> Finding:
+def _without_model(param: Tensor) -> Discovered:
     layer = re.sub(r"_\d+\.w_\d+$", "", param.name).replace("_", "")
     if layer.endswith("embedding"):
-        return Finding(False, "embedding")
+        return Discovered(False, "embedding")
     if len(param.shape) > 3 or (len(param.shape) == 3 and layer.startswith("conv")):
         # Only the layer knows its groups. One input channel for each filter is taken for depthwise.
         return _conv(param, layer.endswith("transpose"), param.shape[0] if param.shape[1] == 1 else 1)
     return _matrix(param, "linear")
 
 
-def _by_layer(param: Tensor, site: Site) -> Finding:
+def _by_layer(param: Tensor, site: Site) -> Discovered:
     layer, leaf = site.layers[-1], site.path[-1]
     if isinstance(layer, _CONVS + _TRANSPOSED_CONVS) and len(param.shape) > 2:  # Also weight_norm's weight_v.
         return _conv(param, isinstance(layer, _TRANSPOSED_CONVS), layer._groups)
     if len(param.shape) > 3:
-        return Finding(False, f"{len(param.shape)}-D, in a layer of unknown type")
+        return Discovered(False, f"{len(param.shape)}-D, in a layer of unknown type")
     for cell, gates in _RNN_GATES:
         if isinstance(layer, cell) and leaf in ("weight_ih", "weight_hh"):
             by_gate = Blocks([param.shape[0] // gates] * gates, axis=0)
-            return Finding(True, "recurrent, by gate", Form("out_in"), by_gate)
+            return Discovered(True, "recurrent, by gate", WeightFormat("out_in"), by_gate)
     lora = lora_factor(site)
     if lora == "a":
         return _matrix(param, "LoRA")
@@ -205,7 +207,7 @@ def _by_layer(param: Tensor, site: Site) -> Finding:
                 f"{site.name} belongs to a {config.model_type} model whose config is incomplete ({error}). "
                 "Complete the config, or declare the layout in muon_param_info_map."
             )
-            return Finding(True, kind, problem=problem)
+            return Discovered(True, kind, problem=problem)
     return _matrix(
         param,
         f"{kind}; looks fused, but is undeclared: whole" if _LOOKS_FUSED.search(role) else kind,

@@ -1,4 +1,4 @@
-"""Turns a tensor's shape, its form and its declaration into a `Layout`."""
+"""Turns a tensor's shape, its format and its declaration into a `Layout`."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..layout import Layout, Side, Stack, compact
+from ..layout import BlockView, Layout, Side, compact
 from .infos import Blocks, Cut, LayoutInfo, MisfitError, MLAInfo
 
 
 @dataclass(frozen=True)
-class Form:
+class WeightFormat:
     """What a tensor's axes mean."""
 
     kind: Literal["in_out", "out_in", "transposed_conv"] = "in_out"
@@ -31,7 +31,7 @@ class Split:
     """The lengths of one rank's parts."""
 
 
-def cut_side(info: LayoutInfo, shape: Sequence[int], form: Form) -> Side:
+def cut_side(info: LayoutInfo, shape: Sequence[int], form: WeightFormat) -> Side:
     """The side of the matrix that `info` cuts."""
     if not isinstance(info, Blocks):
         return "rows" if isinstance(info, MLAInfo) and info.param_name == "o_proj" else "cols"
@@ -43,7 +43,7 @@ def cut_side(info: LayoutInfo, shape: Sequence[int], form: Form) -> Side:
 
 
 def build_layout(
-    name: str, shape: Sequence[int], form: Form, info: LayoutInfo | None, mode: str, split: Split | None
+    name: str, shape: Sequence[int], form: WeightFormat, info: LayoutInfo | None, mode: str, split: Split | None
 ) -> tuple[Layout, Split | None]:
     """Also returns `split` with the segments that the declaration implies."""
     try:
@@ -54,13 +54,13 @@ def build_layout(
         raise ValueError(f"{name}, of shape {list(shape)}, {error}") from None
 
 
-def _sides(shape: Sequence[int], form: Form) -> dict[int, Side]:
+def _sides(shape: Sequence[int], form: WeightFormat) -> dict[int, Side]:
     if form.kind == "in_out":
         return {len(shape) - 2: "rows", len(shape) - 1: "cols"}
     return {0: "cols", 1: "rows"} if form.kind == "out_in" else {}
 
 
-def _whole(shape: Sequence[int], form: Form) -> tuple[Stack, int]:
+def _whole(shape: Sequence[int], form: WeightFormat) -> tuple[BlockView, int]:
     """One unit as a single matrix, and the number of units."""
     if len(shape) < 2:
         raise ValueError("is not a matrix, so Muon cannot update it. Leave it to AdamW.")
@@ -69,15 +69,15 @@ def _whole(shape: Sequence[int], form: Form) -> tuple[Stack, int]:
     first, kernel = shape[0] // form.groups, math.prod(shape[2:])
     if form.kind == "out_in":
         fan_in = shape[1] * kernel
-        return Stack(0, (), ((fan_in, 1),), ((first, fan_in),)), form.groups
+        return BlockView(0, (), ((fan_in, 1),), ((first, fan_in),)), form.groups
     if form.kind == "transposed_conv":
-        return Stack(0, (), compact(((first, shape[1] * kernel), (kernel, 1))), ((shape[1], kernel),)), form.groups
+        return BlockView(0, (), compact(((first, shape[1] * kernel), (kernel, 1))), ((shape[1], kernel),)), form.groups
     rows, cols = first if len(shape) == 2 else shape[-2], shape[-1]
-    return Stack(0, (), ((rows, cols),), ((cols, 1),)), math.prod(shape) // (rows * cols)
+    return BlockView(0, (), ((rows, cols),), ((cols, 1),)), math.prod(shape) // (rows * cols)
 
 
 def _build(
-    name: str, shape: Sequence[int], form: Form, info: LayoutInfo | None, mode: str, split: Split | None
+    name: str, shape: Sequence[int], form: WeightFormat, info: LayoutInfo | None, mode: str, split: Split | None
 ) -> tuple[Layout, Split | None]:
     whole, units = _whole(shape, form)
     degree = split.degree if split else 1
@@ -105,19 +105,19 @@ def _build(
         raise MisfitError(f"{name} has {length * (degree if shared else 1)} {what}, which {error}") from None
     if split and shared:
         split = replace(split, segments=cut.segments)
-    stacks = (whole,) if mode == "full" else _stacks(whole, side, stride, cut, mode == "per_head")
-    return Layout(stacks, units, degree), split
+    views = (whole,) if mode == "full" else _views(whole, side, stride, cut, mode == "per_head")
+    return Layout(views, units, degree), split
 
 
-def _stacks(whole: Stack, side: Side, stride: int, cut: Cut, per_head: bool) -> tuple[Stack, ...]:
-    stacks = []
+def _views(whole: BlockView, side: Side, stride: int, cut: Cut, per_head: bool) -> tuple[BlockView, ...]:
+    views = []
     for band in cut.bands:
         heads = tuple((count, step * stride) for count, step in band.heads)
         run = ((band.width, band.step * stride),)
         alone = per_head or band.divided
         dims = compact(run if alone else heads + run)
-        stack = replace(whole, rows=dims) if side == "rows" else replace(whole, cols=dims)
+        view = replace(whole, rows=dims) if side == "rows" else replace(whole, cols=dims)
         local = alone and not band.divided and whole.split == side
         batch = compact(heads) if alone else ()
-        stacks.append(replace(stack, offset=band.offset * stride, batch=batch, split=None if local else whole.split))
-    return tuple(stacks)
+        views.append(replace(view, offset=band.offset * stride, batch=batch, split=None if local else whole.split))
+    return tuple(views)

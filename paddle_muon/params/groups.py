@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
-from ..checks import require_choice, require_number
+from ..validation import require_choice, require_number
 
 Group = dict[str, Any]
 _KEYS = ("params", "learning_rate", "weight_decay", "momentum", "use_muon")
@@ -24,7 +24,7 @@ def read_groups(parameters: Iterable[Any] | None, model: nn.Layer | None) -> tup
         parameters = [param for param in model.parameters() if not param.stop_gradient]
     items = _ordered("parameters", parameters)
     grouped = bool(items) and all(isinstance(item, dict) for item in items)
-    groups = [_group(i, item) for i, item in enumerate(items)] if grouped else [{"params": items}]
+    groups = [read_group(f"parameters[{i}]", item) for i, item in enumerate(items)] if grouped else [{"params": items}]
     params = [param for group in groups for param in group["params"]]
     for param in params:
         if not isinstance(param, Tensor):
@@ -42,8 +42,8 @@ def _ordered(name: str, values: Any) -> list[Any]:
     return list(values)
 
 
-def _group(index: int, given: Group) -> Group:
-    name = f"parameters[{index}]"
+def read_group(name: str, given: Group) -> Group:
+    """A checked copy."""
     unknown = [key for key in given if key not in _KEYS]
     if unknown or "params" not in given:
         problem = f"has the unknown key {unknown[0]!r}" if unknown else 'lacks "params"'
@@ -56,3 +56,26 @@ def _group(index: int, given: Group) -> Group:
             group[key] = require_number(f'{name}["{key}"]', group[key], below=limit)
     require_choice(f'{name}["use_muon"]', group.get("use_muon"), (None, True, False))
     return group
+
+
+class GroupWatch:
+    """Scripts may edit a group's settings between steps. This refuses the edits that would have no effect."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._seen = [(group, {**group, "params": list(group["params"])}) for group in groups]
+
+    def require_honoured(self, groups: Sequence[Group]) -> None:
+        if list(map(id, groups)) != [id(group) for group, _ in self._seen]:
+            raise NotImplementedError("Muon's groups cannot be removed or replaced. Add one with _add_param_group.")
+        for index, (group, before) in enumerate(self._seen):
+            name = f"_param_groups[{index}]"
+            now = read_group(name, group)
+            if list(map(id, now["params"])) != list(map(id, before["params"])) or now.get("use_muon") != before.get(
+                "use_muon"
+            ):
+                raise NotImplementedError(
+                    f'"params" or "use_muon" of {name} has changed, which Muon cannot follow. Add parameters with '
+                    "_add_param_group, and freeze them with stop_gradient."
+                )
+            for key in group.keys() - now.keys():  # None stands for the default, as it does at the start.
+                del group[key]

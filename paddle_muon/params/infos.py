@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass
 from typing import Any, Literal
 
-from ..checks import require_choice, require_count
 from ..layout import Dims
 from ..options import MODES
+from ..validation import require_choice, require_count
 
 
 class MisfitError(ValueError):
@@ -98,7 +98,7 @@ def _sizes(name: str, sizes: Any) -> tuple[int, ...]:
 
 @dataclass(frozen=True, repr=False)
 class QKVInfo(LayoutInfo):
-    """A fused attention projection.
+    """Declares a fused attention projection, so that Q, K and V are orthogonalised apart.
 
     Args:
         head_num: Query heads, over all tensor-parallel ranks.
@@ -108,6 +108,12 @@ class QKVInfo(LayoutInfo):
         head_dim, v_head_dim: Needed only where V's heads differ in size from Q's and K's.
         gate: An output gate, as "blocks" (the gate heads follow the Q heads) or "pairs" (each follows its Q).
         mode: Overrides `muon_qkv_update_mode` for this weight.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_muon import Muon, QKVInfo
+        >>> qkv_proj = paddle.nn.Linear(64, (8 + 2 + 2) * 16)
+        >>> optimizer = Muon(model=qkv_proj, muon_param_info_map={"weight": QKVInfo(8, 2, order="grouped")})
     """
 
     head_num: int
@@ -185,7 +191,17 @@ class QKVInfo(LayoutInfo):
 
 @dataclass(frozen=True, repr=False)
 class FFNInfo(LayoutInfo):
-    """A fused gate and up projection, as two "halves" or in "interleaved" columns."""
+    """Declares a fused gate and up projection, so that the two are orthogonalised apart.
+
+    Args:
+        order: "halves" (the gate's columns, then the up projection's) or "interleaved" (even and odd columns).
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_muon import FFNInfo, Muon
+        >>> gate_up_proj = paddle.nn.Linear(64, 2 * 96)
+        >>> optimizer = Muon(model=gate_up_proj, muon_param_info_map={"weight": FFNInfo()})
+    """
 
     _: KW_ONLY
     order: Literal["halves", "interleaved"] = "halves"
@@ -204,7 +220,7 @@ class FFNInfo(LayoutInfo):
 
 @dataclass(frozen=True, repr=False)
 class MLAInfo(LayoutInfo):
-    """One projection of multi-head latent attention.
+    """Declares one projection of multi-head latent attention.
 
     Args:
         param_name: "q_b_proj", "kv_a_proj", "kv_b_proj" or "o_proj", whose heads lie along the rows.
@@ -212,6 +228,12 @@ class MLAInfo(LayoutInfo):
         head_split_sizes: The parts of each head, such as (nope, rope). For "kv_a_proj", which has no heads,
             the parts of the whole: (latent, rope).
         mode: Overrides `muon_qkv_update_mode` for this weight.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_muon import MLAInfo, Muon
+        >>> kv_b_proj = paddle.nn.Linear(32, 8 * (16 + 24))
+        >>> optimizer = Muon(model=kv_b_proj, muon_param_info_map={"weight": MLAInfo("kv_b_proj", 8, [16, 24])})
     """
 
     param_name: str
@@ -248,7 +270,18 @@ class HeadsInfo(LayoutInfo):
 
 @dataclass(frozen=True, repr=False)
 class Blocks(LayoutInfo):
-    """Consecutive blocks of the given sizes along one axis. No mode changes them."""
+    """Declares consecutive blocks of the given sizes along one axis. No mode changes them.
+
+    Args:
+        sizes: The blocks' sizes, over all tensor-parallel ranks. They must add up to the axis's length.
+        axis: The axis to cut. A `Linear`'s outputs are its last axis, and a convolution's its first.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_muon import Blocks, Muon
+        >>> layer = paddle.nn.Linear(64, 100)
+        >>> optimizer = Muon(model=layer, muon_param_info_map={"weight": Blocks([60, 40])})
+    """
 
     sizes: Sequence[int]
     _: KW_ONLY
@@ -282,7 +315,14 @@ class MuonParamInfo:
         layout: A `QKVInfo`, `FFNInfo`, `MLAInfo` or `Blocks`. None keeps the discovered layout.
         num_experts: For a matrix that holds this many experts along its rows.
         use_hyperball: Keeps each block's norm constant, in place of weight decay.
-        qkv_info, mla_info, intermediate_size, split_concat_func: Upstream's ways to say `layout`.
+        qkv_info, mla_info, intermediate_size, split_concat_func: Other ways to give `layout`, as the Muon in Paddle's
+            development branch spells them.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_muon import Muon, MuonParamInfo
+        >>> experts = paddle.nn.Linear(4 * 64, 96)
+        >>> optimizer = Muon(model=experts, muon_param_info_map={"weight": MuonParamInfo(num_experts=4)})
     """
 
     use_muon: bool = True

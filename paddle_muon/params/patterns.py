@@ -9,9 +9,10 @@ from typing import Any
 
 from paddle import Tensor
 
-from ..checks import warn
+from ..validation import warn
 from .discovery import Discovery, is_bias, lora_factor
 from .infos import LayoutInfo, MuonParamInfo
+from .name_index import NameIndex
 
 Declared = tuple[str, MuonParamInfo | LayoutInfo]
 
@@ -22,6 +23,8 @@ class Matcher:
         self._sites = [discovery.sites(param) for param in params]
         self._names = [[site.name for site in sites] + [p.name] for p, sites in zip(params, self._sites)]
         self._by_param_name: dict[str, list[int]] = {}
+        self._index = NameIndex(self._names)
+        self._has_model, self._misses = any(self._sites), 0
         for index, param in enumerate(params):
             self._by_param_name.setdefault(param.name, []).append(index)
 
@@ -74,11 +77,12 @@ class Matcher:
                 f"{argument} has {pattern!r}, which is not a regular expression ({error}). "
                 "Use re.escape for a literal name, and .* in place of *."
             ) from None
-        found = [i for i, names in enumerate(self._names) if any(regex.search(name) for name in names)]
+        found = [i for i in self._index.candidates(regex) if any(regex.search(name) for name in self._names[i])]
         if not found:
-            nearest = self._nearest(regex.pattern)
-            hint = "" if any(self._sites) else " Structured names need model=."
-            warn(f"{regex.pattern!r} in {argument} matches no parameter. Nearest: {', '.join(nearest)}.{hint}")
+            self._misses += 1  # Finding the nearest reads every name, so only the first few misses get it.
+            nearest = f" Nearest: {', '.join(self._nearest(regex.pattern))}." if self._misses <= 5 else ""
+            hint = "" if self._has_model else " Structured names need model=."
+            warn(f"{regex.pattern!r} in {argument} matches no parameter.{nearest}{hint}")
         return found
 
     def _nearest(self, pattern: str) -> list[str]:

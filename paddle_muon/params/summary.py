@@ -6,20 +6,20 @@ import re
 from collections.abc import Sequence
 
 from ..options import Options
-from .entries import Entry
+from .specs import ParamSpec
 
 
-def summarize(entries: Sequence[Entry], options: Options, loads: Sequence[tuple[int, float]]) -> str:
+def summarize(specs: Sequence[ParamSpec], options: Options, loads: Sequence[tuple[int, float]]) -> str:
     folded: dict[tuple[str, ...], list[str]] = {}
-    for entry in entries:
-        folded.setdefault((re.sub(r"\d+", "#", entry.name), *_columns(entry, options)), []).append(entry.name)
+    for spec in specs:
+        folded.setdefault((re.sub(r"\d+", "#", spec.name), *_columns(spec, options)), []).append(spec.name)
     rows = [(_fold(names), str(len(names)), *key[1:]) for key, names in folded.items()]
     lines = _table(("name", "count", "shape", "rule", "blocks (in x out)", "scale", "reason"), rows)
-    trainable = [entry for entry in entries if not entry.param.stop_gradient]
-    total = sum(entry.size for entry in trainable) or 1
+    trainable = [spec for spec in specs if not spec.param.stop_gradient]
+    total = sum(spec.size for spec in trainable) or 1
     lines.append("")
     for rule, title in (("muon", "Muon"), ("adamw", "AdamW")):
-        sizes = [entry.size for entry in trainable if entry.route.rule == rule]
+        sizes = [spec.size for spec in trainable if spec.choice.rule == rule]
         lines.append(f"{title}: {len(sizes)} tensors, {sum(sizes):,} elements ({sum(sizes) / total:.1%})")
     if loads:
         work = sum(cost for _, cost in loads) or 1
@@ -28,17 +28,17 @@ def summarize(entries: Sequence[Entry], options: Options, loads: Sequence[tuple[
     return "\n".join(lines)
 
 
-def _columns(entry: Entry, options: Options) -> tuple[str, ...]:
-    shape, route = str(list(entry.param.shape)), entry.route
-    if entry.param.stop_gradient:
+def _columns(spec: ParamSpec, options: Options) -> tuple[str, ...]:
+    shape, choice = str(list(spec.param.shape)), spec.choice
+    if spec.param.stop_gradient:
         return shape, "frozen", "", "", "stop_gradient"
-    suffix = " + Hyperball" if route.hyperball else ""
-    if not entry.is_muon:
-        return shape, f"AdamW{suffix}", "", "", route.reason
-    blocks = entry.layout.unit_blocks()
-    listed = " + ".join(f"{count * entry.layout.units} of {rows}x{cols}" for (rows, cols), count in blocks.items())
+    suffix = " + Hyperball" if choice.hyperball else ""
+    if not spec.is_muon:
+        return shape, f"AdamW{suffix}", "", "", choice.reason
+    blocks = spec.layout.unit_blocks()
+    listed = " + ".join(f"{count * spec.layout.units} of {rows}x{cols}" for (rows, cols), count in blocks.items())
     scales = ", ".join(f"{options.shape_scale(*block):.3g}" for block in blocks)
-    return shape, f"Muon{suffix}", listed, "" if route.hyperball else scales, route.reason
+    return shape, f"Muon{suffix}", listed, "" if choice.hyperball else scales, choice.reason
 
 
 def _fold(names: list[str]) -> str:
@@ -48,8 +48,9 @@ def _fold(names: list[str]) -> str:
 
 
 def _ranges(numbers: list[int]) -> str:
-    starts = [n for n in numbers if n - 1 not in numbers]
-    stops = [n for n in numbers if n + 1 not in numbers]
+    present = set(numbers)
+    starts = [n for n in numbers if n - 1 not in present]
+    stops = [n for n in numbers if n + 1 not in present]
     return "{" + ",".join(str(lo) if lo == hi else f"{lo}-{hi}" for lo, hi in zip(starts, stops)) + "}"
 
 

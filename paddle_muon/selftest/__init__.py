@@ -13,7 +13,7 @@ import paddle.distributed as dist
 
 from ..backends.select import BACKENDS, make_backend
 from ..device import Device
-from ..parallel.transport import Transport
+from ..distributed.transport import Transport
 from . import cluster, local
 from .workload import WrongResult
 
@@ -25,6 +25,13 @@ def run_check() -> None:
     `comm_overlap`, a tensor-parallel step, and saving and resuming, each against one process.
 
     It ends with a few lines for a bug report, and raises a RuntimeError if any check failed on any rank.
+    `python -m paddle_muon` does the same from a shell.
+
+    Examples:
+        >>> import paddle_muon
+        >>> paddle_muon.run_check()
+        paddle_muon on ...
+        All is well. ...
     """
     world = cluster.join() if dist.get_world_size() > 1 else Transport()
     device, report = Device.default(), _Report(world)

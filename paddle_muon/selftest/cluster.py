@@ -15,10 +15,11 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from .. import internals
-from ..checkpoint import load_checkpoint, save_checkpoint
+from ..checkpoint.save_load import load_checkpoint, save_checkpoint
 from ..device import Device
-from ..parallel.transport import Topology, Transport
-from ..sharding.optimizer import MuonShardingOptimizer
+from ..distributed.topology import Topology
+from ..distributed.transport import Transport
+from ..sharded_optimizer import MuonShardingOptimizer
 from .local import offload_options
 from .workload import START, Model, WrongResult, made_up
 

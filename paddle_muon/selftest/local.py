@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..device import Device
-from ..muon import Muon
+from ..optimizer import Muon
 from ..ortho.exact import exact, relative_error
 from ..ortho.schedules import make_schedule
 from ..state.offload import make_store

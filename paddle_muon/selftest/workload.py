@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.base.framework import EagerParamBase
 
-from ..muon import Muon
+from ..optimizer import Muon
 from ..params.infos import FFNInfo
 
 LR, DECAY, MOMENTUM, START = 0.02, 0.1, 0.95, 0.5

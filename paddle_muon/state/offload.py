@@ -17,9 +17,9 @@ import paddle
 from paddle import Tensor
 
 from .. import internals
-from ..checks import require_choice, warn
 from ..device import Device
-from .store import State, Store, Window
+from ..validation import require_choice, warn
+from .store import State, StateRange, Store
 
 _MIB = 1 << 20
 
@@ -40,12 +40,26 @@ def make_store(offload: str | None, directory: Any, device: Device) -> Store:
     return HostStore(device) if offload == "host" and not device.is_cpu else Store()
 
 
-class HostStore(Store):
+class _OffloadedStore(Store):
+    _arguments: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For `copy.deepcopy`: the copy gets a stream or a file of its own."""
+        return type(self), self._arguments, [(key, self.home(key)) for key in self._homes] or None
+
+    def __setstate__(self, homes: list[tuple[Hashable, State]]) -> None:
+        self.add({key: {slot: vector.shape[0] for slot, vector in state.items()} for key, state in homes})
+        for key, state in homes:
+            for slot, home in self.home(key).items():
+                internals.write(home, state[slot])
+
+
+class HostStore(_OffloadedStore):
     """State in host memory. Two device buffers take turns: one is lent while a second stream refills the other."""
 
     def __init__(self, device: Device) -> None:
         super().__init__()
-        self._device = device
+        self._device, self._arguments = device, (device,)
         try:
             self._stream = paddle.device.Stream(device.place)
         except (TypeError, RuntimeError, OSError) as error:
@@ -73,24 +87,26 @@ class HostStore(Store):
         self.synchronize()  # Copies in flight still write to the host memory.
         super().clear()
 
-    def lend(self, windows: Sequence[Window], *, write: bool = True) -> Iterator[State]:
-        lengths, computing = [window.lengths for window in windows], paddle.device.current_stream(self._device.place)
-        buffers = [paddle.empty([max(map(_total, lengths))], "float32") for _ in windows[:2]]
+    def lend(self, ranges: Sequence[StateRange], *, write: bool = True) -> Iterator[State]:
+        if not ranges:
+            return
+        lengths, computing = [part.lengths for part in ranges], paddle.device.current_stream(self._device.place)
+        buffers = [paddle.empty([max(map(_total, lengths))], "float32") for _ in ranges[:2]]
 
         def copy(number: int, inwards: bool) -> None:
             """Queues it behind earlier copies and all computation so far."""
-            state, window = _carve(buffers[number % 2], lengths[number]), windows[number]
+            state, part = _carve(buffers[number % 2], lengths[number]), ranges[number]
             self._stream.wait_event(computing.record_event(self._computed))
             with paddle.device.stream_guard(self._stream):
-                for slot, home in window.of(self._homes[window.key]).items():
+                for slot, home in part.of(self._homes[part.key]).items():
                     internals.transfer(*((state[slot], home) if inwards else (home, state[slot])), blocking=False)
 
         try:
             copy(0, inwards=True)
             self._stream.record_event(self._copied)
-            for number in range(len(windows)):
+            for number in range(len(ranges)):
                 computing.wait_event(self._copied)
-                if number + 1 < len(windows):  # Copies keep their order, so this follows that buffer's write-back.
+                if number + 1 < len(ranges):  # Copies keep their order, so this follows that buffer's write-back.
                     copy(number + 1, inwards=True)
                     self._stream.record_event(self._copied)
                 yield _carve(buffers[number % 2], lengths[number])
@@ -116,13 +132,13 @@ def _carve(buffer: Tensor, lengths: dict[str, int]) -> State:
     return {slot: internals.span(buffer, at, at + lengths[slot]) for slot, at in _starts(lengths).items()}
 
 
-class DiskStore(Store):
+class DiskStore(_OffloadedStore):
     """State in a scratch file. The file has no name, so jobs cannot collide and nothing is left after a kill."""
 
     def __init__(self, directory: str, device: Device) -> None:
         super().__init__()
         self._directory = directory
-        self._device = device
+        self._device, self._arguments = device, (directory, device)
         self._open()
 
     def _open(self) -> None:
@@ -137,6 +153,7 @@ class DiskStore(Store):
         self._mapped: np.ndarray | None = None
 
     def clear(self) -> None:
+        super().clear()
         self._file.close()
         self._open()
 
@@ -159,6 +176,7 @@ class DiskStore(Store):
                 f"state ({error.strerror}). Free some space, or choose another directory.",
             ) from None
         self._records |= records
+        self._homes |= {key: {} for key in records}  # `home` maps them when they are asked for.
         self._end, self._mapped = end, None
 
     def home(self, key: Hashable) -> State:
@@ -167,11 +185,11 @@ class DiskStore(Store):
         offset, lengths = self._records[key]
         return _carve(internals.from_numpy(self._mapped[offset // 4 :][: _total(lengths)]), lengths)
 
-    def _transfer(self, call: Any, window: Window, buffer: np.ndarray) -> None:
-        record, lengths = self._records[window.key]
-        in_file, in_buffer = _starts(lengths), _starts(window.lengths)
-        for slot, length in window.lengths.items():
-            offset = record + 4 * (in_file[slot] + window.starts[slot])
+    def _transfer(self, call: Any, part: StateRange, buffer: np.ndarray) -> None:
+        record, lengths = self._records[part.key]
+        in_file, in_buffer = _starts(lengths), _starts(part.lengths)
+        for slot, length in part.lengths.items():
+            offset = record + 4 * (in_file[slot] + part.starts[slot])
             left = buffer[in_buffer[slot] :][:length].data.cast("B")
             while left:
                 done = call(self._file.fileno(), [left], offset)
@@ -179,24 +197,26 @@ class DiskStore(Store):
                     raise OSError(errno.EIO, f"The scratch file in {self._directory!r} ends early.")
                 left, offset = left[done:], offset + done
 
-    def lend(self, windows: Sequence[Window], *, write: bool = True) -> Iterator[State]:
-        lengths = [window.lengths for window in windows]
-        buffers = [np.empty(max(map(_total, lengths)), np.float32) for _ in windows[:2]]
+    def lend(self, ranges: Sequence[StateRange], *, write: bool = True) -> Iterator[State]:
+        if not ranges:
+            return
+        lengths = [part.lengths for part in ranges]
+        buffers = [np.empty(max(map(_total, lengths)), np.float32) for _ in ranges[:2]]
         # One thread, so a buffer's write-back ends before its next read begins.
         with ThreadPoolExecutor(1) as disk:
-            arriving = disk.submit(self._transfer, os.preadv, windows[0], buffers[0])
+            arriving = disk.submit(self._transfer, os.preadv, ranges[0], buffers[0])
             writes = []
-            for number, window in enumerate(windows):
+            for number, part in enumerate(ranges):
                 arriving.result()
-                if number + 1 < len(windows):
-                    arriving = disk.submit(self._transfer, os.preadv, windows[number + 1], buffers[1 - number % 2])
+                if number + 1 < len(ranges):
+                    arriving = disk.submit(self._transfer, os.preadv, ranges[number + 1], buffers[1 - number % 2])
                 host = internals.from_numpy(buffers[number % 2][: _total(lengths[number])])
                 lent = self._device.fetch(host)
                 yield _carve(lent, lengths[number])
                 if write:
                     if lent is not host:
                         internals.write(host, lent)
-                    writes.append(disk.submit(self._transfer, os.pwritev, window, buffers[number % 2]))
+                    writes.append(disk.submit(self._transfer, os.pwritev, part, buffers[number % 2]))
             for written in writes:
                 written.result()
 

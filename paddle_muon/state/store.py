@@ -1,4 +1,4 @@
-"""State is lent: a store hands out one batch's state on the device, and takes it back."""
+"""Where the state is kept. A store lends: it hands out one batch's state on the device, and takes it back."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ State = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Window:
+class StateRange:
     """A stretch of each slot of one key's state."""
 
     key: Hashable
@@ -43,10 +43,10 @@ class Store:
         """The state where it rests. Writing to it changes the state."""
         return self._homes[key]
 
-    def lend(self, windows: Sequence[Window], *, write: bool = True) -> Iterator[State]:
-        """Each window's state in turn, valid until the next is asked for. The caller must run it to its end."""
-        for window in windows:
-            yield window.of(self._homes[window.key])
+    def lend(self, ranges: Sequence[StateRange], *, write: bool = True) -> Iterator[State]:
+        """Each range's state in turn, valid until the next is asked for. The caller must run it to its end."""
+        for part in ranges:
+            yield part.of(self._homes[part.key])
 
     def synchronize(self) -> None:
         """Waits until the host can read and write what `home` gave."""

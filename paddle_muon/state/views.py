@@ -17,23 +17,24 @@ class WritableViews:
     """
 
     def __init__(self) -> None:
-        self._watched: deque[tuple[Tensor, Tensor]] = deque()
+        self.watched: deque[tuple[Tensor, Tensor]] = deque()
         self.ever_handed_out = False
 
-    def __bool__(self) -> bool:
-        return bool(self._watched)
+    def __getstate__(self) -> dict[str, object]:
+        """Nobody holds views of a copy."""
+        return vars(self) | {"watched": deque()}
 
     def hand_out(self, home: Tensor) -> Tensor:
         """A new view of `home`."""
         self.ever_handed_out = True
-        self._watched.append((internals.shaped(home, home.shape), home))
-        return self._watched[-1][0]
+        self.watched.append((internals.shaped(home, home.shape), home))
+        return self.watched[-1][0]
 
     def take_in(self) -> None:
         """Copies each view that has left its memory back into it, and makes it a view again."""
         kept: deque[tuple[Tensor, Tensor]] = deque()
-        while self._watched:
-            view, home = self._watched.popleft()
+        while self.watched:
+            view, home = self.watched.popleft()
             if view.data_ptr() != home.data_ptr():
                 internals.write(home, view)
                 internals.alias(view, home)
@@ -42,4 +43,4 @@ class WritableViews:
             del view
             if (alive := reference()) is not None:
                 kept.append((alive, home))
-        self._watched = kept
+        self.watched = kept

@@ -1,1 +1,1 @@
-"""One step: which pieces are here, whether to step, and the batches that carry it out."""
+"""The parts of a step: its cached plan, the finite check and clip, and what is refused before the first."""

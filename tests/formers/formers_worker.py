@@ -10,7 +10,7 @@ import paddle
 from paddle.distributed import fleet
 
 from paddle_muon import compat
-from paddle_muon.parallel.fleet_hook import chain
+from paddle_muon.internals import wrapped_optimizers
 
 compat.install()  # Before PaddleFormers is imported; the tests on one process install after.
 
@@ -25,7 +25,7 @@ class MuonTrainer(compat.MuonTrainerMixin, Trainer):
 
 
 def links(optimizer):
-    return [type(link).__name__ for link in chain(optimizer)]
+    return [type(link).__name__ for link in wrapped_optimizers(optimizer)]
 
 
 def report(trainer):

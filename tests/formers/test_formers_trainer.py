@@ -13,7 +13,7 @@ from tiny import HALFWAY, SAVING, HalfModel, make_model, make_trainer, own_loop,
 
 from paddle_muon import Blocks, compat
 from paddle_muon.compat import MuonTrainerMixin
-from paddle_muon.muon import find_muon
+from paddle_muon.engine import find_engine
 
 
 class MuonTrainer(MuonTrainerMixin, Trainer):
@@ -29,7 +29,7 @@ def by_default():
 
 def rules_of(trainer):
     trainer.create_optimizer_and_scheduler(tiny.STEPS)
-    return {entry.name: entry.route.rule for entry in find_muon(trainer.optimizer)._holdings.entries}
+    return {spec.name: spec.choice.rule for spec in find_engine(trainer.optimizer).specs}
 
 
 @pytest.mark.parametrize("model_type", tiny.MODEL_TYPES)

@@ -14,10 +14,10 @@ from triton.runtime.jit import JITFunction
 
 from paddle_muon.backends.base import Operands
 from paddle_muon.backends.triton import launch, primitives, products
-from paddle_muon.layout import Stack
+from paddle_muon.layout import BlockView
 
 DTYPES = ("float16", "bfloat16", "float32")
-STACK = Stack(0, ((2, 2**32), (2, 64)), ((512, 1024),), ((4, 256), (64, 1)))
+STACK = BlockView(0, ((2, 2**32), (2, 64)), ((512, 1024),), ((4, 256), (64, 1)))
 
 
 def array(shape, dtype):

@@ -3,15 +3,15 @@
 import paddle
 
 from paddle_muon.backends.base import Operands
-from paddle_muon.layout import Stack
-from paddle_muon.ortho import Orthogonalizer
+from paddle_muon.layout import BlockView
+from paddle_muon.ortho.methods import Orthogonalizer
 from paddle_muon.ortho.schedules import make_schedule
 
 N, M = 2048, 8192
 
 
 def step(backend):
-    stack = Stack(0, (), ((N, M),), ((M, 1),))
+    stack = BlockView(0, (), ((N, M),), ((M, 1),))
     parts = [(Operands(*(paddle.empty([N * M], "float32") for _ in range(3))), stack)]
     ortho = Orthogonalizer(backend, make_schedule("quintic", None, None), "auto", "float16")
     backend.descend(parts, ortho(*backend.directions(parts, 0.95, True, None)), 0.99, 0.01)

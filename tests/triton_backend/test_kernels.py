@@ -7,7 +7,7 @@ import pytest
 from paddle_muon import internals
 from paddle_muon.backends.base import Operands
 from paddle_muon.backends.triton import products
-from paddle_muon.layout import Stack
+from paddle_muon.layout import BlockView
 
 TOLERANCE = {"float32": 1e-6, "float16": 5e-4}
 dtypes = pytest.mark.parametrize("dtype", TOLERANCE)
@@ -15,11 +15,11 @@ dtypes = pytest.mark.parametrize("dtype", TOLERANCE)
 shapes = pytest.mark.parametrize("shape", [(1, 1), (3, 70), (131, 259), (259, 131), (136, 264), (264, 136)])
 
 STACKS = {
-    "one element": Stack(5, (), (), ()),
-    "odd": Stack(3, ((2, 37 * 131),), ((37, 131),), ((131, 1),)),
-    "side by side": Stack(40, ((2, 50),), ((70, 150),), ((50, 1),)),
-    "transposed": Stack(0, (), ((45, 1),), ((133, 45),)),
-    "every dimension": Stack(
+    "one element": BlockView(5, (), (), ()),
+    "odd": BlockView(3, ((2, 37 * 131),), ((37, 131),), ((131, 1),)),
+    "side by side": BlockView(40, ((2, 50),), ((70, 150),), ((50, 1),)),
+    "transposed": BlockView(0, (), ((45, 1),), ((133, 45),)),
+    "every dimension": BlockView(
         1, ((2, 9001), (2, 2), (3, 3000), (2, 1)), ((2, 1400), (3, 450), (2, 5)), ((2, 200), (3, 60), (5, 11))
     ),
 }
@@ -121,7 +121,7 @@ def test_directions_advance_only_their_blocks(backend, random, stack, dtype, nes
 @pytest.mark.parametrize("with_norms", [True, False])
 def test_blocks_are_normalised_at_any_magnitude_and_zero_stays_zero(backend, random, dtype, with_norms):
     x = random(4, 37, 131) * paddle.to_tensor([1e-30, 1.0, 1e30, 0.0]).reshape([4, 1, 1])
-    stack = Stack(0, ((4, 37 * 131),), ((37, 131),), ((131, 1),))
+    stack = BlockView(0, ((4, 37 * 131),), ((37, 131),), ((131, 1),))
     operands = Operands(x.flatten(), None, paddle.zeros([stack.size]))
     u, norms = backend.directions([(operands, stack)], 0.0, False, None)
     result = backend.normalize(u, dtype, norms if with_norms else None)
@@ -158,5 +158,5 @@ def test_offsets_past_32_bits_do_not_wrap(backend, random, tmp_path):
     memory = np.memmap(tmp_path / "weight", np.float32, "w+", shape=2 * stride + 4)
     weight = internals.from_numpy(np.asarray(memory))
     update = random(1, 3, 4)
-    backend.descend([(Operands(None, weight, None), Stack(0, (), ((3, stride),), ((4, 1),)))], update, 1.0, -1.0)
+    backend.descend([(Operands(None, weight, None), BlockView(0, (), ((3, stride),), ((4, 1),)))], update, 1.0, -1.0)
     np.testing.assert_array_equal(memory[-4:], update.numpy()[0, 2])

@@ -74,3 +74,21 @@ def test_half_precision_weights_are_their_masters_rounded(shape):
         expected = reference.weight.astype(np.float16)
         # A few masters lie so near the middle of two fp16 numbers that they round the other way.
         assert np.mean(param.numpy() == expected) > 0.98
+
+
+@pytest.mark.parametrize("shape", [(9, 15), (67, 1001)], ids=["joined", "alone"])
+def test_blocks_with_their_own_rates_share_a_batch(shape):
+    params = [parameter(randn(*shape, seed=seed), "float16") for seed in (8, 9)]
+    references = [
+        MuonReference(values(p), momentum=m, ortho=lambda x: newton_schulz(x, steps=1))
+        for p, m in zip(params, (0.95, 0.5))
+    ]
+    groups = [{"params": params[0]}, {"params": params[1], "learning_rate": 0.5, "momentum": 0.5}]
+    optimizer = Muon(0.05, groups, backend="triton", muon_exclude_patterns=[], ns_steps=1)
+    for seed in range(2):
+        grad = randn(*shape, seed=seed).astype(np.float16)
+        step(optimizer, params, [grad] * 2)
+        for reference, lr in zip(references, (0.05, 0.025)):
+            reference.step(grad, lr)
+    for param, reference in zip(params, references):
+        assert np.mean(param.numpy() == reference.weight.astype(np.float16)) > 0.98

@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from ... import internals
-from ...layout import Stack
+from ...layout import BlockView
 from ..base import Backend, Operands
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ Comparison = tuple[str, Tensor, Tensor]
 
 # Two blocks side by side, each large enough for the product kernel and not a whole number of tiles.
 _SHORT, _LONG = 272, 304
-_STACK = Stack(offset=0, batch=((2, _LONG),), rows=((_SHORT, 2 * _LONG),), cols=((_LONG, 1),))
+_STACK = BlockView(offset=0, batch=((2, _LONG),), rows=((_SHORT, 2 * _LONG),), cols=((_LONG, 1),))
 
 _TOLERANCES = {"float32": 1e-5, "float16": 2e-3}
 # Paddle's own fp32 products may run in tf32.

@@ -10,8 +10,8 @@ from paddle import Tensor
 
 from ... import internals
 from ...device import Device
-from ..base import Part
-from ..paddle_ops import PaddleBackend
+from ..base import BlockOperands, Coefficient
+from ..paddle_ops import PaddleBackend, is_per_block
 from .agreement import require_agreement
 from .framework import RATES
 
@@ -105,8 +105,15 @@ class TritonBackend(PaddleBackend):
     def add_identity(self, z: Tensor, value: float) -> Tensor:
         return self._fused.add_identity(z, value)
 
-    def directions(self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any) -> tuple[Tensor, Any]:
+    def directions(
+        self, parts: Sequence[BlockOperands], momentum: Coefficient, nesterov: bool, grad_scale: Any
+    ) -> tuple[Tensor, Any]:
+        if is_per_block(momentum) or is_per_block(grad_scale):  # The kernels take scalars.
+            return super().directions(parts, momentum, nesterov, grad_scale)
         return self._fused.directions(parts, momentum, nesterov, grad_scale)
 
-    def descend(self, parts: Sequence[Part], update: Tensor, keep: float, rate: float) -> None:
-        self._fused.descend(parts, update, keep, rate)
+    def descend(self, parts: Sequence[BlockOperands], update: Tensor, keep: Coefficient, rate: Coefficient) -> None:
+        if is_per_block(keep) or is_per_block(rate):
+            super().descend(parts, update, keep, rate)
+        else:
+            self._fused.descend(parts, update, keep, rate)

@@ -1,6 +1,6 @@
 """The passes over whole matrices that come before and after the products.
 
-Each program takes one tile. BATCH, ROWS and COLS are a stack's (size, stride) pairs. They are compile-time
+Each program takes one tile. BATCH, ROWS and COLS are a view's (size, stride) pairs. They are compile-time
 constants because a model has few layouts, and the compiler can then prove which accesses are contiguous.
 """
 
@@ -24,7 +24,7 @@ def _offset(index: tl.tensor, DIMS: tl.constexpr) -> tl.tensor:
 def _tile(
     BATCH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, SHAPE: tl.constexpr, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's offsets in the stack and in contiguous blocks of SHAPE, and which of them exist."""
+    """This program's offsets in the view and in contiguous blocks of SHAPE, and which of them exist."""
     down: tl.constexpr = (SHAPE[0] + TILE[0] - 1) // TILE[0]
     across: tl.constexpr = (SHAPE[1] + TILE[1] - 1) // TILE[1]
     program = tl.program_id(0)

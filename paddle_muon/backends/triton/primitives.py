@@ -6,8 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ...layout import Dims, Stack, compact
-from ..base import TINY, Array, Backend, Part
+from ...layout import BlockView, Dims, compact
+from ..base import TINY, Array, Backend, BlockOperands
 from . import elementwise_kernels as kernels
 from .framework import Framework
 from .launch import Launcher, interpreting
@@ -87,20 +87,22 @@ class Primitives:
         launch(kernels.rescale, blocks * _runs(size), pointer(x), pointer(scales), pointer(out), size, _RUN)
         return out
 
-    def directions(self, parts: Sequence[Part], momentum: float, nesterov: bool, grad_scale: Any) -> tuple[Array, Any]:
+    def directions(
+        self, parts: Sequence[BlockOperands], momentum: float, nesterov: bool, grad_scale: Any
+    ) -> tuple[Array, Any]:
         pointer = self._launch.pointer
         _, rows, cols = parts[0][1].shape
-        blocks, tiles = sum(_tiling(stack)[0] for _, stack in parts), _tiling(parts[0][1])[1]
+        blocks, tiles = sum(_tiling(view)[0] for _, view in parts), _tiling(parts[0][1])[1]
         u = self._framework.empty((blocks, rows, cols), "float32")
         squares = self._framework.empty((blocks, tiles), "float64")
         first = 0
-        for operands, stack in parts:
-            count, _, layout = _tiling(stack)
+        for operands, view in parts:
+            count, _, layout = _tiling(view)
             self._launch(
                 kernels.advance,
                 count * tiles,
-                pointer(operands.grad, stack.offset),
-                pointer(operands.moment1, stack.offset),
+                pointer(operands.grad, view.offset),
+                pointer(operands.moment1, view.offset),
                 pointer(u, first * rows * cols),
                 pointer(squares, first * tiles),
                 pointer(grad_scale),
@@ -112,22 +114,22 @@ class Primitives:
             first += count
         return u, squares
 
-    def descend(self, parts: Sequence[Part], update: Array, keep: float, rate: float) -> None:
+    def descend(self, parts: Sequence[BlockOperands], update: Array, keep: float, rate: float) -> None:
         pointer = self._launch.pointer
         update, start = update.contiguous(), 0
-        for operands, stack in parts:
-            count, tiles, layout = _tiling(stack)
+        for operands, view in parts:
+            count, tiles, layout = _tiling(view)
             self._launch(
                 kernels.descend,
                 count * tiles,
-                pointer(operands.weight, stack.offset),
-                pointer(operands.rounded, stack.offset),
+                pointer(operands.weight, view.offset),
+                pointer(operands.rounded, view.offset),
                 pointer(update, start),
                 float(keep),
                 float(rate),
                 *layout,
             )
-            start += stack.size
+            start += view.size
 
 
 def _runs(size: int) -> int:
@@ -135,16 +137,16 @@ def _runs(size: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _tiling(stack: Stack) -> tuple[int, int, tuple[object, ...]]:
-    """A stack's blocks, the tiles in each, and the kernels' BATCH, ROWS, COLS, SHAPE and TILE."""
-    blocks, rows, cols = stack.shape
+def _tiling(view: BlockView) -> tuple[int, int, tuple[object, ...]]:
+    """A view's blocks, the tiles in each, and the kernels' BATCH, ROWS, COLS, SHAPE and TILE."""
+    blocks, rows, cols = view.shape
     width = min(128, 1 << (cols - 1).bit_length())
     height = min(_RUN // width, 1 << (rows - 1).bit_length())
-    layout = _axis(stack.batch), _axis(stack.rows), _axis(stack.cols), (rows, cols), (height, width)
+    layout = _axis(view.batch), _axis(view.rows), _axis(view.cols), (rows, cols), (height, width)
     return blocks, -(-rows // height) * -(-cols // width), layout
 
 
 def _axis(dims: Dims) -> Dims:
-    """Kernels never read the outermost size. Dropping it lets stacks of any length share a compilation."""
+    """Kernels never read the outermost size. Dropping it lets views of any length share a compilation."""
     (_, stride), *inner = compact(dims) or ((1, 0),)
     return ((0, stride), *inner)

@@ -1,0 +1,66 @@
+"""Records each parameter's rule and layout, so that better discovery never strands saved state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..params.forms import WeightFormat
+from ..params.infos import Blocks, CallbackInfo, FFNInfo, HeadsInfo, MLAInfo, QKVInfo
+from ..params.specs import ParamSpec, RuleChoice, lay_out
+from ..state.optimizer_state import OptimizerState
+from ..validation import require_choice, require_count, warn
+
+_INFOS = {kind.__name__: kind for kind in (QKVInfo, FFNInfo, MLAInfo, HeadsInfo, Blocks)}
+
+
+def describe_state(state: OptimizerState, spec: ParamSpec) -> dict[str, Any]:
+    """What both formats keep about a parameter, beside its tensors."""
+    return {
+        "slots": list(state.params[spec].slots),
+        "powers": state.powers[spec.index].tolist(),
+        **spec.choice.record(),
+    }
+
+
+def _describe(choice: RuleChoice) -> str:
+    if choice.rule == "adamw":
+        return "AdamW"
+    groups = f" in {choice.form.groups} groups" if choice.form.groups > 1 else ""
+    return f"Muon{groups} with {f'{choice.info!r}, mode {choice.mode}' if choice.info else 'no layout'}"
+
+
+def restore(spec: ParamSpec, saved: Mapping[str, Any]) -> ParamSpec | None:
+    """The spec under its saved choice, if that differs. A declaration that contradicts it is an error."""
+    require_choice(f"The saved rule of {spec.name}", saved["rule"], ("muon", "adamw"))
+    require_choice(f"The saved mode of {spec.name}", saved["mode"], ("per_head", "qkv_sep", "full"))
+    require_choice(f"The saved form of {spec.name}", saved["form"]["kind"], ("in_out", "out_in", "transposed_conv"))
+    require_count(f"The saved groups of {spec.name}", saved["form"]["groups"])
+    fields = dict(saved["layout"] or {})
+    kind = fields.pop("type", None)
+    if kind == "split_concat_func" and not isinstance(spec.choice.info, CallbackInfo):
+        raise ValueError(f"{spec.name} was saved with a split_concat_func. Declare it in muon_param_info_map again.")
+    info = spec.choice.info if kind == "split_concat_func" else _INFOS[kind](**fields) if kind else None
+    now = spec.choice
+    choice = replace(now, rule=saved["rule"], form=WeightFormat(**saved["form"]), info=info, mode=saved["mode"])
+    if choice == now:
+        return None
+    layout, split = lay_out(spec.name, spec.param, choice)
+    if (choice.rule, layout, split) == (now.rule, spec.layout, spec.split):
+        return None
+    if now.rule_declared if choice.rule != now.rule else now.layout_declared:
+        raise ValueError(
+            f"{spec.name} was saved as {_describe(choice)}, but is now declared as {_describe(now)} "
+            f"({now.reason}). Declare it as it was saved, or load the model's weights alone."
+        )
+    return replace(spec, choice=replace(choice, reason="as saved"), layout=layout, split=split)
+
+
+def announce(restored: Mapping[ParamSpec, ParamSpec]) -> None:
+    if restored:
+        spec = next(iter(restored))
+        warn(
+            f"{len(restored)} parameters keep the rule or layout that they were saved with, not the one that this "
+            f"optimizer chose. For example {spec.name}: {_describe(spec.choice)}. See optimizer.summary()."
+        )

@@ -1,0 +1,51 @@
+"""The state as Paddle's distributed checkpoint wants it: `ShardedWeight`s under structured names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+
+from .. import internals
+from ..state.optimizer_state import OptimizerState
+from .parts import whole_shape
+from .state_dict import POWERS, suffix
+
+
+def sharded_state_dict(state: OptimizerState, tensor_rank: int, model_state: Mapping[str, Any]) -> dict[str, Any]:
+    weight_type = getattr(paddle.distributed, "ShardedWeight", None)
+    if weight_type is None:
+        raise NotImplementedError(f"Paddle {paddle.__version__} has no ShardedWeight. Use save_checkpoint.")
+    # Sorted, so that a tied weight gets the name that Paddle's own optimizers give it.
+    by_tensor: dict[int, str] = {}
+    for name, weight in sorted(model_state.items()):
+        by_tensor.setdefault(id(weight.local_tensor), name)
+
+    weights, hand_out = {}, state.views.hand_out
+    for each in state.resting_slices():
+        spec, slot = each.spec, each.slot
+        if id(spec.param) not in by_tensor:
+            raise ValueError(f"{spec.name} is not in model_sharded_state_dict. Pass model.sharded_state_dict().")
+        name = by_tensor[id(spec.param)]
+        if slot.per_element:
+            model = model_state[name]
+            local, whole, offset = tuple(model.local_shape), tuple(model.global_shape), tuple(model.global_offset)
+        else:
+            local, whole = slot.shape, tuple(whole_shape(slot.shape, slot.split))
+            offset = tuple(size * tensor_rank if size != total else 0 for size, total in zip(local, whole))
+        key = f"{name}.{suffix(slot.name)}"
+        if each.stop - each.start == math.prod(local):
+            weights[key] = weight_type(key, hand_out(internals.shaped(each.values, local)), local, whole, offset)
+        else:
+            stretch = slice(each.start, each.stop)
+            weights[key] = weight_type(key, hand_out(each.values), local, whole, offset, True, stretch)
+    # Every rank counts every parameter's steps, so each must load them, whichever slices it has.
+    for spec, planned in state.params.items():
+        if planned.rule.counts_steps and id(spec.param) in by_tensor:
+            for column, power in enumerate(POWERS):
+                key = f"{by_tensor[id(spec.param)]}.{power}"
+                live = internals.from_numpy(state.powers[spec.index, column : column + 1])
+                weights[key] = weight_type(key, hand_out(live), (1,), (1,), (0,))
+    return weights

@@ -1,0 +1,174 @@
+"""`state_dict` and `set_state_dict`: this rank's state, for `paddle.save` and `paddle.load`."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from .. import internals
+from ..distributed.topology import Topology
+from ..engine import Engine
+from ..params.specs import ParamSpec
+from ..state.optimizer_state import MASTER
+from . import choices
+
+VERSION = 1
+HEADER = "muon_state"
+POWERS = ("beta1_pow_acc_0", "beta2_pow_acc_0")
+
+
+def suffix(slot: str) -> str:
+    """Paddle's own names. Muon's momentum must be `moment1`, or PaddleFormers drops it on resuming."""
+    return "w_0" if slot == MASTER else f"{slot}_0"
+
+
+def _position(topology: Topology) -> dict[str, list[int]]:
+    groups = {"sharding": topology.sharding, "tensor": topology.tensor}
+    return {name: [group.rank, group.size] for name, group in groups.items()}
+
+
+def export(engine: Engine) -> dict[str, Any]:
+    with engine.saving() as state:
+        tensors, numbers = {}, {spec: dict[str, int]() for spec in state.params}
+        for each in state.resting_slices():
+            spec, slot, values = each.spec, each.slot, each.values
+            numbers[spec][slot.name] = values.shape[0]
+            whole = slot.per_element and values.shape[0] == spec.size
+            tensors[f"{spec.key}.{suffix(slot.name)}"] = internals.shaped(values, spec.shape) if whole else values
+    header = {
+        "version": VERSION,
+        "position": _position(engine.topology),
+        "plan": engine.placement.describe(),
+        "parameters": {
+            spec.key: {"shape": spec.shape, "numbers": numbers[spec], **choices.describe_state(state, spec)}
+            for spec in state.params
+        },
+    }
+    # As text, since paddle.load would turn some nested lists and tuples into tensors.
+    return {HEADER: json.dumps(header), **tensors}
+
+
+def _vector(state: Mapping[str, Any], key: str, name: str, length: int) -> Tensor:
+    if key not in state:
+        raise ValueError(f"The state dict lacks {key!r}, for {name}. Load the whole dict that state_dict() gave.")
+    value = state[key]
+    if isinstance(value, tuple):  # paddle.Model.load unpickles by itself, and leaves (name, array).
+        value = value[-1]
+    value = value if isinstance(value, Tensor) else paddle.to_tensor(np.asarray(value), place=paddle.CPUPlace())
+    if math.prod(value.shape) != length:
+        raise ValueError(
+            f"{key!r} has shape {list(value.shape)}, but {name} needs {length} numbers. "
+            "Is it from another model, or one rank's shard? save_checkpoint works at any world size."
+        )
+    return internals.flat(value)
+
+
+def require_slots(spec: ParamSpec, saved: Iterable[str], needed: Iterable[str]) -> None:
+    if differing := set(saved) ^ set(needed):
+        cause = "dtype or multi_precision" if MASTER in differing else "normuon_beta"
+        raise ValueError(
+            f"{spec.name} was saved with the state {sorted(saved)}, but now needs {sorted(needed)}. "
+            f"Use the {cause} that it was saved with."
+        )
+
+
+def _read_header(topology: Topology, state: Mapping[str, Any]) -> dict[str, Any]:
+    header = json.loads(state[HEADER])
+    if header["version"] > VERSION:
+        raise ValueError(
+            f"This state dict has format version {header['version']}, and this paddle_muon reads up to {VERSION}. "
+            "Upgrade paddle_muon."
+        )
+    for kind, (rank, size) in _position(topology).items():
+        if header["position"][kind] != [rank, size]:
+            raise ValueError(
+                "This state dict is the shard of {} rank {} of {}, but this is rank {} of {}. Load each rank's own "
+                "file, or use save_checkpoint and load_checkpoint, which work at any world size.".format(
+                    kind, *header["position"][kind], rank, size
+                )
+            )
+    return header
+
+
+def load(engine: Engine, saved_state: Mapping[str, Any]) -> None:
+    """Checks everything, on every rank, then replaces the state."""
+    world = engine.topology.world
+    with world.together():
+        header = _read_header(engine.topology, saved_state)
+        saved = header["parameters"]
+        specs = match(saved, engine.trainable(), {spec: spec.key for spec in engine.specs})
+        restored, vectors = {}, {}
+        for spec in specs:
+            about = saved[spec.key]
+            if about["shape"] != spec.shape:
+                raise ValueError(f"{spec.name} has shape {spec.shape}, but was saved with {about['shape']}.")
+            if changed := choices.restore(spec, about):
+                restored[spec] = changed
+            require_slots(spec, about["slots"], engine.describe_state(changed or spec).slots)
+            for slot, length in about["numbers"].items():
+                vectors[spec, slot] = _vector(saved_state, f"{spec.key}.{suffix(slot)}", spec.name, length)
+        engine.placement.require_followable(header["plan"], specs)
+
+    differs = restored or set(specs) != set(engine.state.params) or header["plan"] != engine.placement.describe()
+    afresh = any(world.share(bool(differs)))  # Choosing owners takes every rank.
+    with engine.loading(specs, restored if afresh else None, header["plan"]) as state:
+        for each in state.resting_slices():
+            internals.write(each.values, vectors[each.spec, each.slot.name])
+        for spec in specs:
+            state.powers[spec.index] = saved[spec.key]["powers"]
+    choices.announce(restored)
+
+
+def match(saved: Iterable[str], trainable: list[ParamSpec], keys: Mapping[ParamSpec, str]) -> list[ParamSpec]:
+    """The specs that have saved state. Every trainable one must, and no saved state may be left over."""
+    saved = set(saved)
+    unknown = sorted(saved - set(keys.values()))
+    missing = [spec.name for spec in trainable if keys[spec] not in saved]
+    if unknown or missing:
+        problems = [f"has no state for {some(missing)}"] * bool(missing)
+        problems += [f"has state for {some(unknown)}, which this optimizer lacks"] * bool(unknown)
+        raise ValueError(
+            f"The saved optimizer {', and '.join(problems)}. Build the optimizer as it was built when saved, with "
+            "the same model= and frozen parameters."
+        )
+    return [spec for spec, key in keys.items() if key in saved]
+
+
+def some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def load_plain(engine: Engine, state: Mapping[str, Any]) -> None:
+    """Loads whole tensors under upstream's keys, such as `linear_0.w_0_moment1_0`."""
+    if engine.options.normuon_beta is not None:
+        raise ValueError(f"This state dict has no {HEADER!r}, and so none of NorMuon's state. Leave out normuon_beta.")
+    if not any("_moment1_" in str(key) for key in state):
+        raise ValueError("This is not an optimizer's state dict. Pass what optimizer.state_dict() gave.")
+    masters = state.get("master_weights", {})
+    vectors, powers, trainable = {}, {}, engine.trainable()
+    for spec in trainable:
+        name = spec.param.name
+        stem = f"{name}_fp32_master_0" if f"{name}_fp32_master_0_moment1_0" in state else name
+        if spec.is_muon and f"{stem}_moment2_0" in state:
+            raise ValueError(
+                f"{spec.name} takes Muon here, but the state dict has AdamW's state for it. "
+                "Add it to muon_exclude_patterns, or start with fresh optimizer state."
+            )
+        for slot in engine.describe_state(spec).slots:
+            source, key = (masters, name) if slot == MASTER else (state, f"{stem}_{suffix(slot)}")
+            # Upstream keeps no master weights by default. The weights themselves are then exact.
+            fallback = slot == MASTER and not masters
+            vectors[spec, slot] = internals.flat(spec.param) if fallback else _vector(source, key, spec.name, spec.size)
+        if not spec.is_muon:
+            powers[spec] = [_vector(state, f"{stem}_{key}", spec.name, 1).item() for key in POWERS]
+    with engine.loading(trainable) as loaded:
+        for each in loaded.resting_slices():
+            internals.write(each.values, internals.span(vectors[each.spec, each.slot.name], each.start, each.stop))
+        for spec, values in powers.items():
+            loaded.powers[spec.index] = values

@@ -1,0 +1,233 @@
+"""Decides which rank owns what. It is pure: shapes in, owners out, the same on every rank.
+
+Matrices go whole to one rank each, the most expensive first, to the rank with the least work. AdamW parameters are then
+split by element, so that every rank holds the same number of bytes. Nothing is padded.
+
+A rank owns at most one stretch of each parameter, because Paddle's distributed checkpoint can describe no more.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+_ALIGNMENT = 128  # Elements. GPU kernels want a tensor to start on such a boundary if its size is a multiple.
+_SLACK = 0.01  # Memory that a rank may hold above the level, so that more elements go by reduce-scatter.
+
+
+@dataclass(frozen=True)
+class Item:
+    """A parameter, as equal units that no rank divides: matrices for Muon, elements for AdamW."""
+
+    units: int
+    unit_size: int
+    unit_cost: float
+    """Zero for AdamW."""
+    unit_bytes: int
+    kind: str = ""
+    """Only items of one kind share a buffer."""
+
+    @property
+    def size(self) -> int:
+        return self.units * self.unit_size
+
+
+@dataclass
+class Load:
+    cost: float = 0.0
+    state_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class BucketRange:
+    """Elements of a buffer that travel in one collective."""
+
+    start: int
+    stop: int
+    owner: int | None
+    """None if every rank owns an equal part, in rank order."""
+
+    def owned(self, rank: int, ranks: int) -> tuple[int, int]:
+        if self.owner is None:
+            part = (self.stop - self.start) // ranks
+            return self.start + rank * part, self.start + (rank + 1) * part
+        return self.start, self.stop if self.owner == rank else self.start
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The items that lie end to end in one flat buffer, and the ranks that own its parts."""
+
+    members: tuple[int, ...]
+    buckets: tuple[BucketRange, ...]
+
+
+def assign(items: Sequence[Item], loads: list[Load], bucket_elements: int) -> list[Assignment]:
+    """`loads` has each rank's load from earlier plans, and is updated."""
+    lanes: dict[tuple[object, ...], list[int]] = {}
+    for index, item in enumerate(items):
+        key = (
+            item.kind,
+            item.unit_size,
+            item.unit_cost,
+            item.unit_bytes,
+            bool(item.unit_cost) and item.units > 1,
+        )
+        lanes.setdefault(key, []).append(index)
+    matrices = sorted(
+        (lane for lane in lanes.values() if items[lane[0]].unit_cost),
+        key=lambda lane: -items[lane[0]].unit_cost,
+    )
+    ranks = len(loads)
+    buffers: list[Assignment] = []
+    leftovers: dict[tuple[str, int], list[int]] = {}
+    for lane, counts in zip(matrices, _deal(items, matrices, loads)):
+        units = items[lane[0]].units
+        totals = enumerate(itertools.accumulate((items[index].units for index in lane), initial=0))
+        even, each = max(
+            (n, total // ranks) for n, total in totals if total % ranks == 0 and total <= min(counts) * ranks
+        )
+        buffers += _even_buffers(items, lane[:even], ranks, bucket_elements)
+        counts = [count - each for count in counts]
+        if units > 1:
+            buffers += _ragged_buffers(items, lane[even:], counts, bucket_elements)
+            continue
+        # Whole matrices of any shape can share their owner's buckets.
+        owners = (rank for rank, count in enumerate(counts) for _ in range(count))
+        for index, owner in zip(lane[even:], owners):
+            leftovers.setdefault((items[index].kind, owner), []).append(index)
+    for (_, owner), members in leftovers.items():
+        buffers += _owned_buffers(items, members, owner, bucket_elements)
+    for lane in lanes.values():
+        if not items[lane[0]].unit_cost:
+            buffers += _element_buffers(items, lane, loads, bucket_elements)
+    return buffers
+
+
+def _element_buffers(
+    items: Sequence[Item], lane: list[int], loads: list[Load], bucket_elements: int
+) -> list[Assignment]:
+    """Splits as many tensors evenly as the fullest rank has room for, and gives the rest to the emptiest ranks."""
+    ranks, unit_bytes = len(loads), items[lane[0]].unit_bytes
+    level = (sum(load.state_bytes for load in loads) + unit_bytes * sum(items[i].units for i in lane)) / ranks
+    room = (level * (1 + _SLACK) - max(load.state_bytes for load in loads)) * ranks / unit_bytes
+    even, ragged = [], []
+    for index in sorted(lane, key=lambda index: -items[index].units):
+        if items[index].units <= room:
+            even.append(index)
+            room -= items[index].units
+        else:
+            ragged.append(index)
+    buffers = list(_even_buffers(items, _aligned(items, even), ranks, bucket_elements))
+    for bucket in (bucket for buffer in buffers for bucket in buffer.buckets):
+        for rank, load in enumerate(loads):
+            start, stop = bucket.owned(rank, ranks)
+            load.state_bytes += (stop - start) * unit_bytes
+    counts = _pour(sum(items[index].units for index in ragged), unit_bytes, loads)
+    return [*buffers, *_ragged_buffers(items, _aligned(items, ragged), counts, bucket_elements)]
+
+
+def _deal(items: Sequence[Item], lanes: list[list[int]], loads: list[Load]) -> list[list[int]]:
+    """How many units of each lane each rank takes."""
+    heap = [(load.cost, load.state_bytes, rank) for rank, load in enumerate(loads)]
+    heapq.heapify(heap)
+    dealt = []
+    for lane in lanes:
+        item, counts = items[lane[0]], [0] * len(loads)
+        for _ in range(sum(items[index].units for index in lane)):
+            cost, state_bytes, rank = heap[0]
+            heapq.heapreplace(heap, (cost + item.unit_cost, state_bytes + item.unit_bytes, rank))
+            counts[rank] += 1
+        dealt.append(counts)
+    for cost, state_bytes, rank in heap:
+        loads[rank] = Load(cost, state_bytes)
+    return dealt
+
+
+def _pour(units: int, unit_bytes: int, loads: list[Load]) -> list[int]:
+    """Fills the emptiest ranks up to one level."""
+
+    def below(level: int) -> list[int]:
+        return [max(0, (level - load.state_bytes) // unit_bytes) for load in loads]
+
+    low, high = 0, max(load.state_bytes for load in loads) + (units + 1) * unit_bytes
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if sum(below(middle)) <= units else (low, middle)
+    counts = below(low)
+    next_in_line = (rank for rank, (now, then) in enumerate(zip(counts, below(high))) if then > now)
+    for rank in list(itertools.islice(next_in_line, units - sum(counts))):
+        counts[rank] += 1
+    for load, count in zip(loads, counts):
+        load.state_bytes += count * unit_bytes
+    return counts
+
+
+def _aligned(items: Sequence[Item], members: Sequence[int]) -> list[int]:
+    """Odd sizes last, so that every member starts as aligned as its own size, without padding."""
+    return sorted(members, key=lambda index: (-min(items[index].size & -items[index].size, _ALIGNMENT), index))
+
+
+def _even_buffers(items: Sequence[Item], lane: list[int], ranks: int, bucket_elements: int) -> Iterator[Assignment]:
+    """Runs of whole items, each run shared equally. Elements that do not divide go to the last rank."""
+    members: list[int] = []
+    units = 0
+    for index, following in zip(lane, [*lane[1:], None]):
+        item = items[index]
+        members.append(index)
+        units += item.units
+        full = following is None or units * item.unit_size + items[following].size > bucket_elements
+        if full and not (item.unit_cost and units % ranks):
+            shared, end = units // ranks * ranks * item.unit_size, units * item.unit_size
+            buckets = (BucketRange(0, shared, None), BucketRange(shared, end, ranks - 1))
+            yield Assignment(tuple(members), tuple(bucket for bucket in buckets if bucket.start < bucket.stop))
+            members, units = [], 0
+
+
+def _ragged_buffers(
+    items: Sequence[Item], lane: list[int], counts: list[int], bucket_elements: int
+) -> Iterator[Assignment]:
+    """Each rank's units in turn."""
+    remaining = iter(lane)
+    members: list[int] = []
+    buckets: list[BucketRange] = []
+    filled = length = 0
+    for owner, count in enumerate(counts):
+        while count:
+            unit = items[lane[0]].unit_size
+            units = min(count, max(1, bucket_elements // unit))
+            buckets.append(BucketRange(filled, filled + units * unit, owner))
+            count, filled = count - units, filled + units * unit
+            while length < filled:
+                members.append(next(remaining))
+                length += items[members[-1]].size
+            if length == filled:  # Short buffers can be filled, and their sources freed, one at a time.
+                yield Assignment(tuple(members), tuple(buckets))
+                members, buckets, filled, length = [], [], 0, 0
+
+
+def _owned_buffers(items: Sequence[Item], members: list[int], owner: int, bucket_elements: int) -> Iterator[Assignment]:
+    filling: list[int] = []
+    length = 0
+    for index in [*sorted(members), None]:
+        if filling and (index is None or length + items[index].size > bucket_elements):
+            yield Assignment(tuple(_aligned(items, filling)), (BucketRange(0, length, owner),))
+            filling, length = [], 0
+        if index is not None:
+            filling.append(index)
+            length += items[index].size
+
+
+def overlaps(sizes: Sequence[int], ranges: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int, int, int]]:
+    """Where ascending ranges of a buffer meet its members: (range, member, start, stop within the member)."""
+    member = offset = 0
+    for number, (start, stop) in enumerate(ranges):
+        while start < stop:
+            while offset + sizes[member] <= start:
+                offset += sizes[member]
+                member += 1
+            end = min(stop, offset + sizes[member])
+            yield number, member, start - offset, end - offset
+            start = end

@@ -1,0 +1,64 @@
+"""Patches to Paddle that let our optimizers decide how Paddle's distributed wrappers treat them.
+
+Unpatched, `fleet.distributed_optimizer` puts its own sharder around any optimizer, ours included, and that sharder
+silently takes over. `group_sharded_parallel` would run too, and be wrong. Other optimizers pass through untouched.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import HybridParallelOptimizer
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import GroupShardedOptimizerStage2
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+
+from .. import internals
+
+USE_OUR_SHARDER = "Use fleet.distributed_optimizer(MuonShardingOptimizer(Muon(...))) instead."
+
+
+class _Unsharded:
+    """A view of the topology in which there is nothing for fleet to shard."""
+
+    def __init__(self, hcg: Any) -> None:
+        self._hcg = hcg
+
+    def get_sharding_parallel_world_size(self) -> int:
+        return 1
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._hcg, name)
+
+
+def _find_ours(optimizer: Any) -> Any:
+    return next(
+        (link for link in internals.wrapped_optimizers(optimizer) if hasattr(type(link), "on_fleet_wrap")), None
+    )
+
+
+def _init_hybrid(original: Callable[..., None], self: Any, optimizer: Any, hcg: Any, strategy: Any) -> None:
+    ours = _find_ours(optimizer)
+    # `on_fleet_wrap` returns the sharder that does all the communication, or None to leave it to fleet.
+    sharder = ours.on_fleet_wrap(hcg, strategy) if ours is not None else None
+    if sharder is None:
+        original(self, optimizer, hcg, strategy)
+        return
+    original(self, optimizer if sharder is ours else sharder, _Unsharded(hcg), strategy)
+    self._hcg = hcg
+    self._dp_enable = False
+
+
+def _init_group_sharded(original: Callable[..., None], self: Any, *arguments: Any, **options: Any) -> None:
+    if any(_find_ours(argument) is not None for argument in (*arguments, *options.values())):
+        raise NotImplementedError(
+            "Muon does not support group_sharded_parallel at any level: it would clip by one rank's norm, and "
+            f"skip a non-finite step on some ranks only. {USE_OUR_SHARDER}"
+        )
+    original(self, *arguments, **options)
+
+
+def install() -> None:
+    internals.wrap_method(HybridParallelOptimizer, "__init__", _init_hybrid)
+    internals.wrap_method(GroupShardedOptimizerStage2, "__init__", _init_group_sharded)
+    internals.wrap_method(GroupShardedStage3, "__init__", _init_group_sharded)

@@ -1,0 +1,120 @@
+"""Decides which slices are updated here, and moves gradients in and weights out. One process is the simplest case."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from .. import internals
+from ..params.specs import ParamSlice, ParamSpec
+from .assignment import Load
+from .topology import Topology
+from .transport import Transport
+
+Gradients = dict[ParamSpec, Tensor]
+"""Each in its parameter's shape. A parameter whose gradient is missing is absent."""
+
+_PACK_FROM = 128  # Tensors in a batch. With fewer, a copy for each costs little.
+_PACK_UP_TO = 1024  # Elements in a tensor.
+_PACKED_ELEMENTS = 1 << 14  # In a buffer. It stays small, since a view's numpy() copies all of its buffer.
+
+
+class Placement:
+    """Whole tensors, whose gradients are already reduced."""
+
+    shards = False
+
+    def __init__(self, topology: Topology) -> None:
+        self.topology = topology
+        self._usable_addresses: list[int | None] | None = None
+
+    def place(self, unit_loads: Mapping[ParamSpec, Load]) -> list[ParamSlice]:
+        """Takes on more parameters, given what one unit of each costs. Returns this rank's slices of them."""
+        return [ParamSlice(spec, 0, spec.layout.units) for spec in unit_loads]
+
+    def pack(self, slices: Sequence[ParamSlice]) -> None:
+        """Lays a batch's tiny weights end to end, if it has many, so that a step writes them in a few calls."""
+        params = [each.spec.param for each in slices if each.size <= _PACK_UP_TO and each.is_whole]
+        # A tensor that starts within a buffer is packed already, by us or by a wrapper that relies on it.
+        if len(params) >= _PACK_FROM and internals.own_their_memory(params):
+            count = _PACKED_ELEMENTS // max(each.size for each in slices if each.size <= _PACK_UP_TO)
+            for start in range(0, len(params), count):
+                internals.pack(params[start : start + count])
+
+    def forget(self) -> None:
+        """Drops all that was placed."""
+        self._usable_addresses = None
+
+    def describe(self) -> Any:
+        """Who owns what, as JSON, for a state dict."""
+        return None
+
+    def require_followable(self, description: Any, specs: Sequence[ParamSpec]) -> None:
+        """Raises unless `follow` can repeat the described assignment."""
+        if description and self.topology.sharding.size > 1:
+            raise ValueError("This state dict is from MuonShardingOptimizer. Use save_checkpoint to change sharders.")
+
+    def follow(self, description: Any) -> None:
+        """Makes the next `place` repeat a described assignment."""
+
+    def loads(self) -> list[Load]:
+        """Of each sharding rank. Empty if nothing is sharded."""
+        return []
+
+    def owners(self, spec: ParamSpec) -> Transport | None:
+        """The ranks that have slices of the parameter, if it is sharded."""
+        return None
+
+    def catch_up(self, given: Gradients) -> None:
+        """Sends the gradients that other ranks may have sent during the backward pass, ahead of other collectives."""
+
+    def collect(self, given: Gradients) -> Gradients:
+        """The reduced gradients, valid within this rank's slices. `given` is what this rank produced."""
+        addresses = internals.addresses(list(given.values()))
+        if addresses == self._usable_addresses:  # Asking each gradient for its place would take ten times as long.
+            return given
+        place = next(iter(given)).param.place if given else None
+        usable = {spec: internals.moved(internals.densify(grad, spec.shape), place) for spec, grad in given.items()}
+        self._usable_addresses = addresses if all(map(operator.is_, usable.values(), given.values())) else None
+        return usable
+
+    def updated(self, slices: Sequence[ParamSlice]) -> None:
+        """Hears that these slices have their new weights."""
+
+    def finish(self, stepped: bool) -> None:
+        """Ends the step. Afterwards every rank has all the weights."""
+
+    def clear_grad(self, params: Sequence[Tensor], set_to_zero: bool) -> None:
+        for param in params:
+            internals.clear_gradient(param, set_to_zero)
+
+    def mean(self, spec: ParamSpec) -> float:
+        """What turns the collected gradient into the mean over ranks."""
+        owners = self.owners(spec)
+        return 1 / owners.size if owners else 1.0
+
+    def sum_over_world(self, vector: Tensor) -> Tensor:
+        if self.topology.world.size > 1:
+            self.topology.world.all_reduce(vector).wait()
+        return vector
+
+    def totals(
+        self, specs: Sequence[ParamSpec], parts: Mapping[ParamSpec, Tensor], width: int, dtype: str
+    ) -> dict[ParamSpec, Tensor]:
+        """Sums `width` numbers for each parameter over the ranks that hold different parts of it."""
+        sums = {spec: parts[spec] if spec in parts else paddle.zeros([width], dtype) for spec in specs}
+        by_group: dict[tuple[int, ...], tuple[Transport, list[ParamSpec]]] = {}
+        for sharers in (self.owners, lambda spec: spec.split and self.topology.tensor):
+            for spec in specs:
+                transport = sharers(spec)
+                if transport and transport.size > 1:
+                    by_group.setdefault(transport.ranks, (transport, []))[1].append(spec)
+        for transport, members in by_group.values():
+            vector = paddle.concat([sums[spec] for spec in members])
+            transport.all_reduce(vector).wait()
+            sums.update({spec: internals.span(vector, i * width, (i + 1) * width) for i, spec in enumerate(members)})
+        return sums

@@ -1,0 +1,56 @@
+"""This rank's process groups."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import paddle.distributed as dist
+
+from ..params.specs import ParamSpec
+from .transport import Transport
+
+
+@dataclass(frozen=True)
+class Topology:
+    world: Transport
+    sharding: Transport
+    data: Transport
+    tensor: Transport
+    stages: int = 1
+    stage: int = 0
+
+    @classmethod
+    def alone(cls) -> Topology:
+        return cls(Transport(), Transport(), Transport(), Transport())
+
+    @classmethod
+    def of(cls, hcg: Any) -> Topology:
+        """From fleet's hybrid communicate group."""
+        if hcg is None or dist.get_world_size() == 1:
+            return cls.alone()
+        for kind in ("sep", "context"):
+            if getattr(hcg, f"get_{kind}_parallel_world_size", lambda: 1)() > 1:
+                raise NotImplementedError(
+                    f"Muon does not support {kind} parallelism. Use data, sharding, tensor or pipeline parallelism."
+                )
+        return cls(
+            Transport(dist.get_group(0)),
+            Transport(hcg.get_sharding_parallel_group()),
+            Transport(hcg.get_data_parallel_group()),
+            Transport(hcg.get_model_parallel_group()),
+            hcg.get_pipe_parallel_world_size(),
+            hcg.get_stage_id(),
+        )
+
+    def with_replicas(self) -> Topology:
+        """If fleet has not wrapped the optimizer, as under plain `DataParallel`, every rank is a data replica."""
+        if self.world.size == dist.get_world_size():
+            return self
+        world = Transport(dist.get_group(0))
+        return Topology(world, Transport(), world, Transport())
+
+    def is_first_copy(self, spec: ParamSpec) -> bool:
+        """Whether this rank speaks for the parameter, among the ranks that hold the same slice of it."""
+        later_peer = self.tensor.rank > 0 and not getattr(spec.param, "is_distributed", False)
+        return not (self.data.rank > 0 or later_peer or spec.pipeline_copy == "later")

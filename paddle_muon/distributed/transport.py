@@ -1,0 +1,132 @@
+"""Every collective that the package uses. The same calls run on the CPU's gloo, and on a card's NCCL or the like."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+
+from .. import internals
+from ..device import Device
+
+
+class Pending:
+    """Collectives in flight. Their tensors must not be read or written before `wait()`."""
+
+    def __init__(self, calls: Sequence[tuple[Any, Any]] = ()) -> None:
+        # Each task with its tensors: Paddle does not keep all of them from being freed and reused meanwhile.
+        self._calls = list(calls)
+
+    def add(self, other: Pending) -> None:
+        self._calls += other._calls
+
+    def wait(self) -> None:
+        calls, self._calls = self._calls, []
+        for task, _ in calls:
+            task.wait()
+
+
+class Transport:
+    """Collectives within one group. Ranks are counted within the group. With no group, a rank is alone."""
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = group if group is not None and group.nranks > 1 else None
+        self.ranks: tuple[int, ...] = tuple(group.ranks) if self._group else (dist.get_rank(),)
+        self.size = len(self.ranks)
+        self.rank = self.ranks.index(dist.get_rank())
+        self.backend: str | None = group.backend.lower() if self._group else None
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Transport) and self.ranks == other.ranks
+
+    def __hash__(self) -> int:
+        return hash(self.ranks)
+
+    def __deepcopy__(self, memo: Any) -> Transport:
+        return self
+
+    def _start(self, collective: Any, *arguments: Any, **options: Any) -> Pending:
+        if self._group is None:
+            return Pending()
+        return Pending([(collective(*arguments, group=self._group, sync_op=False, **options), arguments)])
+
+    def part(self, vector: Tensor, rank: int) -> Tensor:
+        length = vector.shape[0] // self.size
+        return internals.span(vector, rank * length, (rank + 1) * length)
+
+    def reduce(self, vector: Tensor, owner: int) -> Pending:
+        """Sums into the owner's vector. The others may be left with partial sums."""
+        return self._start(dist.stream.reduce, vector, dst=self.ranks[owner])
+
+    def reduce_scatter(self, vector: Tensor) -> Pending:
+        """`reduce` of each rank's equal part to that rank."""
+        if self.backend != "gloo":
+            return self._start(dist.stream.reduce_scatter, self.part(vector, self.rank), vector)
+        pending = Pending()
+        for owner in range(self.size):
+            pending.add(self.reduce(self.part(vector, owner), owner))
+        return pending
+
+    def broadcast(self, vector: Tensor, owner: int) -> Pending:
+        return self._start(dist.stream.broadcast, vector, src=self.ranks[owner])
+
+    def all_gather(self, vector: Tensor) -> Pending:
+        """`broadcast` of each rank's equal part from that rank."""
+        return self._start(dist.stream.all_gather, vector, self.part(vector, self.rank))
+
+    def all_reduce(self, tensor: Tensor, *, maximum: bool = False) -> Pending:
+        return self._start(dist.stream.all_reduce, tensor, op=dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM)
+
+    def all_to_all(self, incoming: Tensor, outgoing: Tensor) -> Pending:
+        """Sends each rank its equal part of `outgoing`, and fills `incoming` with one part from each rank.
+
+        It serves where a gather would: NCCL's gather in Paddle uses a temporary after freeing it, and XPU has none.
+        """
+        if self.backend != "gloo":
+            return self._start(dist.stream.alltoall_single, incoming, outgoing)
+        pending, parts = Pending(), [self.part(outgoing, rank) for rank in range(self.size)]
+        for sender, source in enumerate(self.ranks):
+            given = parts if sender == self.rank else None
+            pending.add(self._start(dist.stream.scatter, self.part(incoming, sender), given, src=source))
+        return pending
+
+    def carries(self, device: Device) -> bool:
+        """Whether its collectives take tensors on that device. Given others, they crash the process."""
+        return self.backend is None or device.is_cpu == (self.backend == "gloo")
+
+    def share(self, value: Any) -> list[Any]:
+        """Every rank's small Python value. It waits for the device, so a routine step never calls it."""
+        if self._group is None:
+            return [value]
+        values: list[Any] = []
+        with internals.place_guard(self._place()):  # The value travels in a tensor on the default device.
+            dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def _place(self) -> Any:
+        """The default place if the group can use it, else the one that the launcher gave this rank."""
+        if self.carries(Device.default()):
+            return Device.default().place
+        if self.backend == "gloo":
+            return paddle.CPUPlace()
+        given = dist.ParallelEnv()
+        if self.backend == "xccl":
+            return paddle.CustomPlace(given.device_type, given.device_id)
+        return (paddle.XPUPlace if self.backend == "bkcl" else paddle.CUDAPlace)(given.device_id)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on any rank, it raises on all, so that none is left waiting."""
+        try:
+            yield
+        except Exception as error:
+            kind = next(kind for kind in (FileNotFoundError, OSError, ValueError, Exception) if isinstance(error, kind))
+            self.share((RuntimeError if kind is Exception else kind, str(error)))
+            raise
+        for rank, failure in zip(self.ranks, self.share(None)):
+            if failure:
+                raise failure[0](f"On rank {rank}: {failure[1]}")

@@ -1,1 +1,0 @@
-"""Communication between ranks: the transport, tensor parallelism, and the one hook into fleet."""

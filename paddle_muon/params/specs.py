@@ -1,0 +1,296 @@
+"""Describes each parameter: Muon or AdamW, and its layout. What the user declares wins over what is discovered."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import paddle
+from paddle import Tensor, nn
+from paddle.distributed import fleet
+
+from .. import internals
+from ..device import common_device
+from ..layout import BlockView, Callback, Layout
+from ..options import Options
+from .discovery import Discovered, Discovery, unwrap
+from .forms import Split, WeightFormat, build_layout
+from .groups import Group
+from .infos import CallbackInfo, FFNInfo, LayoutInfo, MuonParamInfo
+from .patterns import Declared, Matcher, as_param_info
+
+
+@dataclass(frozen=True)
+class RuleChoice:
+    """Whether a parameter takes Muon or AdamW, how it is cut into blocks, and why."""
+
+    rule: Literal["muon", "adamw"]
+    form: WeightFormat
+    info: LayoutInfo | None
+    mode: str
+    reason: str
+    hyperball: bool = False
+    rule_declared: bool = False
+    layout_declared: bool = False
+
+    def record(self) -> dict[str, Any]:
+        """As state dicts and checkpoints keep it, so the declarations' class and field names must stay."""
+        layout: dict[str, Any] | None = None
+        if isinstance(self.info, CallbackInfo):
+            layout = {"type": "split_concat_func"}
+        elif self.info is not None:
+            layout = {"type": type(self.info).__name__, **dataclasses.asdict(self.info)}  # type: ignore[call-overload]
+        return {"rule": self.rule, "form": dataclasses.asdict(self.form), "layout": layout, "mode": self.mode}
+
+
+@dataclass(eq=False)
+class ParamSpec:
+    """A parameter and all that the optimizer knows about it."""
+
+    index: int
+    param: Tensor
+    key: str
+    """Its name in a state dict: the structured name, else its position."""
+    name: str
+    """Its name in messages: the structured name, else `param.name`."""
+    group: Group
+    choice: RuleChoice
+    layout: Layout
+    """For AdamW, each element is a unit."""
+    split: Split | None
+    in_model: bool
+    """Whether `model=` holds it, so that its layer is known."""
+    bias: Tensor | None = None
+    """The bias of the layer whose weight this is."""
+    pipeline_copy: Literal["first", "later", None] = None
+    """Which copy this is of a weight that several pipeline stages hold."""
+
+    def __post_init__(self) -> None:
+        self.shape = list(self.param.shape)
+        self.size = math.prod(self.shape)
+
+    @property
+    def is_muon(self) -> bool:
+        return self.choice.rule == "muon"
+
+    @property
+    def need_clip(self) -> bool:
+        return getattr(self.param, "need_clip", True)
+
+    def fit_gradient(self, grad: Tensor) -> Tensor:
+        """The gradient in the parameter's shape. It may come flat, or sparse."""
+        if grad.is_selected_rows():
+            return grad
+        if (
+            list(grad.shape) not in (self.shape, [self.size], list(self.param.shape))
+            or math.prod(grad.shape) != self.size
+        ):
+            raise ValueError(
+                f"The gradient of {self.name} has shape {list(grad.shape)}, but the parameter has {self.shape}. "
+                "Nothing was updated. Pair each parameter with its own gradient."
+            )
+        return internals.shaped(internals.flat(grad), self.shape)
+
+
+@dataclass(frozen=True)
+class ParamSlice:
+    """Units `first` to `last` of a parameter: a whole matrix, some experts, or a range of AdamW elements."""
+
+    spec: ParamSpec
+    first: int
+    last: int
+
+    @property
+    def units(self) -> int:
+        return self.last - self.first
+
+    @property
+    def size(self) -> int:
+        return self.units * self.spec.layout.unit_size
+
+    @property
+    def is_whole(self) -> bool:
+        return self.units == self.spec.layout.units
+
+    @property
+    def elements(self) -> tuple[int, int]:
+        """Where it starts and stops in the flattened parameter."""
+        return self.first * self.spec.layout.unit_size, self.last * self.spec.layout.unit_size
+
+    def weight(self) -> Tensor:
+        return internals.span(internals.flat(self.spec.param), *self.elements)
+
+
+def make_specs(
+    groups: Sequence[Group],
+    model: nn.Layer | None,
+    exclude_patterns: Iterable[str] | None,
+    info_map: Mapping[str, Any] | None,
+    options: Options,
+) -> list[ParamSpec]:
+    discovery = Discovery(model)
+    members = [(param, group) for group in groups for param in group["params"]]
+    structured_names = {sites[0].name for param, _ in members if (sites := discovery.sites(param))}
+    if model is not None and not any(discovery.sites(param) for param, _ in members):
+        raise ValueError("None of parameters belongs to model. Pass the model that holds them, or leave one out.")
+    matcher = Matcher([param for param, _ in members], discovery)
+    excluded, declared = matcher.excluded(exclude_patterns), matcher.declared(info_map)
+    copies = _pipeline_copies(model)
+    specs: dict[int, ParamSpec] = {}
+    for index, (param, group) in enumerate(members):
+        sites = discovery.sites(param)
+        name = sites[0].name if sites else param.name
+        if id(param) in specs:
+            raise ValueError(f"{name} is listed twice in parameters. List each parameter once, tied ones too.")
+        _require_usable(name, param)
+        choice = _choice(discovery.find(param), declared.get(index), excluded.get(index), group, options)
+        if 0 in param.shape:
+            choice = RuleChoice("adamw", WeightFormat(), None, choice.mode, "empty")
+        if choice.rule == "muon" and len(param.shape) < 2:
+            raise ValueError(
+                f"{name}, of shape {list(param.shape)}, is not a matrix, yet takes Muon: {choice.reason}. "
+                "Narrow the pattern or the group, so that AdamW gets it."
+            )
+        layout, split = lay_out(name, param, choice)
+        if index in declared and math.prod(param.shape):
+            _require_intermediate_size(name, as_param_info(declared[index][1]), param, split)
+        bias = sites[0].layers[-1]._parameters.get("bias") if sites and sites[0].path[-1] == "weight" else None
+        key = name if sites else f"param_{index}"
+        while not sites and key in structured_names:
+            key += "_outside"
+        marked = getattr(param, "is_firstly_shared", None)
+        copy: Any = copies.get(id(param)) or (None if marked is None else "first" if marked else "later")
+        specs[id(param)] = ParamSpec(index, param, key, name, group, choice, layout, split, bool(sites), bias, copy)
+    share_segments_with_biases(list(specs.values()))
+    return list(specs.values())
+
+
+def share_segments_with_biases(specs: Sequence[ParamSpec]) -> None:
+    """Tensor parallelism deals out a fused layer's bias as it deals out the weight's columns."""
+    by_param = {id(spec.param): spec for spec in specs}
+    for spec in specs:
+        bias = by_param.get(id(spec.bias))
+        if bias and bias.split and spec.split and sum(bias.split.segments) == sum(spec.split.segments):
+            bias.split = replace(bias.split, segments=spec.split.segments)
+
+
+def _require_usable(name: str, param: Tensor) -> None:
+    if getattr(getattr(param, "regularizer", None), "_coeff", 0):
+        raise ValueError(
+            f"{name} has a regularizer, which Muon does not apply. Remove it, and set weight_decay in a "
+            "parameter group instead."
+        )
+    if param.is_dist():
+        raise ValueError(f"{name} is an auto-parallel tensor, which Muon does not support. Use fleet's layers.")
+
+
+def _require_intermediate_size(name: str, info: MuonParamInfo, param: Tensor, split: Split | None) -> None:
+    columns = (param.shape or [1])[-1] * (split.degree if split and split.axis == len(param.shape) - 1 else 1)
+    if info.intermediate_size and 2 * info.intermediate_size != columns:
+        raise ValueError(
+            f"{name} has {columns} columns, not twice intermediate_size={info.intermediate_size}. "
+            "Use layout=FFNInfo(), which takes the size from the shape."
+        )
+
+
+def _choice(
+    found: Discovered, declared: Declared | None, excluded: str | None, group: Group, options: Options
+) -> RuleChoice:
+    key, value = declared or ("", None)
+    info = as_param_info(value) if value is not None else MuonParamInfo()
+    use_muon, reason = found.use_muon, found.reason
+    if isinstance(value, MuonParamInfo):
+        use_muon, reason = value.use_muon, f"declared by {key!r}"
+    elif "use_muon" in group and not (group["use_muon"] and value):
+        use_muon, reason = group["use_muon"], f"its group has use_muon={group['use_muon']}"
+    elif excluded is not None and "use_muon" not in group:
+        use_muon, reason = False, f"excluded by {excluded!r}"
+    elif value is not None:
+        use_muon, reason = True, f"declared by {key!r}"
+    if found.problem and use_muon and info.layout is None:
+        raise ValueError(found.problem)
+    layout = info.layout or found.info
+    if isinstance(layout, FFNInfo):
+        mode = "qkv_sep" if options.ffn_split else "full"
+    elif layout and any(field.name == "mode" for field in dataclasses.fields(layout)):  # type: ignore[arg-type]
+        mode = layout.mode or options.qkv_mode
+        layout = replace(layout, mode=mode)  # type: ignore[type-var]
+    else:
+        mode = "qkv_sep"
+    return RuleChoice(
+        "muon" if use_muon else "adamw",
+        WeightFormat("in_out", info.num_experts) if info.num_experts else found.form,
+        layout,
+        mode,
+        reason,
+        info.use_hyperball,
+        rule_declared=value is not None or excluded is not None or "use_muon" in group,
+        layout_declared=info.layout is not None or info.num_experts is not None,
+    )
+
+
+def lay_out(name: str, param: Tensor, choice: RuleChoice) -> tuple[Layout, Split | None]:
+    shape, split = list(param.shape), tensor_split(name, param)
+    size, degree = math.prod(shape), split.degree if split else 1
+    elements = Layout((BlockView(0, (), (), ()),), size, degree)
+    if isinstance(choice.info, CallbackInfo):
+        return (_callback_layout(name, param, choice.info, split) if choice.rule == "muon" else elements), split
+    if choice.rule == "adamw":
+        # AdamW ignores the layout, but a checkpoint needs it to put tensor-parallel shards in order.
+        if split and choice.info and len(shape) > 1:
+            _, split = build_layout(name, shape, choice.form, choice.info, choice.mode, split)
+        return elements, split
+    return build_layout(name, shape, choice.form, choice.info, choice.mode, split)
+
+
+def tensor_split(name: str, param: Tensor) -> Split | None:
+    hcg = getattr(fleet.fleet, "_hcg", None)
+    degree = hcg.get_model_parallel_world_size() if hcg and getattr(param, "is_distributed", False) else 1
+    if degree == 1:
+        return None
+    if not hasattr(param, "split_axis"):
+        raise ValueError(
+            f"{name} is marked is_distributed under tensor parallelism, but has no split_axis. Set "
+            "param.split_axis to the axis that the ranks share, or to None if each has a tensor of its own."
+        )
+    if param.split_axis is None or not param.shape:
+        return None
+    axis = param.split_axis % len(param.shape)
+    return Split(axis, degree, (param.shape[axis],))
+
+
+def _callback_layout(name: str, param: Tensor, info: CallbackInfo, split: Split | None) -> Layout:
+    """Runs the callback once, so that a faulty one is refused now and its blocks can be shown and costed."""
+    shape = list(param.shape)
+    if split or len(shape) < 2:
+        what = "is split by tensor parallelism" if split else "is not a matrix"
+        raise ValueError(f"{name} {what}, so it cannot take a split_concat_func. Declare a layout, or exclude it.")
+    blocks: list[tuple[int, int]] = []
+
+    def record(x: Tensor) -> Tensor:
+        blocks.extend([(x.shape[-2], x.shape[-1])] * math.prod(x.shape[:-2]))
+        return x
+
+    try:
+        with common_device({name: param}).plain_arithmetic():
+            result = list(info.function(paddle.zeros(shape, "float32"), record).shape)
+    except Exception as error:
+        raise ValueError(f"split_concat_func failed on {name}, of shape {shape}: {error}") from error
+    if result != shape:
+        raise ValueError(f"split_concat_func turns {name}, of shape {shape}, into {result}. Join every slice.")
+    whole = BlockView(0, (), ((math.prod(shape[:-1]), shape[-1]),), ((shape[-1], 1),))
+    return Layout((whole,), callback=Callback(info.function, tuple(shape), tuple(blocks)))
+
+
+def _pipeline_copies(model: nn.Layer | None) -> dict[int, Any]:
+    """Paddle 3.3 no longer sets `is_firstly_shared`, so ask the pipeline itself."""
+    copies = {}
+    for shared in getattr(unwrap(model), "shared_comm", {}).values():
+        attributes = shared["weight_attr"]
+        first = paddle.distributed.get_rank() == min(shared["ranks"])
+        for attribute in [attributes] if isinstance(attributes, str) else attributes:
+            copies[id(getattr(shared["layer"], attribute))] = "first" if first else "later"
+    return copies

@@ -1,0 +1,79 @@
+"""AdamW, for the parameters that are not hidden weight matrices; also with cautious decay, and with Hyperball."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..backends.base import TINY, AdamCoefficients, Array, Operands
+from ..params.specs import ParamSpec
+from .base import Rule, Settings, Slot, Work
+from .muon import with_cautious_decay
+
+
+class AdamWRule(Rule):
+    counts_steps = True
+
+    def applies_to(self, spec: ParamSpec) -> bool:
+        return True
+
+    def slots(self, spec: ParamSpec) -> list[Slot]:
+        return [Slot.like(spec, "moment1"), Slot.like(spec, "moment2")]
+
+    def update(self, work: Work) -> None:
+        settings, limit, jobs = work.settings, 8 * self.backend.job_elements, []
+        for segment in work.segments:
+            arrays = (segment.grad, segment.weight, segment.state["moment1"], segment.state["moment2"])
+            for start in range(0, segment.units, limit):
+                jobs.append(Operands(*(x if segment.units <= limit else x[start : start + limit] for x in arrays)))
+        self.backend.run(lambda job: self._step(job, settings), jobs)
+
+    def _step(self, operands: Operands, settings: Settings) -> None:
+        self._adamw(operands, settings, settings.keep, settings.rate)
+
+    def _adamw(self, operands: Operands, settings: Settings, keep: float, rate: float) -> None:
+        options = self.options
+        coefficients = AdamCoefficients(options.adam_beta1, options.adam_beta2, options.adam_epsilon, *settings.powers)
+        self.backend.adamw(operands, coefficients, keep, rate, settings.grad_scale)
+
+    def _direction(self, operands: Operands, settings: Settings) -> Array:
+        """Advances the moments. A step of rate -1 from zero leaves the direction itself in the weight."""
+        direction = operands.weight * 0
+        self._adamw(replace(operands, weight=direction), settings, 1.0, -1.0)
+        return direction
+
+
+class CautiousAdamWRule(AdamWRule):
+    def applies_to(self, spec: ParamSpec) -> bool:
+        return self.options.weight_decay_mode == "cautious"
+
+    def _step(self, operands: Operands, settings: Settings) -> None:
+        if not settings.decay:
+            super()._step(operands, settings)
+            return
+        update = with_cautious_decay(self, self._direction(operands, settings), operands.weight, settings)
+        operands.weight[...] = operands.weight - update * settings.rate
+
+
+class HyperballAdamWRule(AdamWRule):
+    """W = R unit(W - rate R unit(U)) is a plain AdamW step, with a rate and decay made from W.W, W.U and U.U."""
+
+    tensor_sums = 3
+
+    def applies_to(self, spec: ParamSpec) -> bool:
+        return spec.choice.hyperball
+
+    def partial_sums(self, work: Work) -> list[Array]:
+        (segment,) = work.segments
+        copies = Operands(segment.grad, segment.weight, segment.state["moment1"] * 1, segment.state["moment2"] * 1)
+        w, u = segment.weight, self._direction(copies, work.settings)
+        return [self.backend.sum(self.backend.cast(x, "float64"), (0,)) for x in (w * w, w * u, u * u)]
+
+    def rate_and_decay(self, settings: Settings, sums: Sequence[float]) -> tuple[float, float]:
+        ww, wu, uu = sums
+        rate = settings.rate * math.sqrt(ww / uu) if uu else 0.0
+        if rate == 0:
+            return 0.0, 0.0
+        keep = math.sqrt(ww / max(ww - 2 * rate * wu + rate * rate * uu, TINY))
+        return keep * rate, (1 - keep) / (keep * rate)

@@ -1,1 +1,0 @@
-"""Saved state: state dicts, and the manifest and parts of a checkpoint."""

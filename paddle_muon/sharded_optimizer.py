@@ -1,0 +1,277 @@
+"""The sharded optimizer, as fleet and the scaler see it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Hashable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
+    DygraphShardingOptimizer,
+)
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptimizer
+
+from . import internals
+from .distributed import fleet_hook
+from .distributed.agreement import require_agreement
+from .distributed.buffers import FlatBuffer
+from .distributed.colors import by_color, color_key
+from .distributed.sharded_placement import ExchangeSettings, ShardedPlacement
+from .distributed.topology import Topology
+from .engine import Engine
+from .optimizer import Muon
+from .params.specs import ParamSpec
+from .state.optimizer_state import MASTER
+from .step import limits
+from .step.plan import Hyperparameters
+from .validation import require_count, require_number
+
+
+class MuonShardingOptimizer(DygraphShardingOptimizer):
+    """Shards a `Muon`'s state and work over fleet's sharding group.
+
+    Each matrix goes whole to one rank. AdamW's parameters are split by element, so that every rank holds the same
+    number of bytes. Every rank must build it, after `fleet.init`, and call its methods, which are those of `Muon`.
+    It reads `comm_overlap`, `accumulate_steps` and `comm_buffer_size_MB` from the strategy's `sharding_configs`.
+
+    Args:
+        optimizer: A `Muon` that has not stepped or loaded state yet, bare or in a `MixPrecisionOptimizer`.
+        hcg: Fleet's hybrid communicate group. By default the one that `fleet.init` made.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle.distributed import fleet
+        >>> from paddle_muon import Muon, MuonShardingOptimizer
+        >>> model = paddle.nn.TransformerEncoderLayer(64, 4, 256)
+        >>> optimizer = MuonShardingOptimizer(Muon(3e-4, model=model))
+        >>> if paddle.distributed.get_world_size() > 1:
+        ...     optimizer = fleet.distributed_optimizer(optimizer)
+    """
+
+    # The base class is here for fleet's and amp.decorate's isinstance checks. Its __init__ would shard anew.
+    def __init__(self, optimizer: Any, hcg: Any = None) -> None:
+        muon = optimizer._inner_opt if isinstance(optimizer, MixPrecisionOptimizer) else optimizer
+        if not isinstance(muon, Muon):
+            raise TypeError(
+                f"MuonShardingOptimizer wraps a Muon, not a {type(muon).__name__}. "
+                "The order is fleet.distributed_optimizer(MuonShardingOptimizer(Muon(...)))."
+            )
+        engine = muon.muon_engine
+        if engine.has_values() or engine.placement.shards:
+            raise ValueError(
+                "This Muon has state or a sharder already. Wrap a new one, and load state after wrapping it."
+            )
+        hcg = hcg or getattr(fleet.fleet, "_hcg", None)
+        if hcg is None and paddle.distributed.get_world_size() > 1:
+            raise RuntimeError("Call fleet.init(is_collective=True, strategy=...) before MuonShardingOptimizer.")
+        topology, clip = Topology.of(hcg), internals.plain_clip(muon._grad_clip)
+        with topology.world.together(), engine.working():
+            limits.require_reachable(engine.device, topology)
+            settings = _read_settings(getattr(fleet.fleet, "_user_defined_strategy", None), topology)
+            colors = by_color(engine.trainable(), topology)
+            limits.require_clip_fits(clip, topology, topology.world.size > 1)
+            limits.require_ties_known(None, engine.trainable(), topology, settings.comm_overlap)
+        facts = _describe_settings(engine, clip, learning_rate=muon.get_lr(), **dataclasses.asdict(settings))
+        require_agreement(topology, facts, colors, functools.partial(_describe_parameter, engine))
+        self._engine, self._hcg = engine, hcg
+        self._placement = ShardedPlacement(topology, settings, weakref.WeakMethod(engine.placement_holds))
+        self._released: dict[Hashable, list[FlatBuffer]] = {}
+        self._inner_opt = muon
+        with engine.working():
+            engine.join(self._placement)
+            engine.place(engine.trainable())
+        fleet_hook.install()
+
+    def step(self) -> None:
+        self.reset_param_storage()
+        self._inner_opt.step()
+
+    def minimize(
+        self, loss: Tensor, startup_program: Any = None, parameters: Any = None, no_grad_set: Any = None
+    ) -> Any:
+        self.reset_param_storage()
+        return self._inner_opt.minimize(loss, startup_program, parameters, no_grad_set)
+
+    def apply_gradients(self, params_grads: Any) -> None:
+        self.reset_param_storage()
+        self._inner_opt.apply_gradients(params_grads)
+
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        self._inner_opt.clear_grad(set_to_zero)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._inner_opt.state_dict()
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self.reset_param_storage()
+        self._inner_opt.set_state_dict(state_dict)
+
+    def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        return self._inner_opt.sharded_state_dict(model_sharded_state_dict)
+
+    def clear_param_storage(self, color: Any) -> None:
+        """Frees some half-precision weights until `reset_param_storage`, or the next step.
+
+        Args:
+            color: The key in those parameters' `param.color`, or None for the parameters that have none.
+        """
+        if not internals.CAN_RELEASE:
+            raise NotImplementedError(f"Paddle {paddle.__version__} cannot free weights safely. Upgrade to 3.3.")
+        key = color_key(color)
+        if key in self._released:
+            return
+        with self._engine.saving() as state:
+            buffers = [
+                buffer
+                for buffer in self._placement.flat_buffers()
+                if color_key(getattr(buffer.specs[0].param, "color", None)) == key
+                and MASTER in state.params[buffer.specs[0]].slots
+            ]
+            if not buffers:
+                raise ValueError(
+                    f"No parameter of colour {key!r} has a master weight to come back from. "
+                    "Only half-precision parameters under multi_precision=True can be freed."
+                )
+            state.start()
+        for buffer in buffers:
+            buffer.release_weights()
+        self._released[key] = buffers
+
+    def reset_param_storage(self) -> None:
+        """Brings freed weights back from the master weights. Every rank must call it; `step` does so too."""
+        buffers = [buffer for released in self._released.values() for buffer in released]
+        if not buffers:
+            return
+        self._released = {}
+        specs = {spec for buffer in buffers for spec in buffer.specs}
+        with self._engine.working():
+            for buffer in buffers:
+                buffer.gather_weights(copy=False)
+            state = self._engine.state
+            batches = [batch for batch in state.batches if any(each.spec in specs for each in batch.slices)]
+            for batch, lent in state.lend(batches, write=False):
+                for each, position in batch.positions():
+                    if each.spec in specs:
+                        internals.write(each.weight(), batch.state_of(lent, position, each.units)[MASTER])
+            self._placement.send_weights_of(specs)
+
+    # What Paddle's wrappers call.
+
+    def on_fleet_wrap(self, hcg: Any, strategy: Any) -> MuonShardingOptimizer:
+        """Not for users: `fleet.distributed_optimizer` calls it."""
+        if _read_settings(strategy, self._placement.topology) != self._placement.settings:
+            raise ValueError(
+                "sharding_configs changed after MuonShardingOptimizer read them. Give the strategy to fleet.init, "
+                "and set it up before building the optimizer."
+            )
+        return self
+
+    def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0) -> None:
+        self.reset_param_storage()
+        self._inner_opt._apply_optimize(loss, startup_program, params_grads)
+
+    def reduce_gradients(self, parameter_list: Any, hcg: Any) -> None:
+        """Not for users: fleet calls it. The step reduces the gradients itself."""
+
+    def filter_parameters(self, parameter_list: Any, hcg: Any) -> list[Tensor]:
+        """Not for users: fleet calls it. The step also averages over data ranks, so nothing is left to reduce."""
+        return []
+
+    def _set_broadcast_overlap(self, broadcast_overlap: bool, layers: Any = None) -> None:
+        if broadcast_overlap:
+            raise NotImplementedError("Weights cannot be sent during the next forward pass. Use comm_overlap.")
+
+    _set_all_gather_overlap_forward = _set_broadcast_overlap
+
+    def _set_auxiliary_var(self, key: str, val: Any) -> None:
+        if key == "found_inf" and self._placement.reducing_early:
+            raise NotImplementedError(
+                "The scaler unscaled gradients that comm_overlap was still sending. With comm_overlap, use "
+                "fleet.distributed_scaler and no parameter groups."
+            )
+        self._inner_opt._set_auxiliary_var(key, val)
+
+    # Under comm_overlap, fleet's scaler calls scale_grads on each of `_comm_buffers`, and then unscales
+    # the gradients of `_local_parameter_list`.
+
+    @property
+    def _comm_buffers(self) -> list[Any]:
+        return [SimpleNamespace(scale_grads=self._finish_reduction)]
+
+    def _finish_reduction(self) -> None:
+        engine = self._engine
+        self.reset_param_storage()
+        with engine.working():
+            engine.place(engine.trainable())
+            self._placement.collect(engine.gradients_by_spec((p, internals.gradient(p)) for p in self._parameter_list))
+
+    @property
+    def _local_parameter_list(self) -> list[Any]:
+        return [SimpleNamespace(main_grad=p.owned_gradient(), grad=None) for p in self._placement.buckets if p.slices]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_inner_opt":
+            raise AttributeError(name)
+        return getattr(self._inner_opt, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What is read from the inner optimizer is set on it too, where it takes effect."""
+        inner = vars(self).get("_inner_opt")
+        is_inners = (
+            inner is not None and name not in vars(self) and not hasattr(type(self), name) and hasattr(inner, name)
+        )
+        setattr(inner, name, value) if is_inners else super().__setattr__(name, value)
+
+
+def _describe_settings(engine: Engine, clip: Any, **others: Any) -> dict[str, str]:
+    bounds = {name: getattr(clip, name) for name in ("clip_norm", "min", "max") if hasattr(clip, name)}
+    values = {
+        **{name: "a function" if callable(value) else value for name, value in vars(engine.options).items()},
+        "the Newton-Schulz schedule": engine.ortho.schedule,
+        "ns_method": engine.ortho.method,
+        "ns_matmul_dtype": engine.ortho.dtype,
+        "backend": engine.ortho.backend.name,
+        "multi_precision": engine.multi_precision,
+        "grad_clip": clip and (type(clip).__name__, bounds),
+        **others,
+    }
+    return {name: repr(value) for name, value in values.items()}
+
+
+def _describe_parameter(engine: Engine, spec: ParamSpec) -> str:
+    # Generated names may differ between ranks that build different experts; structured ones may not.
+    name = spec.name if spec.in_model else "a tensor"
+    rate, decay, momentum = Hyperparameters([spec]).read(engine.options, 1.0)[0].tolist()
+    return (
+        f"{name} {spec.shape} {internals.dtype_name(spec.param.dtype)} ({spec.choice.record()}, rate ratio {rate}, "
+        f"decay {decay}, momentum {momentum}, hyperball {spec.choice.hyperball}, need_clip {spec.need_clip})"
+    )
+
+
+def _read_settings(strategy: Any, topology: Topology) -> ExchangeSettings:
+    if strategy is None:
+        return ExchangeSettings()
+    configs = strategy.hybrid_configs
+    sharding, pipeline, tensor = configs["sharding_configs"], configs["pp_configs"], configs["mp_configs"]
+    piped, overlap = topology.stages > 1, sharding.comm_overlap
+    refused = {
+        "pp_configs.sharding_comm_overlap (use sharding_configs.comm_overlap)": piped
+        and pipeline.sharding_comm_overlap,
+        "pp_configs.dp_comm_overlap": piped and pipeline.dp_comm_overlap,
+        "pp_configs.sync_moment": piped and getattr(pipeline, "sync_moment", False),
+        "pp_configs.delay_scale_loss with comm_overlap": piped and overlap and pipeline.delay_scale_loss,
+        "mp_configs.sync_grad with comm_overlap": topology.tensor.size > 1 and overlap and tensor.sync_grad,
+        "mp_configs.sync_moment": topology.tensor.size > 1 and tensor.sync_moment,
+    }
+    for setting, is_set in refused.items():
+        if is_set:
+            raise NotImplementedError(f"MuonShardingOptimizer does not support {setting}. Turn it off.")
+    require_number("sharding_configs.comm_buffer_size_MB", sharding.comm_buffer_size_MB, positive=True)
+    steps = require_count("sharding_configs.accumulate_steps", sharding.accumulate_steps) if overlap else 1
+    return ExchangeSettings(overlap, steps, sharding.comm_buffer_size_MB)

@@ -1,1 +1,0 @@
-"""Sharding: a pure plan, flat buffers, their exchange, and the optimizer that fleet wraps."""

@@ -1,0 +1,125 @@
+"""The optimizer state that this rank owns, grouped into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ..options import Options
+from ..params.specs import ParamSlice, ParamSpec
+from ..rules.base import Rule, Slot
+from .batches import Batch, make_batches
+from .store import State, Store
+from .views import WritableViews
+
+MASTER = "master"
+
+
+@dataclass(frozen=True)
+class ParamState:
+    """What the state of a parameter consists of, whichever ranks hold it."""
+
+    rule: Rule
+    slots: dict[str, Slot]
+    dtype: object
+
+
+@dataclass(frozen=True)
+class StateSlice:
+    """Numbers `start` to `stop` of one slot of one parameter's state, flattened."""
+
+    spec: ParamSpec
+    slot: Slot
+    start: int
+    stop: int
+    values: Tensor
+
+
+class OptimizerState:
+    def __init__(self, store: Store, options: Options, count: int) -> None:
+        self.store = store
+        self._options = options
+        self.params: dict[ParamSpec, ParamState] = {}
+        """Every parameter that has state, on this rank or on another."""
+        self.batches: list[Batch] = []
+        self.views = WritableViews()
+        self.started = False
+        """Whether a step was taken, or state was loaded. Until then, master weights follow the weights."""
+        self.powers = np.empty((0, 2), np.float32)
+        """By `ParamSpec.index`, beta1 and beta2 to the power of the next step's number, as in Paddle's AdamW."""
+        self.count_steps_of(count)
+        self._stored: list[Batch] = []  # The batches before the long ones were cut. Each is one key of the store.
+        self._allocated = 0
+        self._following: list[Batch] = []
+
+    def count_steps_of(self, count: int) -> None:
+        """Makes room in `powers` for so many parameters. The new ones are at their first step."""
+        first_step = np.array([self._options.adam_beta1, self._options.adam_beta2], np.float32)
+        self.powers = np.concatenate([self.powers, np.tile(first_step, (count - len(self.powers), 1))])
+
+    @property
+    def is_allocated(self) -> bool:
+        return self._allocated > 0
+
+    def add(
+        self, params: dict[ParamSpec, ParamState], slices: Sequence[ParamSlice], batch_key: dict[ParamSpec, Hashable]
+    ) -> None:
+        """Takes on more parameters, of which this rank owns `slices`. It allocates nothing."""
+
+        def empty(spec: ParamSpec) -> Batch:
+            return Batch(params[spec].rule, {name: slot.unit_size for name, slot in params[spec].slots.items()})
+
+        stored = make_batches(slices, batch_key, empty, self._options.max_elements)
+        batches = [batch for each in stored for batch in each.cut(self._options.max_elements)]
+        self.params |= params
+        self.batches += batches
+        self._stored += stored
+        self._following += [batch for batch in batches if MASTER in batch.unit_sizes]
+
+    def allocate(self) -> None:
+        """Makes the state that is missing, and brings the master weights that still follow up to date."""
+        if self._allocated < len(self._stored):
+            self.store.add({batch: batch.lengths() for batch in self._stored[self._allocated :]})
+            self._allocated = len(self._stored)
+        for batch, state in self.lend(self._following):
+            for param_slice, position in batch.positions():
+                weight, master = param_slice.weight(), batch.state_of(state, position, param_slice.units)[MASTER]
+                # A master that was loaded in place rounds to its weight, and is the more exact of the two.
+                wide = weight.astype("float32")
+                paddle.assign(paddle.where(master.astype(weight.dtype).astype("float32") == wide, master, wide), master)
+
+    def start(self) -> None:
+        self._following = []
+        self.started = True
+
+    def has_values(self) -> bool:
+        """Whether dropping the state would lose anything. Paddle's loader fills views of it without telling us."""
+        if self.started or not self.views.ever_handed_out:
+            return self.started
+        self.views.take_in()
+        return any(each.values.numpy().any() for each in self.resting_slices() if each.slot.name != MASTER)
+
+    def lend(self, batches: Sequence[Batch], *, write: bool = True) -> Iterator[tuple[Batch, State]]:
+        """Each batch with its state on the device. The caller must run it to its end."""
+        for number, state in enumerate(self.store.lend([batch.state_range() for batch in batches], write=write)):
+            yield batches[number], state
+
+    def lent_slices(self, *, write: bool) -> Iterator[StateSlice]:
+        """All the state, on the device, a batch at a time. Each slice is valid until the next is asked for."""
+        for batch, state in self.lend(self.batches, write=write):
+            yield from self._slices(batch, state)
+
+    def resting_slices(self) -> Iterator[StateSlice]:
+        """Live views, wherever the store keeps them: one for each slot of each parameter that has a slice here."""
+        for batch in self._stored:
+            yield from self._slices(batch, self.store.home(batch))
+
+    def _slices(self, batch: Batch, state: State) -> Iterator[StateSlice]:
+        for owned, position in batch.positions():
+            for name, values in batch.state_of(state, position, owned.units).items():
+                slot = self.params[owned.spec].slots[name]
+                yield StateSlice(owned.spec, slot, owned.first * slot.unit_size, owned.last * slot.unit_size, values)

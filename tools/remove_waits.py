@@ -1,0 +1,65 @@
+"""Removes each of the package's waits in turn, in a copy of the checkout, and expects a test to fail.
+
+python tools/simulated_device python tools/remove_waits.py [PART OF A FILE NAME]
+"""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# A wait for a collective or a stream becomes a call that only evaluates its arguments.
+_WAIT = re.compile(r"\.(wait|wait_event|synchronize)\(")
+_NO_WAIT = ".__class__ and (lambda *_: None)("
+_RANKS = "dist_tests/test_ranks.py"
+_FLEX = [_RANKS, "-k", "paddles_distributed_checkpoint and host"]
+# The quickest tests that reach each file's waits.
+_TESTS = {
+    "state/offload.py": [["tests/test_offload.py", "-k", "host"]],
+    "engine.py": [_FLEX],
+    "qk_clip.py": [[_RANKS, "-k", "qk_clip_scales"]],
+    "step/limits.py": [[_RANKS, "-k", "hyperball_sees"]],
+    "distributed/transport.py": [[_RANKS, "-k", "[sharding2-the_update_comes"]],
+    "distributed/tensor_parallel.py": [[_RANKS, "-k", "[tensor2-every_layout and normuon"]],
+    "distributed/placement.py": [[_RANKS, "-k", "[sharding3-every_clip"]],
+    "distributed/sharded_placement.py": [
+        [_RANKS, "-k", "[sharding2- and (unused_weights or freed_weights or dropped or wrong_number)"],
+        [_RANKS, "-k", "[data2-sharding2-overlap_matches"],
+    ],
+}
+
+
+def main(only: str = "") -> int:
+    survivors = 0
+    with tempfile.TemporaryDirectory() as directory:
+        copy = shutil.copytree(ROOT, Path(directory, "copy"), ignore=shutil.ignore_patterns(".*", "build", "log"))
+
+        def passes(arguments: list[str]) -> bool:
+            result = subprocess.run([sys.executable, "-m", "pytest", "-x", *arguments], cwd=copy, capture_output=True)
+            if result.returncode not in (0, 1):
+                sys.exit(f"pytest {arguments} did not run:\n{result.stdout.decode()[-2000:]}")
+            return result.returncode == 0
+
+        for path in sorted((copy / "paddle_muon").rglob("*.py")):
+            name, source = path.relative_to(copy / "paddle_muon").as_posix(), path.read_text()
+            waits = list(_WAIT.finditer(source)) if only in name and "triton" not in name else []
+            waits = [wait for wait in waits if "`" not in source[wait.start() : source.index("\n", wait.start())]]
+            if waits and not all(map(passes, _TESTS[name])):
+                sys.exit(f"The tests for {name} fail even with every wait.")
+            for wait in waits:
+                path.write_text(source[: wait.start()] + _NO_WAIT + source[wait.end() :])
+                survived = all(map(passes, _TESTS[name]))
+                survivors += survived
+                line = source.count("\n", 0, wait.start()) + 1
+                print(f"{name}:{line}: {'NO TEST FAILS' if survived else 'a test fails'}", flush=True)
+            path.write_text(source)
+    return 1 if survivors else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
