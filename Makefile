@@ -8,9 +8,11 @@ LAUNCHER := $(BIN)/python -m paddle.distributed.launch $(LOOPBACK) --log_level E
 LAUNCH := GLOO_SOCKET_IFNAME=lo $(LAUNCHER) $(RANKS)
 SIMULATED := GLOG_minloglevel=1 $(BIN)/python tools/simulated_device
 SEPARATE := --ignore tests/triton_backend --ignore tests/formers
+# Every job on real cards takes the first few, so there the tests take turns.
+PARALLEL := $(if $(filter gpu,$(PADDLE)),,-n 2 --dist loadgroup)
 CORE := $(patsubst %,tests/test_%.py,internals muon_rule adamw_rule step layouts state_dict checkpoint offload)
 
-.PHONY: demo demo-device test test-device test-waits test-slow test-install test-triton test-paddleformers test-oldest coverage bench lint clean
+.PHONY: demo demo-device test test-device test-waits test-slow test-install test-triton test-paddleformers test-oldest coverage soak bench lint clean
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -21,14 +23,14 @@ demo: .venv/.ready
 	$(LAUNCH) tools/train_gpt.py $(ARGS)
 
 test: .venv/.ready
-	$(BIN)/pytest $(SEPARATE) -m "not slow" $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(SEPARATE) -m "not slow" $(ARGS)
 
 # These run on the simulated device, which they compile. See docs/simulated-device.md.
 demo-device: .venv/.ready
 	$(SIMULATED) $(LAUNCHER) --devices 0,1 tools/train_gpt.py --bf16 --overlap $(ARGS)
 
 test-device: .venv/.ready
-	$(SIMULATED) $(BIN)/pytest $(SEPARATE) -m "not slow" $(ARGS)
+	$(SIMULATED) $(BIN)/pytest $(PARALLEL) $(SEPARATE) -m "not slow" $(ARGS)
 
 test-waits: .venv/.ready
 	$(SIMULATED) $(BIN)/python tools/remove_waits.py
@@ -71,6 +73,9 @@ coverage: .venv/.triton
 	$(BIN)/coverage run -m pytest tests/triton_backend
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report --fail-under 95
+
+soak: .venv/.ready
+	$(BIN)/python tools/soak.py $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python tools/benchmark.py $(ARGS)

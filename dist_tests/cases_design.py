@@ -106,20 +106,20 @@ def saving_a_checkpoint_changes_nothing_about_later_steps(context):
 
 @case("data2")
 def packed_weights_train_under_data_parallel(context):
-    layers, twin = (nn.Sequential(*(nn.Linear(3, 3, bias_attr=False) for _ in range(130))) for _ in range(2))
+    layers, twin = (nn.Sequential(*(nn.Linear(4, 4, bias_attr=False) for _ in range(130))) for _ in range(2))
     for layer in (*layers, *twin):
-        layer.weight.set_value(np.eye(3, dtype=np.float32))
+        layer.weight.set_value(np.eye(4, dtype=np.float32))
     model = paddle.DataParallel(layers)
     optimizer, alone = fleet.distributed_optimizer(Muon(1e-4, model=model)), Muon(1e-4, model=twin)
     for number in range(2):
-        inputs = [paddle.to_tensor(randn(9, 3, seed=2 * number + rank)) for rank in range(2)]
+        inputs = [paddle.to_tensor(randn(9, 4, seed=2 * number + rank)) for rank in range(2)]
         model(inputs[context.rank]).square().mean().backward()
         twin(paddle.concat(inputs)).square().mean().backward()
         for each in (optimizer, alone):
             each.step()
             each.clear_grad(set_to_zero=False)
     assert layers[0].weight._is_shared_buffer_with(layers[1].weight)
-    changes = ([values(layer.weight) - np.eye(3) for layer in each] for each in (layers, twin))
+    changes = ([values(layer.weight) - np.eye(4) for layer in each] for each in (layers, twin))
     assert relative_error(*map(np.array, changes)) < 1e-2
 
 

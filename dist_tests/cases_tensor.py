@@ -71,7 +71,7 @@ def a_shard_is_not_taken_for_the_matrix(context, axis, wrapped):
 def heads_need_no_traffic_and_ranks_take_different_matrices(context):
     weights = [shard_of(np.zeros((8, 24)), 1, range(12)) for _ in range(2)]
     by_head = {weight.name: QKVInfo(4, order="grouped", mode="per_head") for weight in weights}
-    for declared, collectives in ((by_head, {}), (None, {"all_to_all": 2})):
+    for declared, collectives in ((by_head, {}), (None, {"all_to_all": 2, "all_reduce": 1})):
         optimizer = unit_muon(weights, muon_param_info_map=declared, on_nonfinite="ignore", ns_method="standard")
         step(optimizer, weights, [randn(8, 12)] * 2)
         with counted() as counts:
@@ -212,3 +212,19 @@ def the_global_norm_counts_each_tensor_once(context):
     assert moments
     for key, moment in moments.items():
         np.testing.assert_allclose(moment, 0.05 * entries[int(key[-1])] / 13, rtol=1e-5)
+
+
+@case("tensor2", backend=BACKENDS, axis=[0, 1], hyperball=[False, True])
+def a_block_is_idle_only_if_it_has_no_gradient_on_any_rank(context, backend, axis, hyperball):
+    mine, start = np.arange(6).reshape(2, 3)[context.rank], randn(3, 6, 6) * 0.01
+    weights = [shard_of(each, axis, mine) for each in start]
+    declared = {weight.name: MuonParamInfo(use_hyperball=hyperball) for weight in weights}
+    optimizer = Muon(0.05, weights, momentum=0.5, muon_param_info_map=declared, backend=backend)
+    references = [MuonReference(each, momentum=0.5, hyperball=hyperball) for each in start]
+    first, second = randn(3, 6, 6, seed=1) * np.float32(1e-9), randn(3, 6, 6, seed=2) * np.float32(1e-9)
+    second[0] = 0
+    np.moveaxis(second[1], axis, 0)[:3] = 0  # The first rank's shard.
+    for grads in (first, second):
+        changes = step(optimizer, weights, [grad.take(mine, axis) for grad in grads])
+        for change, reference, grad in zip(changes, references, grads):
+            assert relative_error(change, reference.step(grad, 0.05).take(mine, axis)) < 2e-3

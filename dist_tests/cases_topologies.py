@@ -190,10 +190,14 @@ def plain_data_parallelism_steps_and_saves(context, way):
     np.testing.assert_allclose(alone_state(resumed)["weight", "moment1"], 0.05 * I4.ravel() / 2, rtol=1e-5)
 
 
-@case("sharding2", "data2-sharding2")
-def a_bare_muon_under_sharding_v1_matches_one_process(context):
+@case("sharding2", "data2-sharding2", grouped=[False, True])
+def a_bare_muon_under_sharding_v1_matches_one_process(context, grouped):
+    def make(model):
+        groups = [{"params": model.parameters()[:5]}, {"params": model.parameters()[5:], "weight_decay": 0.5}]
+        return make_muon(model, parameters=groups if grouped else None)
+
     model, twin = make_model("float32", False), make_model("float32", False)
-    optimizer, alone = fleet.distributed_optimizer(make_muon(model)), make_muon(twin)
+    optimizer, alone = fleet.distributed_optimizer(make(model)), make(twin)
     assert type(optimizer._inner_opt) is DygraphShardingOptimizer
     before = [values(param) for param in twin.parameters()]
     for number in range(2):

@@ -23,6 +23,7 @@ MODULES = [
     "cases_overlap",
     "cases_device",
     "cases_design",
+    "cases_long_runs",
     "cases_tensor",
     "cases_topologies",
     "cases_checkpoint",

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -34,3 +35,12 @@ def test_text_reads_the_same_however_it_was_saved_and_loses_its_repeats(encoding
     corpus = Corpus(read_text(tmp_path / "text"), 8)
     assert len(corpus.train) + len(corpus.validation) == len("\n\n".join(paragraphs))
     assert corpus.decode(corpus.train).startswith("第 0 段\nof the text\n\n第 1 段")
+
+
+def test_the_demo_prints_any_text_under_an_ascii_locale(tmp_path):
+    (tmp_path / "text").write_text("\n\n".join(f"第 {number} 段文字" for number in range(400)), "utf-8")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    command = [sys.executable, DEMO, "--text", tmp_path / "text", "--steps", "1", "--batch", "1"]
+    result = subprocess.run(command, env=ascii_only, capture_output=True)
+    assert result.returncode == 0, result.stderr
+    assert b"?" in result.stdout.split(b"A sample:")[1]

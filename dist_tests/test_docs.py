@@ -18,6 +18,7 @@ SHORTENED = {
     "tools/benchmark_memory.py": ["--repeats", "1"],
     "tools/benchmark_ranks.py": ["--layers", "1", "--repeats", "1"],
     "tools/compare_optimizers.py": ["--steps", "5", "--batch", "1", "--rates", "0.003", "--results", "{tmp}/runs"],
+    "tools/soak.py": ["--steps", "200", "--kills", "2"],
     "tools/train_gpt.py": ["--steps", "3"],
 }
 
@@ -70,6 +71,31 @@ def test_a_python_command_runs(words, tmp_path):
         status, logs = result.returncode, [result.stdout, result.stderr]
     assert status == 0, logs
     assert re.search(r"\d\.\d", logs[0]), "It printed no figure."
+
+
+@pytest.mark.slow
+def test_the_preemption_handler_saves_one_step_on_every_rank_and_resumes_exactly(tmp_path):
+    (code,) = [code for _, code in blocks("python") if "SIGUSR1" in code]
+    report = "\nprint('RESULT', step, model.parameters()[0].numpy().tolist())\n"
+    seeded = code.replace("strategy = fleet", "paddle.seed(0)\nstrategy = fleet")
+    # One rank alone gets the signal, in the middle of its tenth step.
+    signalled = seeded.replace(
+        "first = load_checkpoint",
+        "from helpers import cut_short\n"
+        "from paddle_muon.distributed.sharded_placement import ShardedPlacement\n"
+        "send = lambda: paddle.distributed.get_rank() and signal.raise_signal(signal.SIGUSR1)\n"
+        "cut_short(ShardedPlacement, 'finish', 9, send).start()\n"
+        "first = load_checkpoint",
+    )
+    results = []
+    for script in (seeded, signalled, seeded):
+        (tmp_path / "train.py").write_text(script + report)
+        status, logs = launch(2, tmp_path / "train.py", [], tmp_path)
+        assert status == 0, logs
+        (result,) = {re.search(r"RESULT (.*)", log)[1] for log in logs}
+        results.append(result)
+    assert results[1].startswith("9 ")
+    assert results[2] == results[0]
 
 
 def test_every_link_leads_somewhere():

@@ -6,7 +6,13 @@ import pytest
 from launching import Job
 from registry import TOPOLOGIES, all_cases
 
-CASES = [(topology, name) for topology, cases in all_cases().items() for name in cases if name[0] != "_"]
+# A topology's cases share one launch, so pytest-xdist must give them all to one worker.
+CASES = [
+    pytest.param(topology, name, marks=pytest.mark.xdist_group(topology))
+    for topology, cases in all_cases().items()
+    for name in cases
+    if name[0] != "_"
+]
 
 
 @pytest.fixture(scope="session")

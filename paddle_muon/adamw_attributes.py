@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NoReturn
 
 from .engine import Engine
+from .state.masters import MASTER
 
 
 def _option(name: str) -> Any:
@@ -44,7 +45,7 @@ class _StateElsewhere(MutableMapping[str, Any]):
         return False  # Fleet asks, to copy a master weight that every tensor-parallel rank computes for itself anyway.
 
 
-def _state_elsewhere(name: str) -> Any:
+def _state_elsewhere(name: str, exists: Callable[[Engine], bool]) -> Any:
     stand_in = _StateElsewhere(name)
 
     def refuse_after_first(self: Any, value: Any) -> None:  # Paddle's constructor sets it once.
@@ -52,7 +53,7 @@ def _state_elsewhere(name: str) -> Any:
             stand_in.clear()
         vars(self)[f"{name}_was_set"] = True
 
-    return property(lambda self: stand_in, refuse_after_first)
+    return property(lambda self: stand_in if exists(self.muon_engine) else {}, refuse_after_first)
 
 
 class AdamWAttributes:
@@ -72,8 +73,10 @@ class AdamWAttributes:
     _use_lowprecision_moment = _always("_use_lowprecision_moment", False, "To save memory, use offload=.")
     _use_fusion_storage = _always("_use_fusion_storage", False, "Its state is in flat buffers already.")
 
-    _accumulators = _state_elsewhere("_accumulators")
-    _master_weights = _state_elsewhere("_master_weights")
+    _accumulators = _state_elsewhere("_accumulators", lambda engine: bool(engine.state.batches))
+    _master_weights = _state_elsewhere(
+        "_master_weights", lambda engine: any(MASTER in b.unit_sizes for b in engine.state.batches)
+    )
 
     @property
     def _multi_precision(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,17 +22,22 @@ from .distributed.fleet_hook import USE_OUR_SHARDER
 from .distributed.placement import Gradients, Placement
 from .distributed.tensor_parallel import TensorPeers
 from .distributed.topology import Topology
+from .distributed.transport import Transport
+from .interrupts import signals_deferred
 from .options import Options
 from .ortho.methods import Orthogonalizer
 from .ortho.schedules import Schedule
 from .params.specs import ParamSlice, ParamSpec, share_segments_with_biases
 from .rules import RULES
 from .rules.base import Slot, Work
+from .state.batches import Batch
+from .state.masters import MASTER
 from .state.offload import default_group_bytes, make_store
-from .state.optimizer_state import MASTER, OptimizerState, ParamState
+from .state.optimizer_state import OptimizerState, ParamState
+from .state.store import State
 from .step import limits
 from .step.clipping import Clipping, FiniteCheck, Verdict, apply_custom_clip, is_custom
-from .step.plan import GradientReader, Hyperparameters, SettingsTable, StepPlan
+from .step.plan import BatchPlan, GradientReader, Hyperparameters, SettingsTable, StepPlan
 
 WeightEdits = dict[ParamSpec, Callable[[ParamSlice, "Tensor | None"], None]]
 """For some parameters, a function that changes a slice, and its master weight if it has one, after the update."""
@@ -58,11 +64,17 @@ class Engine:
     _seen: list[Any] | None
     """What `_observe` gave at the last step. None if the next step must look at everything again."""
     _clip: Any = None
+    _interrupted: str | None = None
+    """What was changing the weights and the state, and has not finished."""
+    first_step_check: Callable[[], None] | None = None
+    """For what a load could not check yet."""
     _joined: bool = False
     _has_stepped: bool = False
 
     def step(self, pairs: Iterable[Any], lr: float, clip: Any, overflow: Any) -> tuple[Verdict, list[str]]:
         """Takes (parameter, gradient) pairs. Returns the verdict, and the parameters here that are not finite."""
+        self.require_whole()
+        self.placement.require_current()
         with self.working(), self.ortho.backend.session():
             backend, clip = self.ortho.backend, internals.plain_clip(clip)
             given = self.gradients_by_spec(pairs)
@@ -70,48 +82,82 @@ class Engine:
             grads = self.placement.collect(given)
             edits = self.weight_edits() if self.weight_edits else {}
             plan, reader = self._plan_for(grads), GradientReader(grads, self.options.max_group_bytes // 4)
-            check = FiniteCheck(plan, reader, self.placement, backend, clip)
-            verdict = check.verdict(self.options.on_nonfinite != "ignore", overflow)
+            check, checked = (
+                FiniteCheck(plan, reader, self.placement, backend, clip),
+                self.options.on_nonfinite != "ignore",
+            )
+            busy = plan.busy(edits)
+            changes = {
+                p: self.state.edits.changed(p.batch, p.half_weights()) for p in busy if checked and p.half_weights
+            }
+            verdict = check.verdict(checked, overflow, list(changes.values()))
             culprits = check.nonfinite_names() if verdict == "nonfinite" else []
-            if verdict == "step":
+            if verdict != "step":
+                self.placement.finish(stepped=False)
+            else:
+                unchanged = {each.batch for each, changed in zip(changes, check.also_read) if not changed}
                 if is_custom(clip):
                     grads = apply_custom_clip(clip, grads)
                     plan, reader = self._plan_for(grads), GradientReader(grads, 0)
-                self._update(plan, Clipping(plan, reader, self.placement, backend, clip, check.norm), lr, edits)
-            self.placement.finish(stepped=verdict == "step")
+                self._update(
+                    plan, Clipping(plan, reader, self.placement, backend, clip, check.norm), lr, edits, unchanged
+                )
         if self.norm_listener and check.norm is not None:
             self.norm_listener(check.norm)
         return verdict, culprits
 
-    def _update(self, plan: StepPlan, clipping: Clipping, lr: float, edits: WeightEdits) -> None:
+    def _update(self, plan: StepPlan, clipping: Clipping, lr: float, edits: WeightEdits, unchanged: set[Batch]) -> None:
         """Each batch borrows its state, takes its rule, and hands its weights on."""
-        state, hyperparameters = self.state, plan.hyperparameters.read(self.options, lr)
+        state, hyperparameters, busy = self.state, plan.hyperparameters.read(self.options, lr), plan.busy(edits)
         table = SettingsTable(plan, hyperparameters, state.powers, clipping.scale, clipping.labels, self.ortho.backend)
         if self._summed:
-            self._take_tensor_sums(plan, clipping, table)
-        busy = [p for p in plan.batches if p.members or (edits and any(s.spec in edits for s in p.batch.slices))]
-        for idle in set(plan.batches).difference(busy):
-            self.placement.updated(idle.batch.slices)
-        for number, lent in enumerate(state.store.lend([each.state_range for each in busy])):
-            batch = busy[number].batch
-            for run in busy[number].runs(table):
-                with run.open(lent, clipping.gradient) as segments:
-                    batch.rule.update(Work(run.spec, segments, table.of, self._peers, run.cache))
-            for each, position in batch.positions() if edits else ():
-                if each.spec in edits:
-                    edits[each.spec](each, batch.state_of(lent, position, each.units).get(MASTER))
-            self.placement.updated(batch.slices)
-        state.powers[self._counted] *= np.array([self.options.adam_beta1, self.options.adam_beta2], np.float32)
+            self._take_tensor_sums(plan, clipping, table, unchanged)
+        with self.changing("A step"), self._lending(busy, unchanged, write=True) as batches:
+            for idle in set(plan.batches).difference(busy):
+                self.placement.updated(idle.batch.slices)
+            for planned, lent in batches:
+                batch = planned.batch
+                for run in planned.runs(table):
+                    with run.open(lent, clipping.gradient) as segments:
+                        batch.rule.update(Work(run.spec, segments, table.of, self._peers, run.cache))
+                for each, position in batch.positions() if edits else ():
+                    if each.spec in edits:
+                        edits[each.spec](each, batch.state_of(lent, position, each.units).get(MASTER))
+                if planned.half_weights:  # A step that reads nothing back from the device has no use for checksums.
+                    weights = None if self.options.on_nonfinite == "ignore" else planned.half_weights()
+                    state.edits.remember(batch, weights, planned.members)
+                self.placement.updated(batch.slices)
+            state.powers[self._counted] *= np.array([self.options.adam_beta1, self.options.adam_beta2], np.float32)
+            self.placement.finish(stepped=True)
 
-    def _take_tensor_sums(self, plan: StepPlan, clipping: Clipping, table: SettingsTable) -> None:
+    @contextlib.contextmanager
+    def _lending(self, batches: list[BatchPlan], unchanged: set[Batch], *, write: bool) -> Iterator[Iterator[Any]]:
+        """Each batch with its state, whose masters have taken in any edits to the weights."""
+
+        def up_to_date(number: int, lent: State) -> tuple[BatchPlan, State]:
+            half_weights = batches[number].half_weights
+            if half_weights and batches[number].batch not in unchanged:
+                self.state.edits.take_in(batches[number].batch, lent, half_weights())
+            return batches[number], lent
+
+        # Closing it waits for the store's copies, also if the step is cut short.
+        with contextlib.closing(self.state.store.lend([each.state_range for each in batches], write=write)) as states:
+            yield itertools.starmap(up_to_date, enumerate(states))
+
+    def _take_tensor_sums(
+        self, plan: StepPlan, clipping: Clipping, table: SettingsTable, unchanged: set[Batch]
+    ) -> None:
         """A tensor's slices may lie in other batches and on other ranks, so its sums take a pass of their own."""
         wanted = [each for each in plan.batches if each.members and each.batch.rule.tensor_sums]
         sums: dict[ParamSpec, Tensor] = {}
-        for number, lent in enumerate(self.state.store.lend([each.state_range for each in wanted], write=False)):
-            for run in wanted[number].runs(table):
-                with run.open(lent, clipping.gradient) as segments:
-                    parts = wanted[number].batch.rule.partial_sums(Work(run.spec, segments, table.of, self._peers, {}))
-                sums[run.spec] = paddle.concat(list(map(self.ortho.backend.tensor, parts))) + sums.get(run.spec, 0.0)
+        with self._lending(wanted, unchanged, write=False) as batches:
+            for planned, lent in batches:
+                for run in planned.runs(table):
+                    with run.open(lent, clipping.gradient, write=False) as segments:
+                        parts = planned.batch.rule.partial_sums(Work(run.spec, segments, table.of, self._peers, {}))
+                    sums[run.spec] = paddle.concat(list(map(self.ortho.backend.tensor, parts))) + sums.get(
+                        run.spec, 0.0
+                    )
         for rule in self._rules:
             if specs := [spec for spec in self._summed if self.state.params[spec].rule is rule]:
                 totals = self.placement.totals(specs, sums, rule.tensor_sums, "float64")
@@ -141,7 +187,11 @@ class Engine:
             return
         trainable, topology = self.trainable(), self.topology
         self.placement.catch_up(given)
+        if self.first_step_check:
+            self.first_step_check()
+            self.first_step_check = None
         self.place(trainable)
+        limits.require_steppable(trainable)
         limits.require_in_place(trainable, self.device)
         with contextlib.nullcontext() if self._has_stepped else topology.world.together():
             limits.require_clip_fits(clip, topology, topology.sharding.size > 1)
@@ -152,13 +202,15 @@ class Engine:
             self.state.allocate()
         self._has_stepped, self._clip = True, clip
         self.state.start()
-        for batch in self.state.batches:
-            self.placement.pack(batch.slices)
+        self.placement.pack([batch.slices for batch in self.state.batches])
         self._seen, self._plan = self._observe(), None
 
     def _observe(self) -> list[Any]:
         """All that the state and the plan depend on. A parameter that is cast or moved has a new address."""
-        each = [(p.data_ptr(), p.dtype, p.stop_gradient, getattr(p, "need_clip", True)) for p in self._params]
+        each = [
+            (p.data_ptr(), p.dtype, p.stop_gradient, getattr(p, "need_clip", True), getattr(p, "regularizer", None))
+            for p in self._params
+        ]
         return [self.multi_precision, each]
 
     # Setting up.
@@ -195,7 +247,7 @@ class Engine:
     def join(self, placement: Placement) -> None:
         """Settles the topology. This is the only place that changes it, and it does so once."""
         if self._joined:
-            if placement.topology != self.topology or placement.shards:
+            if placement.topology != self.topology or placement.shards or self.placement.shards:
                 raise ValueError("This Muon belongs to a sharder, or to other process groups, already. Wrap a new one.")
             return
         if placement.shards:
@@ -283,7 +335,7 @@ class Engine:
             if self.state.is_allocated:
                 limits.require_in_place(list(self.state.params), self.device)
             self._use_device(device)
-        with self.device.plain_arithmetic():
+        with signals_deferred(), self.device.plain_arithmetic():
             if self.state.views.watched:
                 self.state.views.take_in()
             yield
@@ -291,24 +343,48 @@ class Engine:
                 self.state.store.synchronize()
 
     @contextlib.contextmanager
+    def changing(self, what: str) -> Iterator[None]:
+        """If the block does not reach its end, the optimizer refuses to step or save until a load has."""
+        self._interrupted = what
+        yield
+        self._interrupted = None
+
+    def require_whole(self) -> None:
+        if self._interrupted:
+            raise RuntimeError(
+                f"{self._interrupted} has not finished, so the weights and the optimizer's state are partly old and "
+                "partly new. Go on from a checkpoint: call load_checkpoint, or load the model and call set_state_dict."
+            )
+
+    @contextlib.contextmanager
     def saving(self) -> Iterator[OptimizerState]:
         """The state of every trainable parameter, made now if need be."""
+        self.require_whole()
         with self.working():
             self.place(self.trainable())
             self.state.allocate()
+            self.state.take_in_edits()
             yield self.state
 
     @contextlib.contextmanager
     def loading(
-        self, specs: list[ParamSpec], restored: Mapping[ParamSpec, ParamSpec] | None = None, assignment: Any = None
+        self,
+        world: Transport,
+        specs: list[ParamSpec],
+        restored: Mapping[ParamSpec, ParamSpec] | None = None,
+        assignment: Any = None,
     ) -> Iterator[OptimizerState]:
         """State for `specs`, for the caller to overwrite.
 
         Args:
+            world: The ranks that load together. If one of them fails, all raise.
             restored: The saved rule and layout of some of them. With it, the state starts afresh on this rank.
             assignment: With `restored`, the owners to repeat, as `Placement.describe` gave them.
         """
-        with self.working():
+        was_interrupted = self._interrupted
+        with self.working(), self.changing("A load"), world.together():
+            if was_interrupted:  # Its gradients may be half reduced.
+                self.placement.clear_grad(self._params, set_to_zero=False)
             if restored is not None:
                 self._drop_state()
                 self.placement.follow(assignment)
@@ -318,8 +394,8 @@ class Engine:
             self.place(specs, replacing=True)
             self.state.allocate()
             yield self.state
-            self.state.start()
-            self._seen = None
+            self.state.start(loaded=True)
+            self._seen = self.first_step_check = None
 
     def placement_holds(self) -> bool:
         """Whether the next step keeps the owners: no parameter was cast, moved or frozen since they were chosen."""
@@ -362,7 +438,8 @@ class Engine:
 
 def _batch_key(spec: ParamSpec, state: ParamState, settings: list[float]) -> Hashable:
     """A rule that takes scalars is faster if its batch has one setting, so those that differ now are kept apart."""
-    kind = (state.rule, spec.layout.views, spec.layout.callback, spec.choice.hyperball, state.dtype)
+    slots = tuple((slot.name, slot.unit_size) for slot in state.slots.values())
+    kind = (state.rule, spec.layout.views, spec.layout.callback, spec.choice.hyperball, state.dtype, slots)
     return kind if state.rule.blockwise else (*kind, *settings)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.amp.auto_cast import amp_global_state
+from paddle.amp.auto_cast import StateDictHook, amp_global_state
 from paddle.base import core, framework
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer import HybridParallelClipGrad
 
@@ -125,14 +126,33 @@ def has_memory(tensor: Tensor) -> bool:
     return tensor._is_initialized()
 
 
+def has_values(tensor: Tensor) -> bool:
+    """Not so after `release`, either."""
+    return tensor._is_initialized() and tensor._holder_size() > 0
+
+
 def share_memory(tensor: Tensor, other: Tensor) -> bool:
     """Whether they are views of one buffer."""
     return tensor._is_shared_buffer_with(other)
 
 
-def own_their_memory(tensors: Sequence[Tensor]) -> bool:
-    """Whether each starts a different buffer."""
-    return not any(tensor._offset() for tensor in tensors) and len(set(addresses(tensors))) == len(tensors)
+def starts_its_buffer(tensor: Tensor) -> bool:
+    return tensor._offset() == 0
+
+
+def tied_to_others(tensors: Sequence[Tensor]) -> set[int]:
+    """The ids of those whose buffer another parameter also uses. Each must start its buffer.
+
+    Paddle does not say who shares a buffer, so this looks through Python's objects. Plain tensors are not among those.
+    """
+    by_buffer = {tensor.data_ptr(): tensor for tensor in tensors}
+    shared = {id(tensor) for tensor in tensors if by_buffer[tensor.data_ptr()] is not tensor}
+    for other in gc.get_objects():
+        if issubclass(type(other), Tensor) and other.is_dense() and other._is_initialized() and other.data_ptr():
+            tensor = by_buffer.get(other.data_ptr() - other._offset())
+            if tensor is not None and not tensor._is_shared_underline_tensor_with(other):
+                shared.add(id(tensor))
+    return shared
 
 
 def pack(tensors: Sequence[Tensor]) -> None:
@@ -247,6 +267,10 @@ def squared_norm(vector: Tensor) -> Tensor:
     return paddle._C_ops.squared_l2_norm(vector)
 
 
+def row_norms(matrix: Tensor, order: float) -> Tensor:
+    return paddle._C_ops.p_norm(matrix, order, 1, 0.0, False, False)
+
+
 def fused_adamw(
     weight: Tensor,
     grad: Tensor,
@@ -268,12 +292,12 @@ def fused_adamw(
 
 
 class _Memory:
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, shape: tuple[int, ...], typestr: str) -> None:
         self.tensor = tensor
         self.__array_interface__ = {
             "version": 3,
-            "shape": tuple(tensor.shape),
-            "typestr": "<f4",
+            "shape": shape,
+            "typestr": typestr,
             "data": (tensor.data_ptr(), False),
         }
 
@@ -283,7 +307,29 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     on_host = tensor.place.is_cpu_place() or is_pinned(tensor)
     if tensor.dtype != paddle.float32 or not on_host or not tensor.is_contiguous():
         raise ValueError(f"Expected contiguous float32 host memory, not {tensor.dtype} on {tensor.place}.")
-    return np.asarray(_Memory(tensor))
+    return np.asarray(_Memory(tensor, tuple(tensor.shape), "<f4"))
+
+
+def host_bytes(tensor: Tensor) -> np.ndarray:
+    """The memory of a contiguous CPU tensor."""
+    return np.asarray(_Memory(tensor, (math.prod(tensor.shape) * tensor.element_size(),), "|u1"))
+
+
+def tensors_of(model: Any) -> dict[str, Tensor]:
+    """Its own parameters and buffers, not the copies that `amp.decorate(save_dtype=...)` would give."""
+    with contextlib.ExitStack() as later:
+        for layer in model.sublayers(include_self=True):
+            hooks = layer._state_dict_hooks
+            later.callback(setattr, layer, "_state_dict_hooks", hooks)
+            layer._state_dict_hooks = type(hooks)(
+                each for each in hooks.items() if not isinstance(each[1], StateDictHook)
+            )
+        return paddle.nn.Layer.state_dict(model)
+
+
+def at_end_of_backward(hook: Callable[[], None]) -> None:
+    """Calls it once, when the backward pass that is running ends, or else when the next one does."""
+    core.eager._add_backward_final_hook(hook)
 
 
 def uses_master_grad() -> bool:

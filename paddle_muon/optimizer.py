@@ -13,6 +13,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from . import internals, scaler_guard
 from .adamw_attributes import AdamWAttributes
+from .checkpoint import schedulers
 from .checkpoint import state_dict as state_dicts
 from .checkpoint.flex import sharded_state_dict
 from .distributed import fleet_hook
@@ -83,7 +84,8 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         weight_decay_mode: "decoupled", or "cautious" to decay only where the update and the weight have the same sign.
         normuon_beta: A number, such as 0.95, turns on NorMuon, which evens out the updates of the output neurons.
         on_nonfinite: What an infinite or NaN gradient does: "skip" the step on every rank and warn, "raise" a
-            `FloatingPointError`, or "ignore" it, which saves the step's one wait for the device.
+            `FloatingPointError`, or "ignore" it. That saves the step's one wait for the device, but every step must
+            then compare all half-precision weights with their masters, to find edits.
         offload: Keeps the state in "host" memory or on "disk", and brings it in a batch at a time.
         offload_dir: The directory for `offload="disk"`.
 
@@ -171,8 +173,9 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         patterns = muon_exclude_patterns
         if isinstance(patterns, Iterable) and not isinstance(patterns, str):
             patterns = list(patterns)  # A group that is added later needs them again.
+        self._model = unwrap(model)
         self._make_specs = functools.partial(
-            make_specs, model=unwrap(model), exclude_patterns=patterns, info_map=muon_param_info_map, options=options
+            make_specs, model=self._model, exclude_patterns=patterns, info_map=muon_param_info_map, options=options
         )
         specs = self._make_specs(groups)
         tensor_parallel = any(spec.split for spec in specs)
@@ -236,7 +239,15 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         Args:
             params_grads: (parameter, gradient) pairs. A gradient has its parameter's shape, or is flat.
         """
-        self._step(params_grads)
+        pairs, seen = list(params_grads), set()
+        for param, grad in pairs:
+            name = self.muon_engine.spec_of(param).name
+            if grad is not None and not isinstance(grad, Tensor):
+                raise TypeError(f"The gradient of {name} must be a Paddle tensor, not {type(grad).__name__}.")
+            if id(param) in seen:
+                raise ValueError(f"{name} is listed twice in params_grads. Add its gradients up first.")
+            seen.add(id(param))
+        self._step(pairs)
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Clears every `grad` and `main_grad`.
@@ -246,13 +257,14 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         """
         engine = self.muon_engine
         with engine.device.plain_arithmetic():
-            engine.placement.clear_grad([spec.param for spec in engine.specs], set_to_zero)
+            params = [spec.param for spec in engine.specs] if self._under_paddles_sharder else self._parameter_list
+            engine.placement.clear_grad(params, set_to_zero)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, and the scheduler's. As in Paddle, the tensors may be views of the live state."""
         state = state_dicts.export(self.muon_engine)
         if isinstance(self._learning_rate, LRScheduler):
-            state["LR_Scheduler"] = self._learning_rate.state_dict()
+            state["LR_Scheduler"] = schedulers.state_of(self._learning_rate)
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -267,11 +279,14 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
                 'The state dict has no "LR_Scheduler", so the schedule would start over. '
                 "Add your scheduler's state_dict() under that key."
             )
-        load = state_dicts.load if state_dicts.HEADER in state_dict else state_dicts.load_plain
         with self.muon_engine.working():
-            load(self.muon_engine, state_dict)
-        if scheduled:
-            self._learning_rate.set_state_dict(dict(state_dict["LR_Scheduler"]))
+            if state_dicts.HEADER in state_dict:
+                named = self._model.named_parameters() if self._model is not None else ()
+                state_dicts.load(self.muon_engine, state_dict, {name for name, param in named if param.stop_gradient})
+            else:
+                state_dicts.load_plain(self.muon_engine, state_dict)
+            if scheduled:
+                schedulers.restore(self._learning_rate, state_dict["LR_Scheduler"])
 
     load_state_dict = set_state_dict
 
@@ -287,7 +302,8 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
     def _step(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
         overflow, self._scaler_overflow = self._scaler_overflow, None
         if self._group_watch:
-            self._group_watch.require_honoured(self._param_groups)
+            # Paddle's sharding V1 puts its own list of parameters in _param_groups.
+            self._group_watch.require_honoured(self._groups if self._under_paddles_sharder else self._param_groups)
         verdict, culprits = self.muon_engine.step(pairs, float(self.get_lr()), self._grad_clip, overflow)
         if overflow is not None:  # The scaler reads this back, so that every rank lowers its scale together.
             self._auxiliary_vars["found_inf"] = verdict != "step"
@@ -299,6 +315,10 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             warn(f"{where} is not finite, so every rank skipped this step ({self._skipped} skipped so far).")
 
     # What Paddle's wrappers, and scripts written for AdamW, call.
+
+    @property
+    def _under_paddles_sharder(self) -> bool:
+        return self.muon_engine.topology.sharding.size > 1 and not self.muon_engine.placement.shards
 
     @property
     def _parameter_list(self) -> list[Tensor]:
@@ -322,13 +342,16 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             raise NotImplementedError(
                 "_parameter_list has been changed, by you or by Paddle's sharder. Build a new Muon."
             )
-        engine.add(self._make_specs([*self._groups, group])[len(engine.specs) :])
+        specs = self._make_specs([*self._groups, group])
+        engine.add(specs[len(engine.specs) :])
+        for spec, anew in zip(engine.specs, specs):  # A new parameter's name may have displaced a key.
+            spec.key = anew.key
         self._groups = [*self._groups, group]
         self._stepped_params = [spec.param for spec in engine.specs]
         self._show_groups(self._groups)
 
     def _show_groups(self, groups: list[dict[str, Any]]) -> None:
-        self._param_groups, self._group_watch = list(groups), GroupWatch(groups)
+        self._param_groups, self._group_watch = list(groups), GroupWatch(groups, self.muon_engine.options)
 
     def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0) -> None:
         """`MixPrecisionOptimizer` and Paddle's sharders call this in place of `step`."""

@@ -27,7 +27,7 @@ from .distributed.topology import Topology
 from .engine import Engine
 from .optimizer import Muon
 from .params.specs import ParamSpec
-from .state.optimizer_state import MASTER
+from .state.masters import MASTER
 from .step import limits
 from .step.plan import Hyperparameters
 from .validation import require_count, require_number

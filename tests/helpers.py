@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 from pathlib import Path
 from unittest import mock
 
@@ -79,6 +80,18 @@ def assert_frozen_results(run, directory):
     for key, value in got.items():
         rounded = key in run.weights() and f"{key}.w_0" in got  # It may round the other way; its master may not.
         np.testing.assert_allclose(value, want[key], rtol=2**-7 if rounded else 1e-4, atol=1e-6, err_msg=key)
+
+
+def cut_short(owner, name, calls_before, action):
+    """Patches a function so that `action` comes before one of its calls."""
+    real, calls = getattr(owner, name), itertools.count()
+
+    def function(*arguments, **options):
+        if next(calls) == calls_before:
+            action()
+        return real(*arguments, **options)
+
+    return mock.patch.object(owner, name, function)
 
 
 def live_objects():

@@ -39,11 +39,11 @@ def relative_error(got, want):
     return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-300)
 
 
-def newton_schulz(x, preset="quintic", steps=None):
-    """`preset` is a name or a list of coefficients."""
+def newton_schulz(x, preset="quintic", steps=None, floor=0.0):
+    """`preset` is a name or a list of coefficients. `floor` is the least that x is divided by."""
     x = np.asarray(x, np.float64)
     if x.shape[0] > x.shape[1]:
-        return newton_schulz(x.T, preset, steps).T
+        return newton_schulz(x.T, preset, steps, floor).T
     if not x.any():
         return x
     table = TABLES[preset] if isinstance(preset, str) else preset
@@ -52,7 +52,7 @@ def newton_schulz(x, preset="quintic", steps=None):
         sums = np.abs(x @ x.T).sum(1, keepdims=True)
         x = x / np.sqrt(np.where(sums > 0, sums, 1))
     else:
-        x = x / np.linalg.norm(x)
+        x = x / max(np.linalg.norm(x), floor)
     for step in range(steps):
         a, b, c = table[min(step, len(table) - 1)]
         gram = x @ x.T
@@ -74,10 +74,10 @@ def positions(shape):
     return np.arange(int(np.prod(shape))).reshape(shape)
 
 
-def _finish(weight, update, lr, decay, cautious, hyperball):
+def _finish(weight, update, lr, decay, cautious, hyperball, fade=1.0):
     if hyperball:
         radius = np.linalg.norm(weight)
-        moved = weight - lr * radius * update / max(np.linalg.norm(update), 1e-300)
+        moved = weight - lr * fade * radius * update / max(np.linalg.norm(update), 1e-300)
         return radius * moved / np.linalg.norm(moved)
     decayed = update * weight >= 0 if cautious else 1
     return weight - lr * (update + decay * weight * decayed)
@@ -117,7 +117,12 @@ class MuonReference:
         flat = self.weight.reshape(-1)
         for number, block in enumerate(self.blocks):
             fan_in, fan_out = block.shape
-            update = self.ortho(u.reshape(-1)[block])
+            direction, idle = u.reshape(-1)[block], not grad.reshape(-1)[block].any()
+            fade = min(1, np.linalg.norm(direction) / 1e-7) if idle else 1
+            if self.ortho is newton_schulz:
+                update = newton_schulz(direction, floor=1e-7 * idle)
+            else:  # Right for the methods that normalise row by row, and for any block that is not fading.
+                update = self.ortho(direction) * fade
             if self.normuon_beta is not None:
                 beta = self.normuon_beta
                 self.neurons[number] = beta * self.neurons[number] + (1 - beta) * (update**2).mean(0)
@@ -125,7 +130,7 @@ class MuonReference:
                 update = even * np.linalg.norm(update) / max(np.linalg.norm(even), 1e-300)
             squared = {1: max(1, fan_out / fan_in), 2: fan_out / fan_in, 3: max(fan_in, fan_out)}[self.version]
             update = update * self.factor * np.sqrt(squared)
-            flat[block] = _finish(flat[block], update, lr, self.decay, self.cautious, self.hyperball)
+            flat[block] = _finish(flat[block], update, lr, self.decay, self.cautious, self.hyperball, fade)
         return self.weight - before
 
 
@@ -148,5 +153,6 @@ class AdamWReference:
         self.moment = beta1 * self.moment + (1 - beta1) * grad
         self.square = beta2 * self.square + (1 - beta2) * grad**2
         update = self.moment / (1 - beta1**self.steps) / (np.sqrt(self.square / (1 - beta2**self.steps)) + self.epsilon)
-        self.weight = _finish(before, update, lr, self.decay, self.cautious, self.hyperball)
+        fade = 1 if grad.any() else min(1, np.linalg.norm(update) / 1e-7)
+        self.weight = _finish(before, update, lr, self.decay, self.cautious, self.hyperball, fade)
         return self.weight - before

@@ -130,3 +130,35 @@ def test_orthogonalize_keeps_shape_and_dtype_and_leaves_its_argument_alone(backe
     for bad in (paddle.ones([4]), paddle.ones([4, 4], "int32"), I4):
         with pytest.raises((TypeError, ValueError), match="x must"):
             orthogonalize(bad)
+
+
+def with_outliers(shape, size, kind):
+    x = randn(*shape)
+    if kind == "rank one":
+        return x + np.outer(randn(shape[0], seed=1), randn(shape[1], seed=2)) * np.float32(size / 400)
+    x[{"entry": (3, 5), "entries": ([3, 300, 399], [5, 17, 400]), "row": 7, "column": (..., 7)}[kind]] *= size
+    return x
+
+
+@pytest.mark.parametrize("kind", ["entry", "entries", "row", "column", "rank one"])
+@pytest.mark.parametrize("shape", [(400, 420), (640, 500)])
+@pytest.mark.cpu
+def test_an_outlier_of_any_size_leaves_the_default_accurate(shape, kind):
+    x = np.stack([with_outliers(shape, size, kind) for size in (1e3, 1e4, 3e4, 1e5, 3e5, 1e6)])
+    for got, matrix in zip(run(x), x):
+        assert relative_error(got, newton_schulz(matrix)) < 1e-2
+
+
+@pytest.mark.parametrize("method", ["auto", "standard", "gram", "spectral"])
+@pytest.mark.parametrize("smallest", [1e-3, 1e-4, 1e-6])
+def test_a_very_long_ill_conditioned_block_is_accurate(smallest, method, backend):
+    x = with_spectrum((200_000, 4), np.geomspace(1, smallest, 4))
+    for block in (x, x.T.copy()):
+        assert relative_error(run(block, ns_method=method, backend=backend), newton_schulz(block)) < 5e-3
+
+
+@pytest.mark.parametrize("shape", [(128, 512), (300, 210)])
+def test_muds_largest_singular_value_is_at_most_the_root_of_the_shorter_side(shape, backend):
+    gaussian, *others = np.linalg.norm(run(inputs(shape), ns_method="mud", backend=backend), 2, (1, 2))
+    assert gaussian < 3
+    assert max(others) <= 1.001 * min(shape) ** 0.5

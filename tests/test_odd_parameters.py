@@ -58,13 +58,24 @@ def test_a_gradient_of_another_shape_is_refused_before_anything_changes(shape, t
     optimizer = wrap(Muon(0.1, params, muon_exclude_patterns=[], backend=backend))
     step(optimizer, params, [randn(4, 6)] * 2)
     before = tensors_of(optimizer) | dict(enumerate(map(values, params)))
-    with pytest.raises(ValueError, match=re.escape(f"has shape {list(shape)}, but the parameter has [4, 6]")):
+    with pytest.raises(ValueError, match=re.escape(f"has shape {list(shape)}, but the optimizer was built for [4, 6]")):
         if through == "main_grad":
             params[0].main_grad = paddle.ones(shape)
             optimizer.step()
         else:
             optimizer.apply_gradients([(params[1], paddle.ones([4, 6])), (params[0], paddle.ones(shape))])
     assert_same(tensors_of(optimizer) | dict(enumerate(map(values, params))), before)
+
+
+@pytest.mark.cpu
+def test_pairs_that_are_repeated_or_foreign_are_refused():
+    weight, table = parameter(randn(8, 4)), nn.Embedding(3, 4, sparse=True)
+    table(paddle.to_tensor([1])).sum().backward()
+    optimizer, ones = Muon(0.1, [weight], muon_exclude_patterns=[]), paddle.ones([8, 4])
+    for grads, message in (([table.weight.grad], r"shape \[3, 4\]"), ([ones] * 2, "twice"), ([randn(8, 4)], "ndarray")):
+        with pytest.raises((ValueError, TypeError), match=message):
+            optimizer.apply_gradients((weight, grad) for grad in grads)
+    np.testing.assert_array_equal(values(weight), randn(8, 4))
 
 
 def test_a_flat_gradient_is_taken_for_its_parameters(backend):
@@ -75,12 +86,16 @@ def test_a_flat_gradient_is_taken_for_its_parameters(backend):
     assert (values(params[0]) != randn(4, 6)).all()
 
 
-def test_a_parameter_from_outside_the_model_never_shares_a_key_with_one_inside():
+@pytest.mark.parametrize("added_later", [False, True])
+def test_a_parameter_from_outside_the_model_never_shares_a_key_with_one_inside(added_later):
     def build():
         model = nn.Layer()
         model.param_1, model.param_1_outside = parameter(randn(4, 6)), parameter(randn(4, 6))
-        params = [model.param_1, parameter(randn(4, 6)), model.param_1_outside]
-        return params, Muon(0.1, params, model=model)
+        params = [model.param_1_outside, parameter(randn(4, 6)), model.param_1]
+        optimizer = Muon(0.1, params[:2] if added_later else params, model=model)
+        if added_later:
+            optimizer._add_param_group({"params": params[2]})
+        return params, optimizer
 
     (params, optimizer), (_, other) = build(), build()
     step(optimizer, params, [np.full((4, 6), size) for size in (1, 2, 3)])

@@ -9,7 +9,7 @@ from helpers import assert_same, parameter, randn, set_grad, step, tensors_of, v
 from paddle import nn
 from reference import MuonReference, relative_error
 
-from paddle_muon import Muon, MuonShardingOptimizer
+from paddle_muon import Muon, MuonShardingOptimizer, load_checkpoint, save_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:No parameter takes Muon")
 
@@ -109,6 +109,8 @@ def test_a_parameter_that_is_left_out_is_left_alone(way):
         optimizer._parameter_list.pop()
     optimizer.minimize(None, no_grad_set={params[1].name} if way == "no_grad_set" else None)
     assert [(values(param) != old).any() for param, old in zip(params, before)] == [True, False]
+    optimizer.clear_grad()
+    assert values(params[1].grad).any() == (way != "no_grad_set")
 
 
 REFUSED = {
@@ -127,21 +129,48 @@ REFUSED = {
     "clearing the state": lambda o: o._accumulators.clear(),
     "replacing the state": lambda o: setattr(o, "_accumulators", {}),
     "looping over the masters": lambda o: list(o._master_weights.items()),
+    "a parameter's regularizer": lambda o: setattr(o._parameter_list[0], "regularizer", paddle.regularizer.L2Decay(1)),
+    "resizing a parameter": lambda o: (
+        paddle.ones([2, 4], "bfloat16")._share_underline_tensor_to(o._parameter_list[1]) or o.step()
+    ),
 }
 
 
 @pytest.mark.parametrize("edit", REFUSED)
 def test_what_cannot_be_honoured_raises_before_anything_changes(edit):
-    params = [parameter(randn(4, 4)) for _ in range(2)]
+    params = [parameter(randn(4, 4), "bfloat16") for _ in range(2)]
     optimizer = Muon(0.1, [{"params": params}], muon_exclude_patterns=[])
     step(optimizer, params, [randn(4, 4)] * 2)
     before = [values(param) for param in params]
     with pytest.raises((NotImplementedError, ValueError)):
         REFUSED[edit](optimizer)
         step(optimizer, params, [randn(4, 4)] * 2)
-    np.testing.assert_equal([values(param) for param in params], before)
+    np.testing.assert_array_equal(values(params[0]), before[0])
 
 
 def test_a_sharded_optimizer_says_that_it_cannot_be_copied():
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(MuonShardingOptimizer(Muon(model=nn.Linear(4, 4))))
+
+
+def test_a_groups_settings_can_be_read_and_scaled_and_it_may_hold_notes():
+    weight = parameter(randn(4, 6))
+    optimizer = Muon(0.1, [{"params": [weight]}], weight_decay=0.2, muon_exclude_patterns=[])
+    for group in optimizer._param_groups:
+        group["initial_lr"] = group["learning_rate"]
+        group["weight_decay"] *= 2
+    with pytest.warns(UserWarning, match="'initial_lr', which Muon does not read"):
+        (change,) = step(optimizer, [weight], [randn(4, 6, seed=1)])
+    assert relative_error(change, MuonReference(randn(4, 6), decay=0.4).step(randn(4, 6, seed=1), 0.1)) < 1e-4
+    assert not optimizer._master_weights
+
+
+def test_a_checkpoint_keeps_the_state_of_a_parameter_that_is_left_out_for_now(tmp_path):
+    layer = nn.Linear(4, 4)
+    optimizer = Muon(0.1, model=layer)
+    want = train(layer, optimizer, [1])
+    optimizer._parameter_list = [layer.weight]
+    save_checkpoint(tmp_path, layer, optimizer)
+    load_checkpoint(tmp_path, layer, optimizer)
+    optimizer._parameter_list = layer.parameters()
+    assert_same(train(layer, optimizer, []), want)

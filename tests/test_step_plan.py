@@ -228,8 +228,8 @@ def test_a_matrix_goes_from_step_to_the_backend_through_eight_modules_and_the_pl
     finally:
         sys.setprofile(None)
     modules = {path.relative_to(package).as_posix() for path, _ in called if path.is_relative_to(package)}
-    below_the_primitives = {"backends/base.py", "backends/paddle_ops.py", "internals.py", "device.py"}
-    assert modules - below_the_primitives == {
+    primitives_and_guards = {"backends/base.py", "backends/paddle_ops.py", "internals.py", "device.py", "interrupts.py"}
+    assert modules - primitives_and_guards == {
         "optimizer.py",
         "engine.py",
         "distributed/placement.py",
@@ -240,3 +240,14 @@ def test_a_matrix_goes_from_step_to_the_backend_through_eight_modules_and_the_pl
         "ortho/methods.py",
     }
     assert "_cut_jobs" not in {name for _, name in called}
+
+
+def test_a_weight_that_another_parameter_shares_is_not_packed():
+    model, tied = many_tiny(), parameter(randn(4, 6))
+    model[3].weight._share_buffer_to(tied)
+    detached = model[8].weight.detach()
+    step(Muon(0.05, model=model), [layer.weight for layer in model], [randn(4, 6)] * 130)
+    np.testing.assert_array_equal(values(tied), values(model[3].weight))
+    np.testing.assert_array_equal(values(detached), values(model[8].weight))
+    assert model[8].weight._is_shared_buffer_with(model[0].weight)
+    assert all(param.data_ptr() % 16 == 0 for param in model.parameters())

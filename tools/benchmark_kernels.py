@@ -69,7 +69,7 @@ class Torch:
     def at_least(self, x: Tensor, floor: float) -> Tensor:
         return x.clamp_min(floor)
 
-    def normalize(self, x: Tensor, dtype: str, norms: Any = None) -> Tensor:
+    def normalize(self, x: Tensor, dtype: str, norms: Any = None, fade: None = None) -> Tensor:
         x /= x.abs().amax((1, 2), keepdim=True).clamp_min(TINY)
         return self.cast(x.mul_(self.sum(x * x, (1, 2)).clamp_min(TINY).rsqrt()), dtype)
 
@@ -110,8 +110,9 @@ def fused(every_shape: bool = False) -> Any:
     backend: Any = Torch()
     kernels = Primitives(backend, Torch(), every_shape)  # type: ignore[arg-type]
     backend.rates = RATES
-    for name in ("directions", "normalize", "gram", "symmetric", "apply", "add_identity", "descend"):
+    for name in ("directions", "gram", "symmetric", "apply", "add_identity", "descend"):
         setattr(backend, name, getattr(kernels, name))
+    backend.normalize = lambda x, dtype, norms=None, fade=None: kernels.normalize(x, dtype, norms)
     return backend
 
 

@@ -148,6 +148,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # The sample may have characters that the terminal lacks.
     args = parse_arguments()
     rank, ranks = dist.get_rank(), dist.get_world_size()
     say = tqdm.write if rank == 0 else lambda _: None

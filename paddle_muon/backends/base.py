@@ -113,13 +113,20 @@ class Backend(ABC):
     @abstractmethod
     def at_least(self, x: Array, floor: float) -> Array: ...
 
+    @abstractmethod
+    def at_most(self, x: Array, ceiling: float) -> Array: ...
+
+    @abstractmethod
+    def norms(self, x: Array) -> Array:
+        """Each block's Frobenius norm, as [blocks, 1, 1]. It may overflow or underflow."""
+
     # Linear algebra on [blocks, rows, cols]. A block is *tall* if rows > cols, and n is its shorter side.
 
     @abstractmethod
-    def normalize(self, x: Array, dtype: str, norms: Any = None) -> Array:
+    def normalize(self, x: Array, dtype: str, norms: Any = None, fade: Array | None = None) -> Array:
         """Each fp32 block over its Frobenius norm, at any magnitude, cast to `dtype`. May overwrite `x`.
 
-        `norms` is whatever `directions` returned beside `x`, or None.
+        `norms` is whatever `directions` returned beside `x`, or None. `fade` is a further factor for each block.
         """
 
     @abstractmethod
@@ -161,8 +168,12 @@ class Backend(ABC):
     @abstractmethod
     def directions(
         self, parts: Sequence[BlockOperands], momentum: Coefficient, nesterov: bool, grad_scale: Any
-    ) -> tuple[Array, Any]:
-        """Advances the momentum of `parts`. Returns their U as new fp32 blocks, and a hint for `normalize`."""
+    ) -> tuple[Array, Any, Array | None]:
+        """Advances the momentum of `parts`.
+
+        Returns their U as new fp32 blocks; a hint for `normalize`; and [blocks, 1, 1] numbers that are zero for the
+        blocks whose gradient is all zero, or None if it knows that there are no such blocks.
+        """
 
     @abstractmethod
     def weights(self, parts: Sequence[BlockOperands]) -> Array:
@@ -181,3 +192,7 @@ class Backend(ABC):
     @abstractmethod
     def squared_norm(self, tensors: Iterable[Any]) -> Any:
         """The sum of squares over one or more flat Paddle tensors, as an fp32 tensor of shape [1]."""
+
+    @abstractmethod
+    def checksum(self, tensors: Sequence[Any]) -> Any:
+        """Of flat half-precision Paddle tensors, end to end: an int64 vector that changes if any element does."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import internals
-from ..layout import BlockView
+from ..layout import BlockView, Dims
 from . import lapack, paddle_ops
 from .banded import Banded
 from .base import TINY, AdamCoefficients, Backend, BlockOperands, Coefficient, Job, Operands, Rates
@@ -55,6 +56,21 @@ def _in_chunks(
             yield [mine[lo : lo + step], *dense, *(x if isinstance(x, float) else x[lo : lo + step] for x in spread)]
             if write and dense[-1] is not chunks[-1]:
                 chunks[-1][...] = dense[-1]
+
+
+def _have_gradients(parts: Sequence[BlockOperands]) -> np.ndarray | None:
+    """Each block's first element nearly always settles it."""
+
+    def look(operands: Operands, view: BlockView, within: Dims) -> np.ndarray:
+        sizes, strides = zip(*view.batch, *within, (1, 1))
+        return (
+            strided(operands.grad, view.offset, sizes, strides).any(tuple(range(len(view.batch), len(sizes)))).ravel()
+        )
+
+    if all(look(operands, view, ()).all() for operands, view in parts):
+        return None
+    found = [look(operands, view, view.rows + view.cols) for operands, view in parts]
+    return np.concatenate(found).astype(np.float32).reshape(-1, 1, 1)
 
 
 def _batched_product(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -142,14 +158,21 @@ class BlasBackend(Backend):
     def at_least(self, x: np.ndarray, floor: float) -> np.ndarray:
         return np.maximum(x, floor)
 
-    def normalize(self, x: np.ndarray, dtype: str, norms: Any = None) -> np.ndarray:
+    def at_most(self, x: np.ndarray, ceiling: float) -> np.ndarray:
+        return np.minimum(x, ceiling)
+
+    def norms(self, x: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return np.sqrt(_squares(x))
+
+    def normalize(self, x: np.ndarray, dtype: str, norms: Any = None, fade: np.ndarray | None = None) -> np.ndarray:
         with np.errstate(all="ignore"):
             squares = _squares(x)
             in_range = (squares > 1e-20) & (squares < 1e30)
             if not in_range.all():  # Some squares left fp32's range.
                 x /= np.where(in_range, 1, np.maximum(np.abs(x).max((1, 2), keepdims=True), TINY))
                 squares = _squares(x)
-            x *= np.maximum(squares, TINY) ** -0.5
+            x *= np.maximum(squares, TINY) ** -0.5 * (1 if fade is None else fade)
         return self.cast(x, dtype)
 
     def _copy(self, x: np.ndarray) -> np.ndarray:
@@ -212,25 +235,31 @@ class BlasBackend(Backend):
             for block in r:
                 if not math.isfinite(block.trace()):
                     block[...] = np.nan  # It flows on, as in the other methods.
-                elif block.dtype == np.float32:
-                    self._through_tridiagonal(block, function)
-                else:  # Only long schedules get here, and their polynomials would fill the band.
-                    values = lapack.eigh(block, self._workspace.empty)
-                    roots = np.maximum(function(np.maximum(values, 0.0)), 0.0) ** 0.5
-                    lapack.syrk(block * roots[:, None], block, columns=True)
+                elif block.dtype != np.float32 or not self._through_tridiagonal(block, function):
+                    self._through_eigenvalues(block, function)
         return r
 
-    def _through_tridiagonal(self, r: np.ndarray, function: Callable[[Any], Any]) -> None:
-        """With R = H T Ht, f(R) is H f(T) Ht. That is faster than finding T's eigenvectors, and more exact."""
+    def _through_eigenvalues(self, r: np.ndarray, function: Callable[[Any], Any]) -> None:
+        """In float64. It serves long schedules, whose polynomials would fill the band, and blocks that need it."""
+        vectors = r.astype(np.float64)
+        values = lapack.eigh(vectors, self._workspace.empty)
+        roots = np.maximum(function(np.maximum(values, 0.0)), 0.0) ** 0.5
+        lapack.syrk((vectors * roots[:, None]).astype(r.dtype, copy=False), r, columns=True)
+
+    def _through_tridiagonal(self, r: np.ndarray, function: Callable[[Any], Any]) -> bool:
+        """With R = H T Ht, f(R) is H f(T) Ht. That is faster than finding T's eigenvectors.
+
+        Returns False, and leaves R alone, if fp32 has blurred the small eigenvalues too much.
+        """
         reflectors = self._copy(r)
         diagonal, beside, factors = lapack.tridiagonalize(reflectors)
-        lift = 0.0
-        while not lapack.is_positive_definite(diagonal, beside, _HARMLESS + lift):
-            lift = 2 * lift or _HARMLESS
+        if not lapack.is_positive_definite(diagonal, beside, _HARMLESS):
+            return False
         with self._on_one_thread():
-            result = function(Banded.tridiagonal(diagonal, beside) + lift)
+            result = function(Banded.tridiagonal(diagonal, beside))
         result.write_to(r)
         lapack.reflect(r, result.width, reflectors, factors)
+        return True
 
     def solve_lower(self, g: np.ndarray, x: np.ndarray, floor: float) -> np.ndarray:
         solved = np.array(x, order="C")
@@ -244,7 +273,7 @@ class BlasBackend(Backend):
 
     def directions(
         self, parts: Sequence[BlockOperands], momentum: Coefficient, nesterov: bool, grad_scale: Any
-    ) -> tuple[np.ndarray, Any]:
+    ) -> tuple[np.ndarray, Any, np.ndarray | None]:
         scale = (
             1.0 if grad_scale is None else grad_scale.item() if len(grad_scale.shape) == 1 else self.view(grad_scale)
         )
@@ -257,7 +286,7 @@ class BlasBackend(Backend):
                 u += moment * kept
             else:
                 u[...] = moment
-        return blocks, None
+        return blocks, None, _have_gradients(parts)
 
     def weights(self, parts: Sequence[BlockOperands]) -> np.ndarray:
         blocks = self._blocks(parts)
@@ -289,3 +318,9 @@ class BlasBackend(Backend):
                 for lo in range(0, len(vector), step):
                     total += float(np.dot(vector[lo : lo + step], vector[lo : lo + step]))
             return internals.from_numpy(np.array([total], np.float32))
+
+    def checksum(self, tensors: Sequence[Any]) -> Any:
+        value = 0
+        for tensor in tensors:
+            value = zlib.crc32(internals.host_bytes(tensor).data, value)
+        return internals.from_numpy(np.array([value], np.int64))

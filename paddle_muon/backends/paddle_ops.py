@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from .. import internals
 from ..device import Device
 from ..layout import BlockView
 from .base import TINY, AdamCoefficients, Backend, BlockOperands, Coefficient, Operands
+
+_CHECKSUM_WIDTH = 1021  # A prime, so that the rows of its grid line up with those of no matrix.
 
 
 def _read(vector: Tensor, view: BlockView) -> Tensor:
@@ -35,6 +38,17 @@ def _with_own_blocks(parts: Sequence[BlockOperands], *values: Any) -> Iterator[t
         stop = start + view.shape[0]
         yield operands, view, *(x[start:stop] if len(parts) > 1 and is_per_block(x) else x for x in values)
         start = stop
+
+
+def _block_norms(x: Tensor, order: float) -> Tensor:
+    """In one pass, with no temporary."""
+    return internals.shaped(
+        internals.row_norms(internals.shaped(x, [x.shape[0], x.shape[1] * x.shape[2]]), order), [x.shape[0], 1, 1]
+    )
+
+
+def largest_gradients(parts: Sequence[BlockOperands]) -> Tensor:
+    return _stacked([_block_norms(_read(operands.grad, view), math.inf) for operands, view in parts])
 
 
 def is_per_block(x: Any) -> bool:
@@ -89,11 +103,17 @@ class PaddleBackend(Backend):
     def at_least(self, x: Tensor, floor: float) -> Tensor:
         return paddle.maximum(x, paddle.full([], floor, x.dtype))
 
-    def normalize(self, x: Tensor, dtype: str, norms: Any = None) -> Tensor:
+    def at_most(self, x: Tensor, ceiling: float) -> Tensor:
+        return paddle.minimum(x, paddle.full([], ceiling, x.dtype))
+
+    def norms(self, x: Tensor) -> Tensor:
+        return _block_norms(x, 2.0)
+
+    def normalize(self, x: Tensor, dtype: str, norms: Any = None, fade: Tensor | None = None) -> Tensor:
         # Dividing by the largest entry first keeps the squares inside fp32's range.
-        x.divide_(self.at_least(x.abs().max([1, 2], keepdim=True), TINY))
-        x.multiply_(self.at_least(self.sum(self.sum(x * x, (2,)), (1,)), TINY).rsqrt())
-        return self.cast(x, dtype)
+        x.divide_(self.at_least(_block_norms(x, math.inf), TINY))
+        scales = self.at_least(self.sum(self.sum(x * x, (2,)), (1,)), TINY).rsqrt()
+        return self.cast(x.multiply_(scales if fade is None else scales * fade), dtype)
 
     def gram(self, x: Tensor) -> Tensor:
         tall = x.shape[1] > x.shape[2]
@@ -141,14 +161,17 @@ class PaddleBackend(Backend):
 
     def directions(
         self, parts: Sequence[BlockOperands], momentum: Coefficient, nesterov: bool, grad_scale: Any
-    ) -> tuple[Tensor, Any]:
-        blocks, fresh_share = [], 1 - momentum if grad_scale is None else grad_scale * (1 - momentum)
+    ) -> tuple[Tensor, Any, Tensor | None]:
+        blocks, largest, fresh_share = [], [], 1 - momentum if grad_scale is None else grad_scale * (1 - momentum)
         for operands, view, kept, added in _with_own_blocks(parts, momentum, fresh_share):
-            fresh = _read(operands.grad, view) * added
+            grad = _read(operands.grad, view)
+            largest.append(_block_norms(grad, math.inf))
+            fresh = grad * added
+            del grad
             advanced = (_read(operands.moment1, view) * kept).add_(fresh)
             _write(operands.moment1, view, advanced)
             blocks.append(_multiply_in_place(advanced, kept).add_(fresh) if nesterov else advanced)
-        return _stacked(blocks), None
+        return _stacked(blocks), None, _stacked(largest)
 
     def weights(self, parts: Sequence[BlockOperands]) -> Tensor:
         return _stacked([_read(operands.weight, view) for operands, view in parts])
@@ -168,3 +191,11 @@ class PaddleBackend(Backend):
 
     def squared_norm(self, tensors: Iterable[Tensor]) -> Tensor:
         return paddle.concat([internals.squared_norm(internals.fp32(x)) for x in tensors]).sum(keepdim=True)
+
+    def checksum(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The exact row and column sums of their bits, laid out in a grid. Moving an element changes those too."""
+        length = sum(tensor.shape[0] for tensor in tensors)
+        width = min(_CHECKSUM_WIDTH, length // 2 + 1)
+        padding = paddle.zeros([2 * width - length % (2 * width)], tensors[0].dtype)
+        grid = paddle.concat([*tensors, padding]).view("int32").reshape([-1, width])
+        return paddle.concat([grid.sum(0, "int64"), grid.sum(1, "int64")])

@@ -12,23 +12,11 @@ from .. import internals
 from ..engine import Engine
 from ..params.forms import Split
 from ..params.specs import ParamSpec
-from . import choices
+from . import choices, schedulers
 from . import manifest as manifests
 from .manifest import Manifest
 from .parts import whole_shape
 from .state_dict import require_slots, some
-
-_LEFT_OUT = ("T_cur", "T_i")  # CosineAnnealingWarmRestarts needs these, and its own state_dict lacks them.
-
-
-def scheduler_record(scheduler: LRScheduler) -> dict[str, Any]:
-    attributes = {name: getattr(scheduler, name) for name in _LEFT_OUT if hasattr(scheduler, name)}
-    return {"type": type(scheduler).__name__, "state": scheduler.state_dict(), "attributes": attributes}
-
-
-def restore_scheduler(scheduler: LRScheduler, record: dict[str, Any]) -> None:
-    scheduler.set_state_dict(record["state"])
-    vars(scheduler).update(record["attributes"])
 
 
 def require_same_tensors(root: Path, manifest: Manifest, held: Iterable[str], everywhere: set[str]) -> None:
@@ -48,7 +36,7 @@ def require_same_scheduler(root: Path, manifest: Manifest, scheduler: LRSchedule
     # A constant rate may follow a schedule; the reverse would silently start the schedule over.
     if scheduler is None:
         return
-    saved, now = manifest.scheduler or {}, scheduler_record(scheduler)
+    saved, now = manifest.scheduler or {}, schedulers.record(scheduler)
     if saved.get("type") != now["type"] or outline(saved) != outline(now):
         raise ValueError(
             f"{root / manifests.NAME} has no state for a {type(scheduler).__name__}. Load with the learning rate "

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import paddle.distributed as dist
 from paddle import Tensor, nn
 
+from .. import internals
 from ..distributed.topology import Topology
 from ..params.discovery import unwrap
 from ..params.forms import Split
@@ -56,7 +57,7 @@ def inventory(
 ) -> tuple[dict[str, ModelTensor], set[str]]:
     """This rank's tensors, and the names on all ranks. Different tensors that share a name get a suffix."""
     tensors: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in nn.Layer.state_dict(unwrap(model)).items():
+    for name, tensor in internals.tensors_of(unwrap(model)).items():
         if math.prod(tensor.shape):
             tensors.setdefault(id(tensor), (name, tensor))
     specs = {id(spec.param): spec for spec in trained if spec.size}

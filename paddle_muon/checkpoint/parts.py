@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import paddle
@@ -18,6 +19,7 @@ from safetensors.numpy import save_file
 from .. import internals
 from ..params.forms import Split
 
+_MOST_OPEN_FILES = 64
 STORED_AS = {"bfloat16": "uint16"}
 """NumPy has no bfloat16, so its bits are stored as integers."""
 
@@ -119,9 +121,19 @@ def _stretches(shape: Sequence[int], split: Split | None, shard: int) -> Iterato
 
 
 class PartReader:
-    def __init__(self, directory: Path, tensors: dict[str, Stored]) -> None:
-        self._directory = directory
-        self._tensors = tensors
+    """Keeps files open, since opening one reads its whole index. Their mapped pages count as resident memory
+    though, so it closes them all once `limit` bytes have been read."""
+
+    def __init__(self, directory: Path, tensors: dict[str, Stored], limit: int = 1 << 20) -> None:
+        self._directory, self._tensors, self._limit = directory, tensors, limit
+        self._files: dict[str, Any] = {}
+        self._bytes = 0
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._files, self._bytes = {}, 0
 
     def _read(self, key: str, shard: int, start: int, stop: int) -> np.ndarray:
         stored = self._tensors[key]
@@ -129,9 +141,13 @@ class PartReader:
         for part in stored.parts:
             lo, hi = max(start, part.start), min(stop, part.stop)
             if part.shard == shard and lo < hi:
-                # Opened for each read: mapped pages count as resident memory until the file is closed.
-                with safe_open(self._directory / part.file, "np") as file:
-                    out[lo - start : hi - start] = file.get_slice(part.name(key))[lo - part.start : hi - part.start]
+                if self._bytes >= self._limit or len(self._files) >= _MOST_OPEN_FILES:
+                    self.__exit__()
+                if part.file not in self._files:
+                    self._files[part.file] = safe_open(self._directory / part.file, "np")
+                found = self._files[part.file].get_slice(part.name(key))
+                out[lo - start : hi - start] = found[lo - part.start : hi - part.start]
+                self._bytes += (hi - lo) * out.itemsize
         return out
 
     def fill(self, key: str, target: Tensor, start: int, shape: Sequence[int], split: Split | None, shard: int) -> None:

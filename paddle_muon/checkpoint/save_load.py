@@ -16,8 +16,9 @@ from paddle.optimizer.lr import LRScheduler
 from .. import internals
 from ..distributed.topology import Topology
 from ..engine import Engine, find_engine
+from ..interrupts import signals_deferred
 from ..state.optimizer_state import OptimizerState
-from . import choices, fit
+from . import choices, fit, schedulers
 from . import manifest as manifests
 from .inventory import ModelTensor, inventory
 from .manifest import Manifest
@@ -27,6 +28,7 @@ from .state_dict import match
 _MIB = 1 << 20
 
 
+@signals_deferred()
 def save_checkpoint(path: str | os.PathLike[str], model: nn.Layer, optimizer: Any, extra: Any = None) -> None:
     """Saves the model, the optimizer, its scheduler and `extra` in the directory `path`. Every rank calls it.
 
@@ -48,12 +50,15 @@ def save_checkpoint(path: str | os.PathLike[str], model: nn.Layer, optimizer: An
     root, (engine, topology, scheduler) = Path(path), _prepare(model, optimizer)
     world = topology.world
     with world.together():
+        engine.require_whole()
         extra = manifests.plain(extra, "extra")
-        schedule = scheduler and manifests.plain(fit.scheduler_record(scheduler), "The scheduler")
+        schedule = scheduler and manifests.plain(schedulers.record(scheduler), "The scheduler")
         if root.exists() and not root.is_dir():
             raise NotADirectoryError(f"{root} is a file. A checkpoint is a directory: choose another path.")
         if (root / manifests.NAME).exists() and not any(map(manifests.PARTS.fullmatch, os.listdir(root))):
             raise FileExistsError(f"{root / manifests.NAME} is not a checkpoint's. Choose another directory.")
+        if world.rank == 0 and root.is_dir():
+            _remove_unused_parts(root)
     with engine.saving() as state:
         held, everywhere = inventory(model, engine.specs, topology)
         directory = root / world.share(f"parts-{secrets.token_hex(6)}")[0]
@@ -72,9 +77,23 @@ def save_checkpoint(path: str | os.PathLike[str], model: nn.Layer, optimizer: An
     with world.together():
         if world.rank == 0:
             manifests.write(root, manifest)
-            for old in root.iterdir():
-                if manifests.PARTS.fullmatch(old.name) and old != directory:
-                    shutil.rmtree(old, ignore_errors=True)
+            _remove_parts(root, but=directory.name)
+
+
+def _remove_unused_parts(root: Path) -> None:
+    """Killed saves leave theirs behind, and those could fill the disk before any save succeeds."""
+    try:
+        _remove_parts(root, but=manifests.read(root).directory)
+    except FileNotFoundError:
+        _remove_parts(root, but=None)
+    except ValueError:  # The manifest is damaged or newer, so it cannot say which are in use.
+        pass
+
+
+def _remove_parts(root: Path, but: str | None) -> None:
+    for old in root.iterdir():
+        if manifests.PARTS.fullmatch(old.name) and old.name != but:
+            shutil.rmtree(old, ignore_errors=True)
 
 
 def _write_parts(
@@ -110,10 +129,12 @@ def _merge(directory: str, reports: list[Any], schedule: Any, extra: Any) -> Man
     return manifest
 
 
+@signals_deferred()
 def load_checkpoint(path: str | os.PathLike[str], model: nn.Layer, optimizer: Any) -> Any:
     """Loads what `save_checkpoint` wrote, at any world size, and returns its `extra`. Every rank calls it.
 
-    If anything is wrong, every rank raises, and the model and the optimizer are as they were.
+    It checks everything first. If anything is wrong, every rank raises, and the model and the optimizer are as they
+    were. If reading then fails, the optimizer refuses to step or save until another load succeeds.
 
     Args:
         path: The directory that `save_checkpoint` wrote.
@@ -141,15 +162,17 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Layer, optimizer: An
         fit.require_same_tensors(root, manifest, held, everywhere)
         fit.require_same_scheduler(root, manifest, scheduler)
         here = [name for name in manifest.parameters if name in held or name not in everywhere]
-        specs = match(here, engine.trainable(), names)
+        frozen = {name for name, item in held.items() if item.tensor.stop_gradient and not item.spec}
+        specs = match(here, engine.trainable(), names, frozen)
         restored = dict(fit.restored_choices(root, manifest, specs, names, engine))
         for name, item in held.items():
             split = item.split(name, restored)
             fit.require_fit(root, manifest, "model", name, item.tensor.shape, split, item.tensor.dtype)
 
     afresh = any(world.share(bool(restored) or not engine.state.params.keys() <= set(specs)))
-    with world.together(), engine.loading(engine.stepped_here(specs), restored if afresh else None) as state:
-        reader = PartReader(root / manifest.directory, manifest.tensors)
+    own = engine.stepped_here(specs) if topology.sharding.size > 1 else specs
+    reader = PartReader(root / manifest.directory, manifest.tensors, max(engine.options.max_group_bytes // 2, _MIB))
+    with engine.loading(world, own, restored if afresh else None) as state, reader:
         _read_model(reader, held, topology.tensor.rank, max(engine.options.max_elements, _MIB // 4))
         for each in state.lent_slices(write=True):
             slot, key = each.slot, f"{each.slot.name}/{names[each.spec]}"
@@ -157,7 +180,7 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Layer, optimizer: An
         for spec in specs:
             state.powers[spec.index] = manifest.parameters[names[spec]]["powers"]
     if scheduler and manifest.scheduler:
-        fit.restore_scheduler(scheduler, manifest.scheduler)
+        schedulers.restore(scheduler, manifest.scheduler["state"], manifest.scheduler["attributes"])
     choices.announce(restored)
     return manifest.extra
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,12 @@ from paddle import Tensor
 
 from .. import internals
 from ..distributed.topology import Topology
+from ..distributed.transport import Transport
 from ..engine import Engine
 from ..params.specs import ParamSpec
-from ..state.optimizer_state import MASTER
-from . import choices
+from ..state.masters import MASTER
+from ..validation import warn
+from . import choices, identity
 
 VERSION = 1
 HEADER = "muon_state"
@@ -30,23 +33,32 @@ def suffix(slot: str) -> str:
 
 def _position(topology: Topology) -> dict[str, list[int]]:
     groups = {"sharding": topology.sharding, "tensor": topology.tensor}
-    return {name: [group.rank, group.size] for name, group in groups.items()}
+    stage = {"pipeline": [topology.stage, topology.stages]} if topology.stages > 1 else {}
+    return {name: [group.rank, group.size] for name, group in groups.items()} | stage
 
 
 def export(engine: Engine) -> dict[str, Any]:
     with engine.saving() as state:
+        if repeated := [key for key, count in Counter(spec.key for spec in state.params).items() if count > 1]:
+            raise ValueError(f"Two of the model's parameters are both named {repeated[0]}. Rename one.")
         tensors, numbers = {}, {spec: dict[str, int]() for spec in state.params}
         for each in state.resting_slices():
             spec, slot, values = each.spec, each.slot, each.values
             numbers[spec][slot.name] = values.shape[0]
             whole = slot.per_element and values.shape[0] == spec.size
             tensors[f"{spec.key}.{suffix(slot.name)}"] = internals.shaped(values, spec.shape) if whole else values
+        identities = identity.describe(list(state.params))
     header = {
         "version": VERSION,
         "position": _position(engine.topology),
         "plan": engine.placement.describe(),
         "parameters": {
-            spec.key: {"shape": spec.shape, "numbers": numbers[spec], **choices.describe_state(state, spec)}
+            spec.key: {
+                "shape": spec.shape,
+                "numbers": numbers[spec],
+                **choices.describe_state(state, spec),
+                **identities.get(spec, {}),
+            }
             for spec in state.params
         },
     }
@@ -86,7 +98,7 @@ def _read_header(topology: Topology, state: Mapping[str, Any]) -> dict[str, Any]
             "Upgrade paddle_muon."
         )
     for kind, (rank, size) in _position(topology).items():
-        if header["position"][kind] != [rank, size]:
+        if header["position"].get(kind, [rank, size]) != [rank, size]:
             raise ValueError(
                 "This state dict is the shard of {} rank {} of {}, but this is rank {} of {}. Load each rank's own "
                 "file, or use save_checkpoint and load_checkpoint, which work at any world size.".format(
@@ -96,13 +108,18 @@ def _read_header(topology: Topology, state: Mapping[str, Any]) -> dict[str, Any]
     return header
 
 
-def load(engine: Engine, saved_state: Mapping[str, Any]) -> None:
-    """Checks everything, on every rank, then replaces the state."""
+def load(engine: Engine, saved_state: Mapping[str, Any], frozen: Container[str]) -> None:
+    """Checks everything, on every rank, then replaces the state. `frozen` names the model's frozen parameters."""
     world = engine.topology.world
     with world.together():
         header = _read_header(engine.topology, saved_state)
         saved = header["parameters"]
-        specs = match(saved, engine.trainable(), {spec: spec.key for spec in engine.specs})
+        specs = match(
+            saved,
+            engine.trainable(),
+            {spec: spec.key for spec in engine.specs},
+            () if engine.topology.sharding.size > 1 else frozen,
+        )
         restored, vectors = {}, {}
         for spec in specs:
             about = saved[spec.key]
@@ -113,30 +130,38 @@ def load(engine: Engine, saved_state: Mapping[str, Any]) -> None:
             require_slots(spec, about["slots"], engine.describe_state(changed or spec).slots)
             for slot, length in about["numbers"].items():
                 vectors[spec, slot] = _vector(saved_state, f"{spec.key}.{suffix(slot)}", spec.name, length)
-        engine.placement.require_followable(header["plan"], specs)
+        plan = header["plan"] if engine.topology.sharding.size > 1 else None
+        engine.placement.require_followable(plan, specs)
+        first_step_check = identity.require_same_parameters({spec: saved[spec.key] for spec in specs})
 
     differs = restored or set(specs) != set(engine.state.params) or header["plan"] != engine.placement.describe()
     afresh = any(world.share(bool(differs)))  # Choosing owners takes every rank.
-    with engine.loading(specs, restored if afresh else None, header["plan"]) as state:
+    with engine.loading(world, specs, restored if afresh else None, plan) as state:
         for each in state.resting_slices():
             internals.write(each.values, vectors[each.spec, each.slot.name])
         for spec in specs:
             state.powers[spec.index] = saved[spec.key]["powers"]
+    engine.first_step_check = first_step_check
     choices.announce(restored)
 
 
-def match(saved: Iterable[str], trainable: list[ParamSpec], keys: Mapping[ParamSpec, str]) -> list[ParamSpec]:
-    """The specs that have saved state. Every trainable one must, and no saved state may be left over."""
+def match(
+    saved: Iterable[str], trainable: list[ParamSpec], keys: Mapping[ParamSpec, str], frozen: Container[str]
+) -> list[ParamSpec]:
+    """The specs that have saved state. Every trainable one must, and only frozen ones' state may be left over."""
     saved = set(saved)
-    unknown = sorted(saved - set(keys.values()))
+    left_over = sorted(saved - set(keys.values()))
+    unknown = [name for name in left_over if name not in frozen]
     missing = [spec.name for spec in trainable if keys[spec] not in saved]
     if unknown or missing:
         problems = [f"has no state for {some(missing)}"] * bool(missing)
         problems += [f"has state for {some(unknown)}, which this optimizer lacks"] * bool(unknown)
         raise ValueError(
             f"The saved optimizer {', and '.join(problems)}. Build the optimizer as it was built when saved, with "
-            "the same model= and frozen parameters."
+            "the same model=. To keep a frozen parameter's state, list it in parameters=."
         )
+    if left_over:
+        warn(f"The saved state of {some(left_over)} is left out, since this optimizer does not train them any more.")
     return [spec for spec, key in keys.items() if key in saved]
 
 
@@ -149,7 +174,8 @@ def load_plain(engine: Engine, state: Mapping[str, Any]) -> None:
     if engine.options.normuon_beta is not None:
         raise ValueError(f"This state dict has no {HEADER!r}, and so none of NorMuon's state. Leave out normuon_beta.")
     if not any("_moment1_" in str(key) for key in state):
-        raise ValueError("This is not an optimizer's state dict. Pass what optimizer.state_dict() gave.")
+        stripped = " Paddle's own sharder drops Muon's keys: use save_checkpoint." * (engine.topology.sharding.size > 1)
+        raise ValueError(f"This is not an optimizer's state dict. Pass what optimizer.state_dict() gave.{stripped}")
     masters = state.get("master_weights", {})
     vectors, powers, trainable = {}, {}, engine.trainable()
     for spec in trainable:
@@ -167,7 +193,7 @@ def load_plain(engine: Engine, state: Mapping[str, Any]) -> None:
             vectors[spec, slot] = internals.flat(spec.param) if fallback else _vector(source, key, spec.name, spec.size)
         if not spec.is_muon:
             powers[spec] = [_vector(state, f"{stem}_{key}", spec.name, 1).item() for key in POWERS]
-    with engine.loading(trainable) as loaded:
+    with engine.loading(Transport(), trainable) as loaded:
         for each in loaded.resting_slices():
             internals.write(each.values, internals.span(vectors[each.spec, each.slot.name], each.start, each.stop))
         for spec, values in powers.items():

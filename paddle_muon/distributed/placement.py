@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,9 +20,19 @@ from .transport import Transport
 Gradients = dict[ParamSpec, Tensor]
 """Each in its parameter's shape. A parameter whose gradient is missing is absent."""
 
+SHARDERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+"""By `id(param)`, the newest sharded placement of each parameter."""
+
 _PACK_FROM = 128  # Tensors in a batch. With fewer, a copy for each costs little.
 _PACK_UP_TO = 1024  # Elements in a tensor.
 _PACKED_ELEMENTS = 1 << 14  # In a buffer. It stays small, since a view's numpy() copies all of its buffer.
+
+
+def _is_packable(owned: ParamSlice) -> bool:
+    """One that starts within a buffer is packed already. One of an odd size would leave the next unaligned."""
+    param = owned.spec.param
+    tiny = owned.size <= _PACK_UP_TO and owned.is_whole
+    return tiny and owned.size * param.element_size() % 16 == 0 and internals.starts_its_buffer(param)
 
 
 class Placement:
@@ -36,12 +48,15 @@ class Placement:
         """Takes on more parameters, given what one unit of each costs. Returns this rank's slices of them."""
         return [ParamSlice(spec, 0, spec.layout.units) for spec in unit_loads]
 
-    def pack(self, slices: Sequence[ParamSlice]) -> None:
+    def pack(self, batches: Sequence[Sequence[ParamSlice]]) -> None:
         """Lays a batch's tiny weights end to end, if it has many, so that a step writes them in a few calls."""
-        params = [each.spec.param for each in slices if each.size <= _PACK_UP_TO and each.is_whole]
-        # A tensor that starts within a buffer is packed already, by us or by a wrapper that relies on it.
-        if len(params) >= _PACK_FROM and internals.own_their_memory(params):
-            count = _PACKED_ELEMENTS // max(each.size for each in slices if each.size <= _PACK_UP_TO)
+        candidates = ([each.spec.param for each in slices if _is_packable(each)] for slices in batches)
+        groups = [params for params in candidates if len(params) >= _PACK_FROM]
+        # Moving a weight would untie it from any other parameter that shares its memory.
+        shared = internals.tied_to_others([param for params in groups for param in params]) if groups else set()
+        for group in groups:
+            params = [param for param in group if id(param) not in shared]
+            count = _PACKED_ELEMENTS // max(math.prod(param.shape) for param in group)
             for start in range(0, len(params), count):
                 internals.pack(params[start : start + count])
 
@@ -69,8 +84,19 @@ class Placement:
         """The ranks that have slices of the parameter, if it is sharded."""
         return None
 
+    def require_current(self) -> None:
+        """Raises if a newer optimizer has taken the parameters over."""
+
     def catch_up(self, given: Gradients) -> None:
         """Sends the gradients that other ranks may have sent during the backward pass, ahead of other collectives."""
+        for spec in given:
+            other = SHARDERS.get(id(spec.param))
+            if other is not None and other.reducing_early:
+                other.retire()
+                raise RuntimeError(
+                    f"An older MuonShardingOptimizer with comm_overlap has sent the gradient of {spec.name}. It has "
+                    "now been stopped, and nothing was updated. Call clear_grad(), and repeat the backward pass."
+                )
 
     def collect(self, given: Gradients) -> Gradients:
         """The reduced gradients, valid within this rank's slices. `given` is what this rank produced."""

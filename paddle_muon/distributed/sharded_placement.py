@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
@@ -19,7 +20,7 @@ from ..params.specs import ParamSlice, ParamSpec
 from .assignment import BucketRange, Item, Load, assign
 from .buffers import CommBucket, FlatBuffer
 from .colors import Color, by_color
-from .placement import Gradients, Placement
+from .placement import SHARDERS, Gradients, Placement
 from .topology import Topology
 from .transport import Pending, Transport
 
@@ -29,6 +30,9 @@ class ExchangeSettings:
     comm_overlap: bool = False
     accumulate_steps: int = 1
     comm_buffer_size_MB: int = 256
+
+
+_NUMBERS = itertools.count()  # The order in which placements were made, which is the same on every rank.
 
 
 def _is_late(spec: ParamSpec) -> bool:
@@ -47,6 +51,9 @@ class ShardedPlacement(Placement):
         self.settings = settings
         self._hooked: set[ParamSpec] = set()
         self._followed: Any = None
+        self._pass_open = False
+        self._retired, self._number = False, next(_NUMBERS)
+        self._older: weakref.WeakSet[ShardedPlacement] = weakref.WeakSet()
         self.forget()
 
     def __reduce__(self) -> Any:
@@ -55,7 +62,7 @@ class ShardedPlacement(Placement):
             "ranks. Build another, and give it this one's state_dict()."
         )
 
-    def pack(self, slices: Sequence[ParamSlice]) -> None:
+    def pack(self, batches: Sequence[Sequence[ParamSlice]]) -> None:
         """The weights are in flat buffers already."""
 
     def forget(self) -> None:
@@ -69,7 +76,7 @@ class ShardedPlacement(Placement):
         self._backward_passes: Counter[ParamSpec] = Counter()
         self._taken: dict[ParamSpec, int | None] = {}
         """The parameters whose gradient is in its buffer, and where that gradient lived by then."""
-        self._reducing = self._sending = 0
+        self._reducing = self._sending = self._passes_ended = 0
         self._may_overlap: bool | None = None
         self._pending = Pending()
         self._reduced: Gradients | None = None
@@ -79,6 +86,7 @@ class ShardedPlacement(Placement):
 
     def place(self, unit_loads: Mapping[ParamSpec, Load]) -> list[ParamSlice]:
         specs = list(unit_loads)
+        self._take_over(specs)
         followed, self._followed = self._followed, None
         colors = by_color(specs, self.topology)
         buffers = self._repeat(followed, colors) if followed else self._assign(colors, unit_loads)
@@ -107,6 +115,31 @@ class ShardedPlacement(Placement):
             other = stretches.get(each.spec, each)
             stretches[each.spec] = ParamSlice(each.spec, min(each.first, other.first), max(each.last, other.last))
         return list(stretches.values())
+
+    def _take_over(self, specs: Sequence[ParamSpec]) -> None:
+        """Backward hooks cannot be removed, so with comm_overlap a parameter can have one sharder only."""
+        self.require_current()
+        for spec in specs:
+            other = SHARDERS.get(id(spec.param))
+            if other is not None and other is not self:
+                self._older |= {other, *other._older}
+            SHARDERS[id(spec.param)] = self
+        for other in sorted(self._older, key=lambda each: each._number):
+            if self.settings.comm_overlap or other.settings.comm_overlap:
+                other.retire()
+
+    def retire(self) -> None:
+        """Ends what is in flight. The hooks do nothing from now on."""
+        if not self._retired:
+            self._abandon_round()
+            self._retired = True
+
+    def require_current(self) -> None:
+        if self._retired:
+            raise RuntimeError(
+                "A newer optimizer has taken over this one's parameters, and comm_overlap allows one at a time. "
+                "Use the newer one. This one's state_dict() still works."
+            )
 
     def _assign(self, colors: Sequence[Color], unit_loads: Mapping[ParamSpec, Load]) -> list[FlatBuffer]:
         """Needs no other rank, unless a colour's group is smaller: only its members know what it gave them."""
@@ -189,8 +222,11 @@ class ShardedPlacement(Placement):
         return self._may_overlap
 
     def _after_backward(self, spec: ParamSpec) -> None:
-        if not self._overlaps_now():
+        if self._retired or not self._overlaps_now():
             return
+        if not self._pass_open:
+            self._pass_open = True
+            internals.at_end_of_backward(functools.partial(_end_pass, weakref.ref(self)))
         self._backward_passes[spec] += 1
         wanted = self.settings.accumulate_steps
 
@@ -270,31 +306,50 @@ class ShardedPlacement(Placement):
         return sorted(present, key=lambda spec: spec.index)
 
     def _require_backward_passes(self, replaced: list[ParamSpec]) -> None:
-        passes = max(self._backward_passes.values(), default=0)
-        worst = paddle.concat([paddle.full([1], value, "int32") for value in (passes, len(replaced))])
+        wanted, counts = self.settings.accumulate_steps, self._backward_passes
+        most = max(counts.values(), default=0)
+        # If no parameter is in every micro-batch, nothing has left early, and the passes themselves are counted.
+        passes = most if most >= wanted else min(max(most, self._passes_ended), wanted)
+        # If one gradient came too often while another came as often as it should, the model is the cause.
+        repeated = most > wanted and wanted in counts.values()
+        worst = paddle.concat([paddle.full([1], value, "int32") for value in (passes, len(replaced), repeated)])
         self.topology.world.all_reduce(worst, maximum=True).wait()
-        passes, replacements = worst.tolist()
-        if passes in (0, self.settings.accumulate_steps) and not replacements:
+        passes, replacements, any_repeated = worst.tolist()
+        if passes in (0, wanted) and not replacements:
             return
         self._new_round()
+        shared = (
+            "A weight gets its gradient more than once in a backward pass if several reentrant recompute segments "
+            "share it, or one segment and the rest of the model do: use recompute(..., use_reentrant=False)"
+        )
         if replacements:
             name = replaced[0].name if replaced else "a parameter on another rank"
             raise RuntimeError(
                 f"The gradient of {name} was replaced after comm_overlap had sent it. Nothing was updated. "
                 "Leave gradients alone between backward() and step(), or turn comm_overlap off."
             )
+        if any_repeated:
+            name = counts.most_common(1)[0][0].name if repeated else "A parameter on another rank"
+            raise RuntimeError(
+                f"{name} got a gradient {passes} times in this step, but comm_overlap sends it after "
+                f"sharding_configs.accumulate_steps={wanted}. Nothing was updated. {shared}, or turn comm_overlap off."
+            )
         raise RuntimeError(
             f"There were {passes} backward passes before this step, but sharding_configs.accumulate_steps is "
-            f"{self.settings.accumulate_steps}. Nothing was updated. Call clear_grad(), and make the two agree or "
-            "turn comm_overlap off."
+            f"{wanted}. Nothing was updated. Call clear_grad(), and make the two agree or turn comm_overlap off."
+            + (f" If they do agree: {shared}." if passes > wanted else "")
         )
 
-    def clear_grad(self, params: Sequence[Tensor], set_to_zero: bool) -> None:
+    def _abandon_round(self) -> None:
         if self.reducing_early:  # Other ranks may have sent more buckets than this one, and would wait for ever.
             while self._reducing < len(self.buckets):
                 self._reduce_next(lambda spec: internals.gradient(spec.param))
-            self._pending.wait()
+        self._pending.wait()
         self._new_round()
+
+    def clear_grad(self, params: Sequence[Tensor], set_to_zero: bool) -> None:
+        self.require_current()
+        self._abandon_round()
         held = {id(e.param) for e, buffer in self.buffers.items() if set_to_zero and buffer.holds_gradient(e)}
         super().clear_grad([param for param in params if id(param) not in held], set_to_zero)
         for buffer in self.flat_buffers():
@@ -331,6 +386,12 @@ class ShardedPlacement(Placement):
             buffer.end_step()
         self._pending.wait()
         self._new_round()
+
+
+def _end_pass(placement: weakref.ref[ShardedPlacement]) -> None:
+    if alive := placement():
+        alive._pass_open = False
+        alive._passes_ended += 1
 
 
 def _call_hook(placement: weakref.ref[ShardedPlacement], spec: weakref.ref[ParamSpec]) -> None:

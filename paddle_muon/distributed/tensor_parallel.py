@@ -20,16 +20,18 @@ class TensorPeers:
         self._ortho = ortho
         self.degree = transport.size
 
-    def orthogonalize(self, x: Array, split: Side) -> Array:
+    def orthogonalize(self, x: Array, split: Side, fade: Array) -> Array:
         backend, degree = self._ortho.backend, self.degree
         count, rows, cols = x.shape
         each = -(-count // degree)
         shards = self._exchange(_padded(backend.tensor(x), each * degree)).reshape([degree, each, rows, cols])
-        own = min(each, count - self._transport.rank * each)
+        first = self._transport.rank * each
+        own = min(each, count - first)
         if own > 0:
             axis = 1 if split == "rows" else 2
             whole = paddle.concat([shards[rank, :own] for rank in range(degree)], axis)
-            whole = backend.tensor(backend.cast(self._ortho(backend.view(whole)), "float32"))
+            whole = self._ortho(backend.view(whole), None, fade[first : first + own])
+            whole = backend.tensor(backend.cast(whole, "float32"))
             shards = paddle.stack(paddle.split(_padded(whole, each), degree, axis))
         returned = internals.span(self._exchange(shards), 0, count * rows * cols)
         return backend.view(returned.reshape([count, rows, cols]))

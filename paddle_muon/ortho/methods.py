@@ -53,16 +53,23 @@ class Orthogonalizer:
     def cost(self, rows: int, cols: int) -> float:
         return method_cost(self.method_for(rows, cols), rows, cols, self.schedule, self.backend.rates)
 
-    def __call__(self, x: Array, norms: Any = None) -> Array:
-        """Orthogonalises each fp32 block of `x`, which it may overwrite. The result is fp32 or `dtype`."""
+    def __call__(self, x: Array, norms: Any = None, fade: Array | None = None) -> Array:
+        """Orthogonalises each fp32 block of `x`, which it may overwrite. The result is fp32 or `dtype`.
+
+        `fade` is a factor of at most 1 for each block, applied once the block is normalised.
+        """
         backend, schedule = self.backend, self.schedule
         method = self.method_for(x.shape[1], x.shape[2])
+        if fade is not None and (method == "mud" or schedule.preconditioned):  # These would normalise it away.
+            return backend.cast(self(x, norms), "float32") * fade
         if method == "mud":
             return mud(backend, backend.normalize(x, "float32", norms))
-        dtype = spectral_dtype(schedule) if method == "spectral" else self.dtype
+        dtype = self.dtype
+        if method == "spectral":  # Without BLAS's blocked sums, an fp32 Gram matrix blurs a long block's spectrum.
+            dtype = spectral_dtype(schedule) if backend.rates.polynomial else "float64"
         # The preconditioner magnifies small rows, which half precision would have lost by then.
         widen = schedule.preconditioned and dtype != "float64"
-        x = backend.normalize(x, "float32" if widen else dtype, norms)
+        x = backend.normalize(x, "float32" if widen else dtype, norms, fade)
         r = backend.gram(x)
         if schedule.preconditioned:
             x, r = (backend.cast(value, dtype) for value in precondition(backend, x, r))

@@ -8,10 +8,23 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from ..validation import require_choice, require_number
+from ..validation import require_choice, require_number, warn
 
 Group = dict[str, Any]
+# Later edits to these would have an effect with AdamW, or look as if they should.
+_NOT_FOR_GROUPS = ("lr", "beta1", "beta2", "betas", "epsilon", "eps", "grad_clip", "lazy_mode", "nesterov", "lr_ratio")
 _KEYS = ("params", "learning_rate", "weight_decay", "momentum", "use_muon")
+
+
+class _Group(dict[str, Any]):
+    """As in Paddle's groups, a setting that was not given can still be read."""
+
+    options: Any = None
+
+    def __missing__(self, key: str) -> float:
+        if self.options is None or key not in ("learning_rate", "weight_decay", "momentum"):
+            raise KeyError(key)
+        return 1.0 if key == "learning_rate" else getattr(self.options, key)
 
 
 def read_groups(parameters: Iterable[Any] | None, model: nn.Layer | None) -> tuple[list[Group], bool]:
@@ -24,7 +37,9 @@ def read_groups(parameters: Iterable[Any] | None, model: nn.Layer | None) -> tup
         parameters = [param for param in model.parameters() if not param.stop_gradient]
     items = _ordered("parameters", parameters)
     grouped = bool(items) and all(isinstance(item, dict) for item in items)
-    groups = [read_group(f"parameters[{i}]", item) for i, item in enumerate(items)] if grouped else [{"params": items}]
+    groups: list[Group] = (
+        [read_group(f"parameters[{i}]", item) for i, item in enumerate(items)] if grouped else [_Group(params=items)]
+    )
     params = [param for group in groups for param in group["params"]]
     for param in params:
         if not isinstance(param, Tensor):
@@ -49,7 +64,7 @@ def read_group(name: str, given: Group) -> Group:
         problem = f"has the unknown key {unknown[0]!r}" if unknown else 'lacks "params"'
         raise ValueError(f"{name} {problem}. A group takes {', '.join(_KEYS)}.")
     params = given["params"]
-    group = {key: value for key, value in given.items() if value is not None}
+    group = _Group({key: value for key, value in given.items() if value is not None})
     group["params"] = [params] if isinstance(params, Tensor) else _ordered(f'{name}["params"]', params)
     for key, limit in (("learning_rate", float("inf")), ("weight_decay", float("inf")), ("momentum", 1.0)):
         if key in group:
@@ -61,7 +76,9 @@ def read_group(name: str, given: Group) -> Group:
 class GroupWatch:
     """Scripts may edit a group's settings between steps. This refuses the edits that would have no effect."""
 
-    def __init__(self, groups: Sequence[Group]) -> None:
+    def __init__(self, groups: Sequence[Any], options: Any) -> None:
+        for group in groups:
+            group.options = options
         self._seen = [(group, {**group, "params": list(group["params"])}) for group in groups]
 
     def require_honoured(self, groups: Sequence[Group]) -> None:
@@ -69,7 +86,10 @@ class GroupWatch:
             raise NotImplementedError("Muon's groups cannot be removed or replaced. Add one with _add_param_group.")
         for index, (group, before) in enumerate(self._seen):
             name = f"_param_groups[{index}]"
-            now = read_group(name, group)
+            for key in group.keys() - before.keys() - {*_KEYS, *_NOT_FOR_GROUPS}:
+                before[key] = None  # So that it warns once.
+                warn(f"{name} has the new key {key!r}, which Muon does not read.")
+            now = read_group(name, {key: value for key, value in group.items() if key in (*_KEYS, *_NOT_FOR_GROUPS)})
             if list(map(id, now["params"])) != list(map(id, before["params"])) or now.get("use_muon") != before.get(
                 "use_muon"
             ):
@@ -77,5 +97,5 @@ class GroupWatch:
                     f'"params" or "use_muon" of {name} has changed, which Muon cannot follow. Add parameters with '
                     "_add_param_group, and freeze them with stop_gradient."
                 )
-            for key in group.keys() - now.keys():  # None stands for the default, as it does at the start.
+            for key in (group.keys() & _KEYS) - now.keys():  # None stands for the default, as it does at the start.
                 del group[key]

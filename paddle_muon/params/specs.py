@@ -82,17 +82,13 @@ class ParamSpec:
 
     def fit_gradient(self, grad: Tensor) -> Tensor:
         """The gradient in the parameter's shape. It may come flat, or sparse."""
-        if grad.is_selected_rows():
-            return grad
-        if (
-            list(grad.shape) not in (self.shape, [self.size], list(self.param.shape))
-            or math.prod(grad.shape) != self.size
-        ):
+        shape = [grad.get_selected_rows().height(), *grad.shape[1:]] if grad.is_selected_rows() else list(grad.shape)
+        if shape not in (self.shape, [self.size], list(self.param.shape)) or math.prod(shape) != self.size:
             raise ValueError(
-                f"The gradient of {self.name} has shape {list(grad.shape)}, but the parameter has {self.shape}. "
-                "Nothing was updated. Pair each parameter with its own gradient."
+                f"The gradient of {self.name} has shape {shape}, but the optimizer was built for {self.shape}. "
+                "Nothing was updated. Pair each parameter with its own gradient, and after a resize build a new Muon."
             )
-        return internals.shaped(internals.flat(grad), self.shape)
+        return grad if grad.is_selected_rows() else internals.shaped(internals.flat(grad), self.shape)
 
 
 @dataclass(frozen=True)
@@ -145,7 +141,7 @@ def make_specs(
         name = sites[0].name if sites else param.name
         if id(param) in specs:
             raise ValueError(f"{name} is listed twice in parameters. List each parameter once, tied ones too.")
-        _require_usable(name, param)
+        require_usable(name, param)
         choice = _choice(discovery.find(param), declared.get(index), excluded.get(index), group, options)
         if 0 in param.shape:
             choice = RuleChoice("adamw", WeightFormat(), None, choice.mode, "empty")
@@ -177,7 +173,7 @@ def share_segments_with_biases(specs: Sequence[ParamSpec]) -> None:
             bias.split = replace(bias.split, segments=spec.split.segments)
 
 
-def _require_usable(name: str, param: Tensor) -> None:
+def require_usable(name: str, param: Tensor) -> None:
     if getattr(getattr(param, "regularizer", None), "_coeff", 0):
         raise ValueError(
             f"{name} has a regularizer, which Muon does not apply. Remove it, and set weight_decay in a "

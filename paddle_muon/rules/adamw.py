@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ..backends.base import TINY, AdamCoefficients, Array, Operands
 from ..params.specs import ParamSpec
-from .base import Rule, Settings, Slot, Work
+from .base import IDLE_NORM, Rule, Settings, Slot, Work
 from .muon import with_cautious_decay
 
 
@@ -59,7 +59,7 @@ class CautiousAdamWRule(AdamWRule):
 class HyperballAdamWRule(AdamWRule):
     """W = R unit(W - rate R unit(U)) is a plain AdamW step, with a rate and decay made from W.W, W.U and U.U."""
 
-    tensor_sums = 3
+    tensor_sums = 4
 
     def applies_to(self, spec: ParamSpec) -> bool:
         return spec.choice.hyperball
@@ -68,11 +68,13 @@ class HyperballAdamWRule(AdamWRule):
         (segment,) = work.segments
         copies = Operands(segment.grad, segment.weight, segment.state["moment1"] * 1, segment.state["moment2"] * 1)
         w, u = segment.weight, self._direction(copies, work.settings)
-        return [self.backend.sum(self.backend.cast(x, "float64"), (0,)) for x in (w * w, w * u, u * u)]
+        return [
+            self.backend.sum(self.backend.cast(x, "float64"), (0,)) for x in (w * w, w * u, u * u, abs(segment.grad))
+        ]
 
     def rate_and_decay(self, settings: Settings, sums: Sequence[float]) -> tuple[float, float]:
-        ww, wu, uu = sums
-        rate = settings.rate * math.sqrt(ww / uu) if uu else 0.0
+        ww, wu, uu, gradient = sums
+        rate = settings.rate * math.sqrt(ww / max(uu, 0 if gradient else IDLE_NORM**2)) if uu else 0.0
         if rate == 0:
             return 0.0, 0.0
         keep = math.sqrt(ww / max(ww - 2 * rate * wu + rate * rate * uu, TINY))

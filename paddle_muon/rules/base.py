@@ -16,6 +16,9 @@ from ..ortho.methods import Orthogonalizer
 from ..params.forms import Split
 from ..params.specs import ParamSlice, ParamSpec
 
+IDLE_NORM = 1e-7
+"""The least that a momentum is divided by while its gradient is all zero, so that it fades out, as in PyTorch."""
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -71,7 +74,7 @@ class Peers(Protocol):
     @property
     def degree(self) -> int: ...
 
-    def orthogonalize(self, x: Array, split: Side) -> Array: ...
+    def orthogonalize(self, x: Array, split: Side, fade: Array) -> Array: ...
 
     def total(self, x: Array) -> Array: ...
 

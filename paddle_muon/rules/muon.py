@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.base import TINY, Array, BlockOperands, Operands
+from ..backends.base import TINY, Array, BlockOperands, Coefficient, Operands
 from ..layout import BlockView, Callback
 from ..params.specs import ParamSpec
-from .base import Rule, Settings, Slot, Work
+from .base import IDLE_NORM, Rule, Settings, Slot, Work
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,23 @@ class MuonRule(Rule):
         def update_blocks(task: tuple[Job, Settings]) -> None:
             job, settings = task
             parts, split = [(operands[each.segment], each.view) for each in job.ranges], job.ranges[0].view.split
-            update, norms = backend.directions(parts, settings.momentum, self.options.nesterov, settings.grad_scale)
+            total = work.peers.total if split else unshared
+            update, norms, active = backend.directions(
+                parts, settings.momentum, self.options.nesterov, settings.grad_scale
+            )
             if layout.callback:
-                update = self._by_callback(update, layout.callback)
+                fade, update = None, self._by_callback(update, parts[0], layout.callback)
+            elif split:
+                fade = self._fade(
+                    update, backend.per_block(np.ones(len(job.params))) if active is None else active, total
+                )
+                update = work.peers.orthogonalize(update, split, fade)
             else:
-                update = work.peers.orthogonalize(update, split) if split else self.ortho(update, norms)
+                fade = None if active is None else self._fade(update, active, total)
+                update = self.ortho(update, norms, fade)
             update = self.refine(update, job, work)
             if work.spec.choice.hyperball:
-                self._step_on_sphere(parts, update, settings, work.peers.total if split else unshared)
+                self._step_on_sphere(parts, update, settings.rate if fade is None else fade * settings.rate, total)
             elif self.options.weight_decay_mode == "cautious":
                 update, weights = backend.cast(update, "float32") * job.scale, backend.weights(parts)
                 backend.descend(parts, with_cautious_decay(self, update, weights, settings), 1.0, settings.rate)
@@ -82,8 +91,14 @@ class MuonRule(Rule):
         """Where a variant changes the orthogonalised blocks."""
         return update
 
+    def _fade(self, direction: Array, active: Array, total: Callable[[Array], Array]) -> Array:
+        """1 for a block that has a gradient, however small. For another, its norm over `IDLE_NORM`, at most 1."""
+        backend = self.backend
+        norms = backend.at_most(backend.norms(direction), IDLE_NORM) * (1 / IDLE_NORM)
+        return backend.at_most(total(norms * norms + backend.cast(active > 0, "float32")), 1.0) ** 0.5
+
     def _step_on_sphere(
-        self, parts: Sequence[BlockOperands], update: Array, settings: Settings, total: Callable[[Array], Array]
+        self, parts: Sequence[BlockOperands], update: Array, rate: Coefficient, total: Callable[[Array], Array]
     ) -> None:
         """Hyperball: W = R unit(W - rate R unit(U)), where R is the norm of W."""
         backend = self.backend
@@ -93,19 +108,33 @@ class MuonRule(Rule):
             return backend.at_least(total(backend.sum(backend.sum(x * x, (2,)), (1,))), TINY) ** 0.5
 
         radius = norm(weight)
-        moved = weight - update * (radius * settings.rate / norm(update))
+        moved = weight - update * (radius * rate / norm(update))
         backend.descend(parts, moved * (radius / norm(moved)), 0.0, -1.0)
 
-    def _by_callback(self, direction: Array, callback: Callback) -> Array:
-        """The user's `split_concat_func` cuts the weight, and calls back for each block."""
-        backend = self.backend
+    def _by_callback(self, direction: Array, part: BlockOperands, callback: Callback) -> Array:
+        """The user's `split_concat_func` cuts the weight, and calls back for each block.
+
+        It cuts the gradient first, to show which blocks have none.
+        """
+        backend, (operands, view), active = self.backend, part, []
+
+        def blocks_of(matrix: Any) -> Array:
+            return backend.view(
+                matrix.detach().contiguous().astype("float32").reshape([-1, *matrix.shape[-2:]]).clone()
+            )
+
+        def look_fn(matrix: Any) -> Any:
+            active.append(backend.sum(abs(blocks_of(matrix)), (1, 2)))
+            return matrix
 
         def ortho_fn(matrix: Any) -> Any:
-            rows, cols = matrix.shape[-2:]
-            blocks = backend.view(matrix.detach().contiguous().astype("float32").reshape([-1, rows, cols]).clone())
-            update = backend.cast(self.ortho(blocks), "float32") * self.options.shape_scale(rows, cols)
+            blocks = blocks_of(matrix)
+            update = self.ortho(blocks, None, self._fade(blocks, active.pop(0), unshared))
+            update = backend.cast(update, "float32") * self.options.shape_scale(*matrix.shape[-2:])
             return backend.tensor(update).reshape(matrix.shape)
 
+        grad = backend.cast(operands.grad[view.offset : view.offset + view.size], "float32") * 1
+        callback.function(backend.tensor(grad).reshape(list(callback.shape)), look_fn)
         update = callback.function(backend.tensor(direction).reshape(list(callback.shape)), ortho_fn)
         return backend.view(update.contiguous().astype("float32").reshape(list(direction.shape)))
 

@@ -8,7 +8,7 @@ import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
@@ -87,7 +87,7 @@ class HostStore(_OffloadedStore):
         self.synchronize()  # Copies in flight still write to the host memory.
         super().clear()
 
-    def lend(self, ranges: Sequence[StateRange], *, write: bool = True) -> Iterator[State]:
+    def lend(self, ranges: Sequence[StateRange], *, write: bool = True) -> Generator[State, None, None]:
         if not ranges:
             return
         lengths, computing = [part.lengths for part in ranges], paddle.device.current_stream(self._device.place)
@@ -197,7 +197,7 @@ class DiskStore(_OffloadedStore):
                     raise OSError(errno.EIO, f"The scratch file in {self._directory!r} ends early.")
                 left, offset = left[done:], offset + done
 
-    def lend(self, ranges: Sequence[StateRange], *, write: bool = True) -> Iterator[State]:
+    def lend(self, ranges: Sequence[StateRange], *, write: bool = True) -> Generator[State, None, None]:
         if not ranges:
             return
         lengths = [part.lengths for part in ranges]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,10 +14,9 @@ from ..options import Options
 from ..params.specs import ParamSlice, ParamSpec
 from ..rules.base import Rule, Slot
 from .batches import Batch, make_batches
+from .masters import MASTER, EditWatch, is_freed, weights_of
 from .store import State, Store
 from .views import WritableViews
-
-MASTER = "master"
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class OptimizerState:
         """Every parameter that has state, on this rank or on another."""
         self.batches: list[Batch] = []
         self.views = WritableViews()
+        self.edits = EditWatch()
         self.started = False
         """Whether a step was taken, or state was loaded. Until then, master weights follow the weights."""
         self.powers = np.empty((0, 2), np.float32)
@@ -85,16 +86,29 @@ class OptimizerState:
         if self._allocated < len(self._stored):
             self.store.add({batch: batch.lengths() for batch in self._stored[self._allocated :]})
             self._allocated = len(self._stored)
+        # A master that was loaded in place rounds to its weight, and so is kept.
         for batch, state in self.lend(self._following):
-            for param_slice, position in batch.positions():
-                weight, master = param_slice.weight(), batch.state_of(state, position, param_slice.units)[MASTER]
-                # A master that was loaded in place rounds to its weight, and is the more exact of the two.
-                wide = weight.astype("float32")
-                paddle.assign(paddle.where(master.astype(weight.dtype).astype("float32") == wide, master, wide), master)
+            self.edits.take_in(batch, state)
 
-    def start(self) -> None:
+    def start(self, *, loaded: bool = False) -> None:
+        """From now on the masters lead. With `loaded`, they do so even where they do not round to their weights."""
+        for batch in self._with_masters() if loaded else self._following:
+            self.edits.remember_loaded(batch) if loaded else self.edits.remember(batch, weights_of(batch))
         self._following = []
         self.started = True
+
+    def _with_masters(self) -> list[Batch]:
+        return [batch for batch in self.batches if MASTER in batch.unit_sizes]
+
+    def take_in_edits(self) -> None:
+        """Brings the masters up to date with any edits to the weights. It waits for the device."""
+        batches = self._with_masters() if self.started else []
+        whole = [batch for batch in batches if not is_freed(batch)]
+        changes = paddle.concat([self.edits.changed(b, weights_of(b)) for b in whole]).tolist() if whole else []
+        unchanged = {batch for batch, changed in zip(whole, changes) if not changed}
+        for batch, state in self.lend([batch for batch in batches if batch not in unchanged]):
+            self.edits.take_in(batch, state)
+            self.edits.remember(batch, None if is_freed(batch) else weights_of(batch))
 
     def has_values(self) -> bool:
         """Whether dropping the state would lose anything. Paddle's loader fills views of it without telling us."""
@@ -105,8 +119,9 @@ class OptimizerState:
 
     def lend(self, batches: Sequence[Batch], *, write: bool = True) -> Iterator[tuple[Batch, State]]:
         """Each batch with its state on the device. The caller must run it to its end."""
-        for number, state in enumerate(self.store.lend([batch.state_range() for batch in batches], write=write)):
-            yield batches[number], state
+        with contextlib.closing(self.store.lend([batch.state_range() for batch in batches], write=write)) as states:
+            for number, state in enumerate(states):
+                yield batches[number], state
 
     def lent_slices(self, *, write: bool) -> Iterator[StateSlice]:
         """All the state, on the device, a batch at a time. Each slice is valid until the next is asked for."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from dataclasses import dataclass
 
 import paddle
@@ -43,7 +43,7 @@ class Store:
         """The state where it rests. Writing to it changes the state."""
         return self._homes[key]
 
-    def lend(self, ranges: Sequence[StateRange], *, write: bool = True) -> Iterator[State]:
+    def lend(self, ranges: Sequence[StateRange], *, write: bool = True) -> Generator[State, None, None]:
         """Each range's state in turn, valid until the next is asked for. The caller must run it to its end."""
         for part in ranges:
             yield part.of(self._homes[part.key])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -37,9 +37,13 @@ class FiniteCheck:
         self._wants_norm = internals.clips_as(clip, nn.ClipGradByGlobalNorm)
         self.norm: Tensor | None = None
         """Before clipping. Only a global clip asks for it."""
+        self.also_read: list[float] = []
 
-    def verdict(self, check: bool, overflow: Any) -> Verdict:
-        """The same on every rank. `overflow` is a scaler's `found_inf`, or None."""
+    def verdict(self, check: bool, overflow: Any, also_read: Sequence[Tensor] = ()) -> Verdict:
+        """The same on every rank. `overflow` is a scaler's `found_inf`, or None.
+
+        With `check`, this rank's one-element tensors `also_read` share the step's one wait for the device.
+        """
         must_read = check or overflow is not None
         if not (must_read or self._wants_norm):
             return "step"
@@ -48,7 +52,9 @@ class FiniteCheck:
             self.norm = internals.span(sums, 0, 1).sqrt()
         if not must_read:
             return "step"
-        clipped, others, overflows = sums.tolist()  # The step's one wait for the device.
+        clipped, others, overflows, *self.also_read = (
+            paddle.concat([sums, *also_read]) if also_read else sums
+        ).tolist()
         if overflows:
             return "overflow"
         if check and not math.isfinite(clipped + others):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +12,16 @@ from paddle import nn
 from .. import internals
 from ..device import Device
 from ..distributed.topology import Topology
-from ..params.specs import ParamSpec
+from ..params.specs import ParamSpec, require_usable
 from ..validation import warn
 from .clipping import is_custom
 
 
 def require_steppable(specs: Sequence[ParamSpec]) -> None:
     for spec in specs:
+        require_usable(spec.name, spec.param)
+        if math.prod(spec.param.shape) != spec.size:
+            raise ValueError(f"{spec.name} was {spec.shape}, and is now {list(spec.param.shape)}. Build a new Muon.")
         if spec.param.dtype not in (paddle.float32, *internals.HALF):
             raise TypeError(
                 f"{spec.name} is {internals.dtype_name(spec.param.dtype)}. Muon updates float32, bfloat16 and float16 "

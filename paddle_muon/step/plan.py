@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from ..options import Options
 from ..params.specs import ParamSlice, ParamSpec
 from ..rules.base import Segment, Settings
 from ..state.batches import Batch
-from ..state.optimizer_state import MASTER
+from ..state.masters import MASTER
 from ..state.store import State
 
 _JOIN_FOR_NORM_BELOW = 1 << 14  # Elements. For longer gradients, a copy costs more than a call for each.
@@ -110,7 +110,9 @@ class Run:
         self._segments = [(position, Joined(slices)) for position, slices in stretches]
 
     @contextlib.contextmanager
-    def open(self, state: State, gradient: Callable[[Joined], Tensor]) -> Iterator[list[Segment]]:
+    def open(
+        self, state: State, gradient: Callable[[Joined], Tensor], *, write: bool = True
+    ) -> Iterator[list[Segment]]:
         """Its arrays. On leaving, the parameters get what the rule did not write to them directly."""
         rule, segments, copies = self._batch.rule, [], []
         view, converts = rule.backend.view, rule.backend.converts and rule.blockwise
@@ -128,7 +130,7 @@ class Run:
             if weight is not targets[0] and rounded is None:
                 copies.append((weight, targets))
         yield segments
-        for weight, targets in copies:
+        for weight, targets in copies if write else ():
             internals.scatter(weight, targets)
 
 
@@ -139,6 +141,8 @@ class BatchPlan:
         self.batch, self.state_range = batch, batch.state_range()
         self.members = [(each, position) for each, position in batch.positions() if each.spec in grads]
         self._indices = np.array([each.spec.index for each, _ in self.members], int)
+        self.half_weights = Joined(batch.slices).weights if MASTER in batch.unit_sizes else None
+        """If the batch has master weights, a function that gives the weights that they stand for."""
         self._labels: bytes | None = None
         self._runs: list[Run] = []
 
@@ -177,6 +181,10 @@ class StepPlan:
                 together.setdefault((term, None if each.size < _JOIN_FOR_NORM_BELOW else each), []).append(each)
             for (term, _), slices in together.items():
                 self.norm_terms.setdefault(term, []).append(Joined(slices))
+
+    def busy(self, also: Container[ParamSpec]) -> list[BatchPlan]:
+        """The batches that have a gradient, or a slice of one of `also`."""
+        return [each for each in self.batches if each.members or any(s.spec in also for s in each.batch.slices)]
 
 
 class Hyperparameters:

@@ -14,7 +14,7 @@ def step(backend):
     stack = BlockView(0, (), ((N, M),), ((M, 1),))
     parts = [(Operands(*(paddle.empty([N * M], "float32") for _ in range(3))), stack)]
     ortho = Orthogonalizer(backend, make_schedule("quintic", None, None), "auto", "float16")
-    backend.descend(parts, ortho(*backend.directions(parts, 0.95, True, None)), 0.99, 0.01)
+    backend.descend(parts, ortho(*backend.directions(parts, 0.95, True, None)[:2]), 0.99, 0.01)
 
 
 def test_a_4_to_1_block_costs_at_most_half_the_standard_flops(backend, launches):

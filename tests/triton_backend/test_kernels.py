@@ -110,7 +110,7 @@ def test_directions_advance_only_their_blocks(backend, random, stack, dtype, nes
         moment[index] = 0.9 * moment[index] + fresh
         expected.append(0.9 * moment[index] + fresh if nesterov else moment[index])
     grad_scale = paddle.full([1], scale, "float32") if scale else None
-    u, norms = backend.directions([(ops, stack) for ops in operands], 0.9, nesterov, grad_scale)
+    u, norms, _ = backend.directions([(ops, stack) for ops in operands], 0.9, nesterov, grad_scale)
     assert_close(u, np.concatenate(expected))
     assert_close(backend.normalize(u, "float32", norms), unit(np.concatenate(expected)))
     for ops, moment in zip(operands, moments):
@@ -123,7 +123,7 @@ def test_blocks_are_normalised_at_any_magnitude_and_zero_stays_zero(backend, ran
     x = random(4, 37, 131) * paddle.to_tensor([1e-30, 1.0, 1e30, 0.0]).reshape([4, 1, 1])
     stack = BlockView(0, ((4, 37 * 131),), ((37, 131),), ((131, 1),))
     operands = Operands(x.flatten(), None, paddle.zeros([stack.size]))
-    u, norms = backend.directions([(operands, stack)], 0.0, False, None)
+    u, norms, _ = backend.directions([(operands, stack)], 0.0, False, None)
     result = backend.normalize(u, dtype, norms if with_norms else None)
     assert result.dtype == getattr(paddle, dtype)
     assert_close(result[:3], unit(wide(x)[:3]), dtype)

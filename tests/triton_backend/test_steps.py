@@ -92,3 +92,16 @@ def test_blocks_with_their_own_rates_share_a_batch(shape):
             reference.step(grad, lr)
     for param, reference in zip(params, references):
         assert np.mean(param.numpy() == reference.weight.astype(np.float16)) > 0.98
+
+
+@dtypes
+def test_an_idle_block_fades_out_beside_a_faint_one(dtype):
+    param = parameter(np.zeros((2, 9, 15)))
+    blocks = list(np.arange(270).reshape(2, 9, 15))
+    reference = MuonReference(values(param), blocks, momentum=0.5)
+    optimizer = Muon(0.05, [param], backend="triton", ns_matmul_dtype=dtype, momentum=0.5, muon_exclude_patterns=[])
+    for sizes in ([1e-10, 1e-25], [0, 1e-25]):
+        grad = randn(2, 9, 15) * np.float32(sizes)[:, None, None]
+        (change,) = step(optimizer, [param], [grad])
+        for got, want in zip(change, reference.step(grad, 0.05)):
+            assert relative_error(got, want) < TOLERANCE[dtype]

@@ -60,7 +60,7 @@ def _passes(fused: Primitives, plain: Backend, rng: np.random.Generator) -> Iter
     theirs = Operands(grad.astype("float32"), weight, moment)
 
     u, norms = fused.directions([(ours, _STACK)], 0.9, True, grad_scale)
-    expected, _ = plain.directions([(theirs, _STACK)], 0.9, True, grad_scale)
+    expected, _, _ = plain.directions([(theirs, _STACK)], 0.9, True, grad_scale)
     yield "directions", u, expected
     yield "directions (momentum)", ours.moment1, theirs.moment1
 

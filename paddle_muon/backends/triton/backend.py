@@ -11,7 +11,7 @@ from paddle import Tensor
 from ... import internals
 from ...device import Device
 from ..base import BlockOperands, Coefficient
-from ..paddle_ops import PaddleBackend, is_per_block
+from ..paddle_ops import PaddleBackend, is_per_block, largest_gradients
 from .agreement import require_agreement
 from .framework import RATES
 
@@ -90,8 +90,13 @@ class TritonBackend(PaddleBackend):
             self._agreed = True
         return self._kernels
 
-    def normalize(self, x: Tensor, dtype: str, norms: Any = None) -> Tensor:
-        return self._fused.normalize(x, dtype, norms)
+    def normalize(self, x: Tensor, dtype: str, norms: Any = None, fade: Tensor | None = None) -> Tensor:
+        if fade is None:
+            return self._fused.normalize(x, dtype, norms)
+        if norms is None:
+            return super().normalize(x, dtype, None, fade)
+        # The kernel divides by the root of these squares, so that is where the factor goes.
+        return self._fused.normalize(x, dtype, norms / self.at_least(fade, 1e-30).astype("float64")[:, 0] ** 2)
 
     def gram(self, x: Tensor) -> Tensor:
         return self._fused.gram(x)
@@ -107,10 +112,11 @@ class TritonBackend(PaddleBackend):
 
     def directions(
         self, parts: Sequence[BlockOperands], momentum: Coefficient, nesterov: bool, grad_scale: Any
-    ) -> tuple[Tensor, Any]:
+    ) -> tuple[Tensor, Any, Tensor | None]:
         if is_per_block(momentum) or is_per_block(grad_scale):  # The kernels take scalars.
             return super().directions(parts, momentum, nesterov, grad_scale)
-        return self._fused.directions(parts, momentum, nesterov, grad_scale)
+        u, norms = self._fused.directions(parts, momentum, nesterov, grad_scale)
+        return u, norms, largest_gradients(parts)
 
     def descend(self, parts: Sequence[BlockOperands], update: Tensor, keep: Coefficient, rate: Coefficient) -> None:
         if is_per_block(keep) or is_per_block(rate):

@@ -1,0 +1,40 @@
+"""Saves and restores learning rate schedulers, including what Paddle's own `state_dict` leaves out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from paddle import Tensor
+from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
+
+_LEFT_OUT = ("T_cur", "T_i")  # CosineAnnealingWarmRestarts needs these.
+
+
+def state_of(scheduler: LRScheduler) -> dict[str, Any]:
+    return _numbers(scheduler.state_dict())
+
+
+def _numbers(value: Any) -> Any:
+    """`ReduceOnPlateau` keeps its best loss as it was given: perhaps as an array or a tensor."""
+    if isinstance(value, dict):
+        return {key: _numbers(item) for key, item in value.items()}
+    return value.item() if isinstance(value, (np.ndarray, np.generic, Tensor)) and value.size == 1 else value
+
+
+def record(scheduler: LRScheduler) -> dict[str, Any]:
+    attributes = {name: getattr(scheduler, name) for name in _LEFT_OUT if hasattr(scheduler, name)}
+    return {"type": type(scheduler).__name__, "state": state_of(scheduler), "attributes": _numbers(attributes)}
+
+
+def restore(scheduler: LRScheduler, state: Mapping[str, Any], attributes: Mapping[str, Any] | None = None) -> None:
+    scheduler.set_state_dict(dict(state))
+    if attributes:
+        vars(scheduler).update(attributes)
+    elif isinstance(scheduler, CosineAnnealingWarmRestarts):  # Its place in the cycle follows from the epoch.
+        scheduler.T_cur, scheduler.T_i = scheduler.last_epoch, scheduler.T_0
+        if scheduler.T_mult == 1:
+            scheduler.T_cur %= scheduler.T_0
+        while scheduler.T_cur >= scheduler.T_i:
+            scheduler.T_cur, scheduler.T_i = scheduler.T_cur - scheduler.T_i, scheduler.T_i * scheduler.T_mult
