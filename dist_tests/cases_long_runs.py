@@ -1,12 +1,14 @@
 """Second phases, unusual backward passes, edits and interrupts, on real ranks."""
 
 import contextlib
+import signal
 
 import numpy as np
 import paddle
 import pytest
 from helpers import assert_same, cut_short, parameter, randn, tensors_of, unit_muon, values
 from paddle import nn
+from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import recompute
 from ranks import make_model, make_muon, small_buckets, whole_state
 from registry import case
@@ -14,6 +16,7 @@ from simulated_device.counters import races_excused
 
 from paddle_muon import load_checkpoint, save_checkpoint
 from paddle_muon.checkpoint.parts import PartReader
+from paddle_muon.rules.muon import MuonRule
 
 
 def train(context, model, optimizer, steps):
@@ -177,3 +180,19 @@ def a_checkpoint_resumes_with_a_layer_frozen(context):
         load_checkpoint(path, fresh, resumed)
     kept = {key: value for key, value in whole_state(context, optimizer).items() if key[0] != "lm_head.weight"}
     assert_same(whole_state(context, resumed), kept)
+
+
+@case("sharding2", sharder=["ours", "paddle's"])
+def ctrl_c_finds_every_rank_with_all_the_new_weights(context, sharder):
+    model = make_model("float32", main_grad=False)
+    optimizer = (context.shard if sharder == "ours" else fleet.distributed_optimizer)(make_muon(model))
+    before, handler = (
+        [values(param) for param in model.parameters()],
+        signal.signal(signal.SIGINT, signal.default_int_handler),
+    )
+    model(context.rank).backward()
+    with cut_short(MuonRule, "update", 0, lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    signal.signal(signal.SIGINT, handler)
+    assert all((values(param) != old).any() for param, old in zip(model.parameters(), before))
+    context.assert_identical(model.parameters())

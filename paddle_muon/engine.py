@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -73,9 +74,9 @@ class Engine:
 
     def step(self, pairs: Iterable[Any], lr: float, clip: Any, overflow: Any) -> tuple[Verdict, list[str]]:
         """Takes (parameter, gradient) pairs. Returns the verdict, and the parameters here that are not finite."""
-        self.require_whole()
-        self.placement.require_current()
         with self.working(), self.ortho.backend.session():
+            self.require_whole()
+            self.placement.require_current()
             backend, clip = self.ortho.backend, internals.plain_clip(clip)
             given = self.gradients_by_spec(pairs)
             self._prepare_step(given, clip)
@@ -218,6 +219,7 @@ class Engine:
     def __init__(
         self, specs: list[ParamSpec], options: Options, device_options: DeviceOptions, topology: Topology
     ) -> None:
+        self._lock = threading.RLock()  # So that one thread cannot step while another saves.
         self.specs: list[ParamSpec] = []
         self.options, self._device_options = options, device_options
         self.multi_precision = True
@@ -286,8 +288,11 @@ class Engine:
 
     def __getstate__(self) -> dict[str, Any]:
         with self.working():
-            kept = {name: value for name, value in vars(self).items() if name != "_specs_by_id"}
+            kept = {name: value for name, value in vars(self).items() if name not in ("_specs_by_id", "_lock")}
         return kept | {"_seen": None, "_plan": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
 
     # Keeping the state in line with the parameters.
 
@@ -335,7 +340,7 @@ class Engine:
             if self.state.is_allocated:
                 limits.require_in_place(list(self.state.params), self.device)
             self._use_device(device)
-        with signals_deferred(), self.device.plain_arithmetic():
+        with signals_deferred(), self._lock, self.device.plain_arithmetic():
             if self.state.views.watched:
                 self.state.views.take_in()
             yield
@@ -359,8 +364,8 @@ class Engine:
     @contextlib.contextmanager
     def saving(self) -> Iterator[OptimizerState]:
         """The state of every trainable parameter, made now if need be."""
-        self.require_whole()
         with self.working():
+            self.require_whole()
             self.place(self.trainable())
             self.state.allocate()
             self.state.take_in_edits()

@@ -1,6 +1,7 @@
 """A step or a load either finishes, or leaves an optimizer that refuses to go on."""
 
 import signal
+import threading
 from unittest import mock
 
 import paddle
@@ -133,3 +134,18 @@ def test_what_killed_saves_left_is_removed_before_the_next_one_writes(first_save
     assert "parts-of-mine" in seen
     assert "parts-0123456789ab" not in seen
     assert first_save or load_checkpoint(tmp_path, layer, optimizer) == "good"
+
+
+@pytest.mark.cpu
+def test_a_step_on_another_thread_waits_for_a_save(build, tmp_path):
+    run, resumed = build(), build()
+    want = train(*run, [1])
+    for param in run[0].parameters():
+        set_grad(param, randn(*param.shape))
+    stepping = threading.Thread(target=run[1].step)
+    with cut_short(parts.PartWriter, "add", 2, lambda: stepping.start() or stepping.join(0.3)):
+        save_checkpoint(tmp_path / "saved", *run)
+    stepping.join()
+    load_checkpoint(tmp_path / "saved", *resumed)
+    assert_same(train(*resumed, []), want)
+    assert (train(*run, [])[0] != want[0]).any()

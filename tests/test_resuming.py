@@ -183,3 +183,12 @@ def test_without_a_model_the_first_step_notices_other_parameters_of_the_same_sha
         shifted.step()
     with pytest.warns(UserWarning, match="may be another parameter's"):
         other.step()
+
+
+def test_without_a_model_new_biases_are_not_taken_for_one_that_never_trained():
+    model, fresh = (nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))) for _ in range(2))
+    optimizer, resumed = unnamed(model.parameters()), unnamed(fresh.parameters())
+    step(optimizer, model.parameters()[:4], [randn(*param.shape) for param in model.parameters()])
+    resumed.set_state_dict(optimizer.state_dict())
+    fresh.set_state_dict(model.state_dict())
+    assert_same(train(fresh, resumed, [1]), train(model, optimizer, [1]))

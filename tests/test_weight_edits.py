@@ -152,3 +152,17 @@ def test_watching_for_edits_costs_no_wait_and_far_fewer_bytes_than_comparing():
     assert (counts["skip"]["syncs"], counts["ignore"]["syncs"]) == (1, 0)
     assert "kernels.where" not in counts["skip"]
     assert counts["ignore"]["bytes"] - counts["skip"]["bytes"] > 15 * elements
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_weights_that_were_swapped_out_for_a_save_come_back(loaded, backend, tmp_path):
+    model, optimizer = build(backend=backend)
+    train(model, optimizer, [1])
+    if loaded:
+        optimizer.set_state_dict(optimizer.state_dict())
+    own = values(model[0])
+    assign(model[0], own + 5)
+    save_checkpoint(tmp_path, model, optimizer)
+    assign(model[0], own)
+    train(model, optimizer, [2])
+    assert np.abs(values(model[0]) - own).max() < 0.1

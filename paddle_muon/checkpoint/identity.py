@@ -55,7 +55,8 @@ def _samples(specs: Sequence[ParamSpec]) -> dict[ParamSpec, int]:
     if not picked:
         return {}
     rows = np.split(paddle.concat(picked).numpy(), np.cumsum([each.shape[0] for each in picked]))
-    return {spec: zlib.crc32(row.tobytes()) for spec, row in zip(specs, rows)}
+    # Negative if the values are all equal, as in a new bias. Those could be any parameter's.
+    return {spec: zlib.crc32(row.tobytes()) * (1 if np.ptp(row) else -1) for spec, row in zip(specs, rows)}
 
 
 def require_same_parameters(saved: Mapping[ParamSpec, Mapping[str, Any]]) -> Callable[[], None] | None:
@@ -67,7 +68,7 @@ def require_same_parameters(saved: Mapping[ParamSpec, Mapping[str, Any]]) -> Cal
         samples = _samples(specs)
         changed = [spec for spec in specs if samples.get(spec) != saved[spec]["sample"]]
         for spec in changed:
-            if owners[(samples.get(spec), *spec.shape)]:
+            if samples.get(spec, 0) > 0 and owners[(samples[spec], *spec.shape)]:
                 raise ValueError(f"{spec.name} would get the state of another parameter, {spec.key}. {_WAY_OUT}")
         return changed
 

@@ -49,7 +49,7 @@ def save_checkpoint(path: str | os.PathLike[str], model: nn.Layer, optimizer: An
     """
     root, (engine, topology, scheduler) = Path(path), _prepare(model, optimizer)
     world = topology.world
-    with world.together():
+    with world.together(), engine.working():
         engine.require_whole()
         extra = manifests.plain(extra, "extra")
         schedule = scheduler and manifests.plain(schedulers.record(scheduler), "The scheduler")

@@ -6,14 +6,19 @@ silently takes over. `group_sharded_parallel` would run too, and be wrong. Other
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import HybridParallelOptimizer
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
+    DygraphShardingOptimizer,
+)
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import GroupShardedOptimizerStage2
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 
 from .. import internals
+from ..interrupts import signals_deferred
 
 USE_OUR_SHARDER = "Use fleet.distributed_optimizer(MuonShardingOptimizer(Muon(...))) instead."
 
@@ -58,7 +63,14 @@ def _init_group_sharded(original: Callable[..., None], self: Any, *arguments: An
     original(self, *arguments, **options)
 
 
+def _step_sharding_v1(original: Callable[..., Any], self: Any) -> Any:
+    """It sends the new weights to the other ranks after Muon's own step, so signals must wait for that too."""
+    with signals_deferred() if _find_ours(self) is not None else contextlib.nullcontext():
+        return original(self)
+
+
 def install() -> None:
     internals.wrap_method(HybridParallelOptimizer, "__init__", _init_hybrid)
     internals.wrap_method(GroupShardedOptimizerStage2, "__init__", _init_group_sharded)
     internals.wrap_method(GroupShardedStage3, "__init__", _init_group_sharded)
+    internals.wrap_method(DygraphShardingOptimizer, "step", _step_sharding_v1)

@@ -56,6 +56,7 @@ class EditWatch:
                     continue
                 before = self._loaded.get(each)
                 if before is None or (backend.checksum([_weight(each)]) != before).any().item():
+                    self._loaded.pop(each, None)
                     _follow(batch.state_of(state, position, each.units)[MASTER], _weight(each))
         else:
             _follow(state[MASTER], weights[0] if len(weights) == 1 else paddle.concat(weights))
