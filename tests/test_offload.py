@@ -1,4 +1,5 @@
 import errno
+import gc
 import os
 import tracemalloc
 from unittest import mock
@@ -8,7 +9,7 @@ import paddle
 import pytest
 from helpers import assert_same, parameter, randn, step, tensors_of, values
 from paddle import nn
-from simulated_device.counters import counted
+from simulated_device.counters import counted, no_races
 
 from paddle_muon import Muon, MuonParamInfo, MuonShardingOptimizer, load_checkpoint, save_checkpoint
 
@@ -81,6 +82,30 @@ def test_a_state_dict_taken_straight_after_a_step_has_that_step(offload):
         each.step()
     last = optimizer.state_dict()["18.moment1_0"].numpy()
     np.testing.assert_array_equal(last, tensors_of(resident)["18.moment1_0"])
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("before", ["state_dict", "a view that was kept", "clearing", "dropping the optimizer"])
+def test_the_host_waits_for_the_copies_before_it_reads_or_frees_host_state(before):
+    """The device cannot see the host read memory. It does see a third stream, which knows only what the host knows."""
+    layer, third, target = nn.Linear(4, 4, bias_attr=False), paddle.device.Stream(), paddle.zeros([4, 4])
+    optimizer = Muon(model=layer, offload="host", on_nonfinite="ignore")
+    layer.weight.grad = paddle.ones([4, 4])
+    kept = optimizer.sharded_state_dict(layer.sharded_state_dict()) if before == "a view that was kept" else None
+    moment = kept["weight.moment1_0"].local_tensor if kept else optimizer.state_dict()["weight.moment1_0"]
+    paddle.device.synchronize()
+    optimizer.step()
+    if before == "state_dict":
+        optimizer.state_dict()
+    elif before == "clearing":
+        optimizer.muon_engine.state.store.clear()
+    elif before == "dropping the optimizer":
+        del optimizer
+        gc.collect()
+    with no_races(), paddle.device.stream_guard(third):
+        target.copy_(moment, False)
+    third.synchronize()
+    np.testing.assert_allclose(values(target), 0.05, rtol=1e-6)
 
 
 @pytest.mark.simulated

@@ -44,7 +44,8 @@ def time_steps(tensors: int, side: int, repeats: int) -> tuple[float, float]:
 def time_building(tensors: int) -> tuple[float, float]:
     model, built = make_model(tensors, 4), []
     layouts = {name: FFNInfo() for name, _ in model.named_parameters()}
-    return seconds(lambda: built.append(Muon(model=model, muon_param_info_map=layouts))), seconds(built[0].summary)
+    building = seconds(lambda: built.append(Muon(model=model, muon_param_info_map=layouts)))
+    return building, statistics.median(seconds(built[0].summary) for _ in range(5))
 
 
 def main() -> None:

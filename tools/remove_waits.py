@@ -17,11 +17,10 @@ ROOT = Path(__file__).parents[1]
 _WAIT = re.compile(r"\.(wait|wait_event|synchronize)\(")
 _NO_WAIT = ".__class__ and (lambda *_: None)("
 _RANKS = "dist_tests/test_ranks.py"
-_FLEX = [_RANKS, "-k", "paddles_distributed_checkpoint and host"]
 # The quickest tests that reach each file's waits.
 _TESTS = {
     "state/offload.py": [["tests/test_offload.py", "-k", "host"]],
-    "engine.py": [_FLEX],
+    "engine.py": [["tests/test_offload.py", "-k", "host_waits"]],
     "qk_clip.py": [[_RANKS, "-k", "qk_clip_scales"]],
     "step/limits.py": [[_RANKS, "-k", "hyperball_sees"]],
     "distributed/transport.py": [[_RANKS, "-k", "[sharding2-the_update_comes"]],

@@ -171,7 +171,9 @@ def load_checkpoint(path: str | os.PathLike[str], model: nn.Layer, optimizer: An
 
     afresh = any(world.share(bool(restored) or not engine.state.params.keys() <= set(specs)))
     own = engine.stepped_here(specs) if topology.sharding.size > 1 else specs
-    reader = PartReader(root / manifest.directory, manifest.tensors, max(engine.options.max_group_bytes // 2, _MIB))
+    reader = PartReader(
+        root / manifest.directory, manifest.tensors, min(max(engine.options.max_group_bytes // 2, _MIB), 8 * _MIB)
+    )
     with engine.loading(world, own, restored if afresh else None) as state, reader:
         _read_model(reader, held, topology.tensor.rank, max(engine.options.max_elements, _MIB // 4))
         for each in state.lent_slices(write=True):
