@@ -18,7 +18,10 @@ PATHS = os.pathsep.join(str(ROOT / folder) for folder in (".", "dist_tests", "te
 
 def _free_ports():
     """The first of 100 free ports, below the range that the system hands out."""
-    for start in random.SystemRandom().sample(range(20000, 32000, 100), 40):
+    # Each pytest-xdist worker has its own share: a port looks free until the job that chose it has started.
+    worker, workers = os.environ.get("PYTEST_XDIST_WORKER", "gw0"), os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")
+    own = range(20000, 32000, 100)[int(worker.removeprefix("gw")) :: int(workers)]
+    for start in random.SystemRandom().sample(own, len(own)):
         try:
             for port in range(start, start + 100):
                 with socket.socket() as probe:
