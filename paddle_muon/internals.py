@@ -128,7 +128,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 def has_values(tensor: Tensor) -> bool:
     """Not so after `release`, either."""
-    return tensor._is_initialized() and tensor._holder_size() > 0
+    return tensor._is_initialized() and (not CAN_RELEASE or tensor._holder_size() > 0)
 
 
 def share_memory(tensor: Tensor, other: Tensor) -> bool:
