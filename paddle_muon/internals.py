@@ -267,6 +267,14 @@ def squared_norm(vector: Tensor) -> Tensor:
     return paddle._C_ops.squared_l2_norm(vector)
 
 
+def bits(vector: Tensor) -> Tensor:
+    """A half-precision vector of even length, viewed as integers. More cards can sum int32 than int16.
+
+    Paddle 3.0 crashes on a view with a wider dtype, and 3.1 and 3.2 are untested.
+    """
+    return vector.view("int16" if paddle.__version__.startswith(("3.0.", "3.1.", "3.2.")) else "int32")
+
+
 def row_norms(matrix: Tensor, order: float) -> Tensor:
     return paddle._C_ops.p_norm(matrix, order, 1, 0.0, False, False)
 

@@ -197,5 +197,5 @@ class PaddleBackend(Backend):
         length = sum(tensor.shape[0] for tensor in tensors)
         width = min(_CHECKSUM_WIDTH, length // 2 + 1)
         padding = paddle.zeros([2 * width - length % (2 * width)], tensors[0].dtype)
-        grid = paddle.concat([*tensors, padding]).view("int32").reshape([-1, width])
+        grid = internals.bits(paddle.concat([*tensors, padding])).reshape([-1, width])
         return paddle.concat([grid.sum(0, "int64"), grid.sum(1, "int64")])
