@@ -88,7 +88,10 @@ class Placement:
         """Raises if a newer optimizer has taken the parameters over."""
 
     def catch_up(self, given: Gradients) -> None:
-        """Sends the gradients that other ranks may have sent during the backward pass, ahead of other collectives."""
+        """Raises if an older sharding optimizer has sent one of these gradients during the backward pass.
+
+        `ShardedPlacement` instead sends the gradients that other ranks may have sent, ahead of other collectives.
+        """
         for spec in given:
             other = SHARDERS.get(id(spec.param))
             if other is not None and other.reducing_early:
