@@ -81,6 +81,7 @@ bench: .venv/.bench
 	$(BIN)/python tools/benchmark.py $(ARGS)
 	$(BIN)/python tools/benchmark_host.py
 	$(BIN)/python tools/benchmark_memory.py
+	$(BIN)/python tools/benchmark_saving.py
 	$(SIMULATED) $(BIN)/python tools/counting.py
 	$(LAUNCH) tools/benchmark_ranks.py
 

@@ -28,6 +28,7 @@ MODULES = [
     "cases_topologies",
     "cases_checkpoint",
     "cases_refinements",
+    "cases_controls",
 ]
 _cases = {name: {} for name in TOPOLOGIES}
 

@@ -85,3 +85,13 @@ def test_a_killed_save_leaves_one_whole_checkpoint(victim, point, tmp_path):
     steps = load_checkpoint(tmp_path / "checkpoint", model, optimizer)
     wanted = pickle.loads((tmp_path / f"wanted{steps}").read_bytes())
     assert_same(snapshot(model, optimizer, alone_state(optimizer)), wanted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "point"), [(0, 1), (0, 8), (0, 10), (1, 1), (1, 5)])
+def test_a_run_with_schedules_that_is_killed_in_a_non_blocking_save_resumes_bit_for_bit(victim, point, tmp_path):
+    (tmp_path / "victim").write_text(f"{victim} {point}")
+    arguments = ["sharding2", tmp_path, "_die_while_saving_in_the_background"]
+    code, _ = launch(2, ROOT / "dist_tests/worker.py", arguments, tmp_path, 120)
+    assert code != 0, "The save ended before this point."
+    run("sharding2", 2, "_resume_as_if_never_killed", tmp_path)

@@ -8,6 +8,8 @@ from corpus import Corpus, read_text
 from helpers import ON_CARD
 from launching import ROOT, launch
 
+from paddle_muon.commands import main
+
 DEMO = ROOT / "tools/train_gpt.py"
 
 
@@ -21,10 +23,22 @@ def test_the_demo_learns_on_two_ranks_and_resumes_on_one(tmp_path):
     code, (output, _) = launch(2, DEMO, [*arguments, "--steps", "48"], tmp_path)
     assert code == 0, output
     assert "share of work" in output
+    assert re.search(r"gradient norm \d.*optimizer \d+% of a step", output)
     assert losses(output)[-1] < float(re.search(r"unigram entropy (\d+\.\d+)", output)[1]) - 0.4
     resumed = subprocess.run([sys.executable, DEMO, *arguments, "--steps", "50"], capture_output=True, text=True)
     assert "from step 48" in resumed.stdout, resumed.stderr
     assert losses(resumed.stdout) == pytest.approx(losses(output)[-1:], abs=0.05)
+
+
+@pytest.mark.slow
+def test_the_demo_resumes_bit_for_bit_with_dropout_on_two_ranks(tmp_path):
+    for name, stop in (("whole", 6), ("broken", 3), ("broken", 6)):
+        arguments = ["--batch", "4", "--dropout", "0.2", "--steps", "6", "--until", stop, "--resume", tmp_path / name]
+        code, logs = launch(2, DEMO, arguments, tmp_path)
+        assert code == 0, logs
+        main(["export", str(tmp_path / name), str(tmp_path / f"{name}.safetensors")])
+    assert "from step 3" in logs[0]
+    assert (tmp_path / "whole.safetensors").read_bytes() == (tmp_path / "broken.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

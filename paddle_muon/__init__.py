@@ -1,6 +1,8 @@
 """The Muon optimizer for PaddlePaddle."""
 
 import importlib.util
+import sys
+import warnings
 
 __version__ = "0.1.0"
 
@@ -11,7 +13,11 @@ if importlib.util.find_spec("paddle") is None:
         'From a checkout, pip install ".[cpu]" or ".[gpu]" does the same.'
     )
 
-from .checkpoint.save_load import load_checkpoint, save_checkpoint
+if sys.argv[:1] == ["-m"] and __name__ in sys.orig_argv:  # Paddle's import would bury a command's one-line error.
+    warnings.filterwarnings("ignore", "No ccache found")
+
+from .checkpoint.load import load_checkpoint
+from .checkpoint.save import save_checkpoint
 from .functional import orthogonalize
 from .optimizer import Muon
 from .params.infos import Blocks, FFNInfo, MLAInfo, MuonParamInfo, QKVInfo

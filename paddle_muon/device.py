@@ -100,6 +100,14 @@ class Device:
             return paddle.XPUPinnedPlace()
         return paddle.CPUPlace()
 
+    def timing_events(self) -> tuple[Any, Any] | None:
+        """Two events that can tell the device's time between them. None on the CPU, and on Paddle's plug-ins."""
+        if self.is_cpu:
+            return None
+        with internals.place_guard(self.place):
+            start, end = (paddle.device.Event(enable_timing=True) for _ in range(2))
+        return (start, end) if hasattr(start.event_base, "elapsed_time") else None
+
     def fetch(self, tensor: Tensor) -> Tensor:
         """The tensor itself if it is here, else a copy that is."""
         return internals.moved(tensor, self.place)

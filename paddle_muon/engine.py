@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 
 from . import internals
 from .backends.select import make_backend
@@ -38,6 +38,7 @@ from .state.optimizer_state import OptimizerState, ParamState
 from .state.store import State
 from .step import limits
 from .step.clipping import Clipping, FiniteCheck, Verdict, apply_custom_clip, is_custom
+from .step.metrics import LastStep, TensorSample
 from .step.plan import BatchPlan, GradientReader, Hyperparameters, SettingsTable, StepPlan
 
 WeightEdits = dict[ParamSpec, Callable[[ParamSlice, "Tensor | None"], None]]
@@ -77,39 +78,48 @@ class Engine:
         with self.working(), self.ortho.backend.session():
             self.require_whole()
             self.placement.require_current()
-            backend, clip = self.ortho.backend, internals.plain_clip(clip)
+            backend, options, clip = self.ortho.backend, self.options, internals.plain_clip(clip)
+            scheduled = options.scheduled_values(self.groups, self.state.counts.updates)
+            self.last_step.begin()
             given = self.gradients_by_spec(pairs)
             self._prepare_step(given, clip)
             grads = self.placement.collect(given)
             edits = self.weight_edits() if self.weight_edits else {}
-            plan, reader = self._plan_for(grads), GradientReader(grads, self.options.max_group_bytes // 4)
-            check, checked = (
-                FiniteCheck(plan, reader, self.placement, backend, clip),
-                self.options.on_nonfinite != "ignore",
-            )
-            busy = plan.busy(edits)
-            changes = {
-                p: self.state.edits.changed(p.batch, p.half_weights()) for p in busy if checked and p.half_weights
-            }
-            verdict = check.verdict(checked, overflow, list(changes.values()))
+            plan, reader = self._plan_for(grads), GradientReader(grads, options.max_elements)
+            check, checked = FiniteCheck(plan, reader, self.placement, backend, clip), options.on_nonfinite != "ignore"
+            watched = {each.batch: each.half_weights for each in plan.busy(edits) if checked and each.half_weights}
+            changes = [self.state.edits.changed(batch, weights()) for batch, weights in watched.items()]
+            verdict, sample = check.verdict(checked, overflow, changes), None
             culprits = check.nonfinite_names() if verdict == "nonfinite" else []
             if verdict != "step":
                 self.placement.finish(stepped=False)
+                self.state.counts.count(updated=False, nonfinite=verdict == "nonfinite")
             else:
-                unchanged = {each.batch for each, changed in zip(changes, check.also_read) if not changed}
+                unchanged = {batch for batch, changed in zip(watched, check.also_read) if not changed}
+                if options.metrics_every and (self.state.counts.updates + 1) % options.metrics_every == 0:
+                    sample = TensorSample(backend)
+                    sample.add_gradients(plan.slices, reader, self.placement)
                 if is_custom(clip):
                     grads = apply_custom_clip(clip, grads)
                     plan, reader = self._plan_for(grads), GradientReader(grads, 0)
+                clipping = Clipping(plan, reader, self.placement, backend, clip, check.norm)
                 self._update(
-                    plan, Clipping(plan, reader, self.placement, backend, clip, check.norm), lr, edits, unchanged
+                    plan, clipping, plan.hyperparameters.read(options, lr, scheduled), edits, unchanged, sample
                 )
-        if self.norm_listener and check.norm is not None:
-            self.norm_listener(check.norm)
+            self.last_step.end(check.total_norm, sample)
         return verdict, culprits
 
-    def _update(self, plan: StepPlan, clipping: Clipping, lr: float, edits: WeightEdits, unchanged: set[Batch]) -> None:
+    def _update(
+        self,
+        plan: StepPlan,
+        clipping: Clipping,
+        hyperparameters: np.ndarray,
+        edits: WeightEdits,
+        unchanged: set[Batch],
+        sample: TensorSample | None,
+    ) -> None:
         """Each batch borrows its state, takes its rule, and hands its weights on."""
-        state, hyperparameters, busy = self.state, plan.hyperparameters.read(self.options, lr), plan.busy(edits)
+        state, busy = self.state, plan.busy(edits)
         table = SettingsTable(plan, hyperparameters, state.powers, clipping.scale, clipping.labels, self.ortho.backend)
         if self._summed:
             self._take_tensor_sums(plan, clipping, table, unchanged)
@@ -120,7 +130,9 @@ class Engine:
                 batch = planned.batch
                 for run in planned.runs(table):
                     with run.open(lent, clipping.gradient) as segments:
-                        batch.rule.update(Work(run.spec, segments, table.of, self._peers, run.cache))
+                        batch.rule.update(Work(run.spec, segments, table.of, self._peers, run.cache, sample))
+                        if sample:
+                            sample.add_weights(segments)
                 for each, position in batch.positions() if edits else ():
                     if each.spec in edits:
                         edits[each.spec](each, batch.state_of(lent, position, each.units).get(MASTER))
@@ -128,8 +140,11 @@ class Engine:
                     weights = None if self.options.on_nonfinite == "ignore" else planned.half_weights()
                     state.edits.remember(batch, weights, planned.members)
                 self.placement.updated(batch.slices)
-            state.powers[self._counted] *= np.array([self.options.adam_beta1, self.options.adam_beta2], np.float32)
+            state.powers[self._counted] *= state.betas
+            state.counts.count(updated=True)
             self.placement.finish(stepped=True)
+        if sample:
+            sample.finish(self.specs, self.placement)
 
     @contextlib.contextmanager
     def _lending(self, batches: list[BatchPlan], unchanged: set[Batch], *, write: bool) -> Iterator[Iterator[Any]]:
@@ -176,7 +191,8 @@ class Engine:
 
     def _plan_for(self, grads: Gradients) -> StepPlan:
         if self._plan is None or self._plan.specs != list(grads):
-            self._plan = StepPlan(self.state.batches, grads, self.placement)
+            needed = self.options.on_nonfinite != "ignore" or internals.clips_as(self._clip, nn.ClipGradByGlobalNorm)
+            self._plan = StepPlan(self.state.batches, grads, self.placement, needed)
             rules = {spec: self.state.params[spec].rule for spec in grads}
             self._counted = np.array([spec.index for spec, rule in rules.items() if rule.counts_steps], int)
             self._summed = [spec for spec, rule in rules.items() if rule.tensor_sums]
@@ -224,7 +240,6 @@ class Engine:
         self.options, self._device_options = options, device_options
         self.multi_precision = True
         self.weight_edits: Callable[[], WeightEdits] | None = None
-        self.norm_listener: Callable[[Tensor], None] | None = None
         self.placement = Placement(topology)
         self._stepped_here: set[ParamSpec] | None = None
         self._use_device(_device_of(specs))
@@ -243,6 +258,7 @@ class Engine:
                 limits.require_nonzero_for_hyperball(specs, self.topology)
         self.specs += specs
         self._params = [spec.param for spec in self.specs]
+        self.groups = list({id(spec.group): spec.group for spec in self.specs}.values())
         vars(self).pop("_specs_by_id", None)
         self.state.count_steps_of(len(self.specs))
 
@@ -265,7 +281,7 @@ class Engine:
     def set_option(self, name: str, value: Any) -> None:
         setattr(self.options, name, getattr(dataclasses.replace(self.options, **{name: value}), name))
         if name in ("adam_beta1", "adam_beta2") and not self.has_values():
-            self.state.powers[:] = self.options.adam_beta1, self.options.adam_beta2
+            self.state.powers[:] = self.state.betas
 
     def _use_device(self, device: Device) -> None:
         given = self._device_options
@@ -275,6 +291,7 @@ class Engine:
         device.adamw_rate_dtype  # noqa: B018 Asked now, so that no step waits for the answer.
         self.set_option("max_group_bytes", given.max_group_bytes or default_group_bytes(given.offload, device))
         self.device, self.ortho, self._peers = device, ortho, TensorPeers(self.topology.tensor, ortho)
+        self.last_step = LastStep(device)
         self._rules = [kind(self.options, ortho) for kind in RULES]
         self._drop_state(store)
 
@@ -288,11 +305,13 @@ class Engine:
 
     def __getstate__(self) -> dict[str, Any]:
         with self.working():
-            kept = {name: value for name, value in vars(self).items() if name not in ("_specs_by_id", "_lock")}
+            kept = {
+                name: value for name, value in vars(self).items() if name not in ("_specs_by_id", "_lock", "last_step")
+            }
         return kept | {"_seen": None, "_plan": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        vars(self).update(state, _lock=threading.RLock(), last_step=LastStep(state["device"]))
 
     # Keeping the state in line with the parameters.
 
@@ -401,6 +420,7 @@ class Engine:
             yield self.state
             self.state.start(loaded=True)
             self._seen = self.first_step_check = None
+            self.last_step.forget()
 
     def placement_holds(self) -> bool:
         """Whether the next step keeps the owners: no parameter was cast, moved or frozen since they were chosen."""

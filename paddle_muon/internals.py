@@ -18,6 +18,8 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_
 
 from .layout import Dims
 
+GeneratorState = core.GeneratorState
+"""What `paddle.get_rng_state()` lists."""
 HALF = (paddle.float16, paddle.bfloat16)
 CAN_RELEASE = hasattr(Tensor, "_clear_to_zero_allocation")
 """Paddle 3.0 can only free a tensor in a way that crashes the process if it is then used."""

@@ -13,7 +13,7 @@ from paddle.optimizer.lr import LRScheduler
 
 from . import internals, scaler_guard
 from .adamw_attributes import AdamWAttributes
-from .checkpoint import schedulers
+from .checkpoint import other_optimizers, schedulers
 from .checkpoint import state_dict as state_dicts
 from .checkpoint.flex import sharded_state_dict
 from .distributed import fleet_hook
@@ -47,7 +47,8 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         parameters: Parameters, or groups of them. A group is a dict with `params`, and optionally `learning_rate` (a
             multiplier), `weight_decay`, `momentum` and `use_muon`. By default, the model's trainable parameters.
         model: The model. Its layer types, names and config tell which parameter takes Muon, and how fused ones are cut.
-        momentum: The factor of Muon's moving average of gradients.
+        momentum: The factor of Muon's moving average of gradients. It may be a function that takes the number of
+            updates made so far, from 0. So may `weight_decay`, `adam_weight_decay`, and a group's settings of them.
         nesterov: Whether to orthogonalise Nesterov's look-ahead U, or the momentum M itself.
         weight_decay: Decoupled, as in AdamW.
         apply_decay_param_fun: Takes a `param.name`, and says whether that parameter decays.
@@ -88,6 +89,9 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             then compare all half-precision weights with their masters, to find edits.
         offload: Keeps the state in "host" memory or on "disk", and brings it in a batch at a time.
         offload_dir: The directory for `offload="disk"`.
+        max_skipped_steps: After so many non-finite steps in a row, every rank raises a `FloatingPointError`. A
+            scaler's overflows do not count. By default there is no limit.
+        metrics_every: After every so many updates, `metrics()` also describes each parameter. By default, never.
 
     Examples:
         >>> import paddle
@@ -106,9 +110,9 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         parameters: Iterable[Any] | None = None,
         *,
         model: nn.Layer | None = None,
-        momentum: float = 0.95,
+        momentum: float | Callable[[int], float] = 0.95,
         nesterov: bool = True,
-        weight_decay: float = 0.01,
+        weight_decay: float | Callable[[int], float] = 0.01,
         apply_decay_param_fun: Callable[[str], bool] | None = None,
         lr_ratio: Callable[[Tensor], float] | None = None,
         grad_clip: Any = None,
@@ -117,7 +121,7 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         adam_beta2: float = 0.95,
         adam_epsilon: float = 1e-8,
         adam_lr_ratio: float = 1.0,
-        adam_weight_decay: float | None = None,
+        adam_weight_decay: float | Callable[[int], float] | None = None,
         multi_precision: bool = True,
         ns_coeff_type: str = "quintic",
         ns_coeffs: Sequence[Sequence[float]] | None = None,
@@ -137,6 +141,8 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         on_nonfinite: Literal["skip", "raise", "ignore"] = "skip",
         offload: Literal["host", "disk"] | None = None,
         offload_dir: Any = None,
+        max_skipped_steps: int | None = None,
+        metrics_every: int | None = None,
     ) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("Muon runs in dynamic mode only. Call paddle.disable_static() first.")
@@ -166,6 +172,8 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             weight_decay_mode=weight_decay_mode,
             normuon_beta=normuon_beta,
             on_nonfinite=on_nonfinite,
+            max_skipped_steps=max_skipped_steps,
+            metrics_every=metrics_every,
         )
         schedule = make_schedule(ns_coeff_type, ns_coeffs, ns_steps)
         dtype = None if ns_matmul_dtype is None else internals.dtype_name(ns_matmul_dtype)
@@ -191,7 +199,6 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         if grouped:
             self._show_groups(groups)
         self._scaler_overflow: Any = None
-        self._skipped = 0
         scaler_guard.install()
         if paddle.distributed.get_world_size() > 1:
             fleet_hook.install()
@@ -215,6 +222,20 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         """Reduces the gradients, checks and clips them, and updates every parameter that has one."""
         params = self._parameter_list
         self._step(zip(params, internals.gradients(params)))
+
+    def metrics(self) -> dict[str, float]:
+        """Python numbers about the last step, for VisualDL, TensorBoard or wandb.
+
+        It needs no other rank. It may wait for the device to finish that step, which the step itself does not.
+
+        Returns:
+            `step` (the updates made) and `skipped_steps`. After a step, also `grad_norm` (before clipping) and
+            `step_ms`. After an update that `metrics_every` picks, also `update_rms/<name>` (before the rate and the
+            decay), `weight_rms/<name>` and `grad_norm/<name>`, for each whole parameter that had a gradient.
+        """
+        engine = self.muon_engine
+        with engine.working():
+            return {**engine.state.counts.record(), **engine.last_step.read()}
 
     def minimize(
         self, loss: Tensor, startup_program: Any = None, parameters: Any = None, no_grad_set: Any = None
@@ -281,14 +302,32 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             )
         with self.muon_engine.working():
             if state_dicts.HEADER in state_dict:
-                named = self._model.named_parameters() if self._model is not None else ()
-                state_dicts.load(self.muon_engine, state_dict, {name for name, param in named if param.stop_gradient})
+                state_dicts.load(self.muon_engine, state_dict, self._frozen_parameters())
             else:
-                state_dicts.load_plain(self.muon_engine, state_dict)
+                other_optimizers.load_upstream_muon(self.muon_engine, state_dict)
             if scheduled:
                 schedulers.restore(self._learning_rate, state_dict["LR_Scheduler"])
 
     load_state_dict = set_state_dict
+
+    def load_adamw_state(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a run of `paddle.optimizer.AdamW`. Every rank calls it, after loading the model's weights.
+
+        AdamW's parameters keep both moments and their powers, and matrices take the first moment as their momentum.
+        Master weights, the scheduler's state and the number of steps carry over. If anything does not fit, it raises,
+        and nothing has changed.
+
+        Args:
+            state: What that optimizer's `state_dict()` gave. Its keys hold each `param.name`, so build the model as
+                that run did.
+        """
+        scheduler = self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None
+        with self.muon_engine.working():
+            other_optimizers.load_adamw(self.muon_engine, state, self._frozen_parameters().values(), scheduler)
+
+    def _frozen_parameters(self) -> dict[str, Tensor]:
+        named = self._model.named_parameters() if self._model is not None else ()
+        return {name: param for name, param in named if param.stop_gradient}
 
     def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """Live views of the state, for `paddle.distributed.save_state_dict` and `load_state_dict`.
@@ -309,10 +348,17 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             self._auxiliary_vars["found_inf"] = verdict != "step"
         if verdict == "nonfinite":
             where = f"The gradient of {', '.join(culprits[:3])}" if culprits else "A gradient on another rank"
-            if self.muon_engine.options.on_nonfinite == "raise":
+            options, counts = self.muon_engine.options, self.muon_engine.state.counts
+            if options.on_nonfinite == "raise":
                 raise FloatingPointError(f'{where} is not finite. Nothing was updated; on_nonfinite="skip" goes on.')
-            self._skipped += 1
-            warn(f"{where} is not finite, so every rank skipped this step ({self._skipped} skipped so far).")
+            if options.max_skipped_steps and counts.nonfinite_in_a_row >= options.max_skipped_steps:
+                raise FloatingPointError(
+                    f"{where} is not finite, and {counts.nonfinite_in_a_row} steps in a row have been skipped "
+                    f"(max_skipped_steps={options.max_skipped_steps}). The weights are those of update "
+                    f"{counts.updates}. Go back to an earlier checkpoint, with a lower learning rate or other data."
+                )
+            skipped = counts.record()["skipped_steps"]
+            warn(f"{where} is not finite, so every rank skipped this step ({skipped} skipped so far).")
 
     # What Paddle's wrappers, and scripts written for AdamW, call.
 

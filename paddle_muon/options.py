@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+import math
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from .validation import require_choice, require_count, require_number
 
@@ -18,19 +23,39 @@ MODES = {
 }
 _MOST_GROUP_BYTES = 4 * (2**31 - 1)  # Many GPU kernels index with 32 bits.
 
+Schedulable = float | Callable[[int], float]
+"""A number, or a function that takes the number of updates made so far."""
+SCHEDULABLE = {"momentum": 1.0, "weight_decay": math.inf, "adam_weight_decay": math.inf}
+"""The settings that may be functions of the step, and what each must stay below."""
+
+
+def require_schedulable(name: str, value: Any, below: float) -> Schedulable:
+    if not callable(value):
+        return require_number(name, value, below=below)
+    try:
+        inspect.signature(value).bind(0)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be a number, or a function that takes the step, such as lambda step: 0.9, not "
+            f"{reprlib.repr(value)}."
+        ) from None
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return value
+
 
 @dataclass
 class Options:
-    momentum: float
+    momentum: Schedulable
     nesterov: bool
-    weight_decay: float
+    weight_decay: Schedulable
     apply_decay_param_fun: Callable[[str], bool] | None
     lr_ratio: Callable[[Any], float] | None
     adam_beta1: float
     adam_beta2: float
     adam_epsilon: float
     adam_lr_ratio: float
-    adam_weight_decay: float | None
+    adam_weight_decay: Schedulable | None
     version: int
     extra_scale: float
     qkv_mode: str
@@ -39,16 +64,21 @@ class Options:
     weight_decay_mode: str
     normuon_beta: float | None
     on_nonfinite: str
+    max_skipped_steps: int | None = None
+    metrics_every: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("momentum", "adam_beta1", "adam_beta2"):
+        for name in ("adam_beta1", "adam_beta2"):
             setattr(self, name, require_number(name, getattr(self, name), below=1))
-        self.weight_decay = require_number("weight_decay", self.weight_decay)
+        for name, limit in SCHEDULABLE.items():
+            if name != "adam_weight_decay" or self.adam_weight_decay is not None:
+                setattr(self, name, require_schedulable(name, getattr(self, name), limit))
+        for name in ("max_skipped_steps", "metrics_every"):
+            if getattr(self, name) is not None:
+                setattr(self, name, require_count(name, getattr(self, name)))
         self.adam_lr_ratio = require_number("adam_lr_ratio", self.adam_lr_ratio)
         self.adam_epsilon = require_number("adam_epsilon", self.adam_epsilon, positive=True)
         self.extra_scale = require_number("muon_extra_scale_factor", self.extra_scale, positive=True)
-        if self.adam_weight_decay is not None:
-            self.adam_weight_decay = require_number("adam_weight_decay", self.adam_weight_decay)
         if self.normuon_beta is not None:
             self.normuon_beta = require_number("normuon_beta", self.normuon_beta, below=1)
         for name in ("apply_decay_param_fun", "lr_ratio"):
@@ -60,12 +90,30 @@ class Options:
         require_choice("muon_ffn_split", self.ffn_split, (True, False))
         require_choice("weight_decay_mode", self.weight_decay_mode, ("decoupled", "cautious"))
         require_choice("on_nonfinite", self.on_nonfinite, ("skip", "raise", "ignore"))
+        if self.max_skipped_steps and self.on_nonfinite == "ignore":
+            raise ValueError(
+                'on_nonfinite="ignore" skips no step, so max_skipped_steps would never stop the run. Use "skip".'
+            )
         self.qkv_mode = MODES[self.qkv_mode]
         self.max_group_bytes = min(require_count("muon_max_group_bytes", self.max_group_bytes), _MOST_GROUP_BYTES)
 
     @property
     def max_elements(self) -> int:
         return max(1, self.max_group_bytes // 4)
+
+    def schedules(self, groups: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str, Callable[[int], float]]]:
+        """The settings, here and in the groups, that are functions of the step."""
+        for holder in (vars(self), *groups):
+            yield from ((name, holder[name]) for name in SCHEDULABLE if callable(holder.get(name)))
+
+    def scheduled_values(self, groups: Iterable[Mapping[str, Any]], step: int) -> dict[int, float]:
+        """What each of those gives at this step, by its `id`. Each is called once."""
+        values: dict[int, float] = {}
+        for name, function in self.schedules(groups):
+            value = values[id(function)] if id(function) in values else function(step)
+            value = value[()] if isinstance(value, np.ndarray) else value  # As np.where gives it.
+            values[id(function)] = require_number(f"{name} at step {step}", value, below=SCHEDULABLE[name])
+        return values
 
     def shape_scale(self, fan_in: int, fan_out: int) -> float:
         square = {1: max(1, fan_out / fan_in), 2: fan_out / fan_in, 3: max(fan_in, fan_out)}[self.version]

@@ -112,6 +112,10 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
         self.reset_param_storage()
         self._inner_opt.set_state_dict(state_dict)
 
+    def load_adamw_state(self, state: Mapping[str, Any]) -> None:
+        self.reset_param_storage()
+        self._inner_opt.load_adamw_state(state)
+
     def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
         return self._inner_opt.sharded_state_dict(model_sharded_state_dict)
 

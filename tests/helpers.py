@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import paddle
+import safetensors
 from frozen_runs import AFTER
 from paddle.base.framework import EagerParamBase
 from simulated_device import counters
@@ -80,6 +81,16 @@ def assert_frozen_results(run, directory):
     for key, value in got.items():
         rounded = key in run.weights() and f"{key}.w_0" in got  # It may round the other way; its master may not.
         np.testing.assert_allclose(value, want[key], rtol=2**-7 if rounded else 1e-4, atol=1e-6, err_msg=key)
+
+
+def read_exported(path):
+    """A safetensors file's tensors in float64, read by that library alone."""
+    kinds, found = {"F32": "<f4", "BF16": "<u2", "I64": "<i8", "BOOL": "?"}, {}
+    for name, tensor in safetensors.deserialize(path.read_bytes()):
+        array = np.frombuffer(tensor["data"], kinds[tensor["dtype"]])
+        array = (array.astype(np.uint32) << 16).view(np.float32) if tensor["dtype"] == "BF16" else array
+        found[name] = array.astype(np.float64).reshape(tensor["shape"])
+    return found
 
 
 def cut_short(owner, name, calls_before, action):

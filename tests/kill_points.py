@@ -23,7 +23,7 @@ def at_each_point(callback):
         return call
 
     places = [
-        (parts, "save_file"),
+        (parts, "write_tensors"),
         (manifest.os, "replace"),
         (manifest.os, "unlink"),
         (shutil, "rmtree"),

@@ -93,7 +93,7 @@ class MuonReference:
         self.weight = np.array(weight, np.float64)
         self.blocks = blocks or [positions(self.weight.shape)]
         assert sorted(np.concatenate([block.ravel() for block in self.blocks])) == list(range(self.weight.size))
-        self.moment = np.zeros_like(self.weight)
+        self.moment, self.update = np.zeros_like(self.weight), np.zeros_like(self.weight)
         self.neurons = [0.0] * len(self.blocks)
         self.momentum, self.nesterov, self.decay, self.version, self.factor = (
             momentum,
@@ -129,7 +129,7 @@ class MuonReference:
                 even = update / (np.sqrt(self.neurons[number]) + 1e-8)
                 update = even * np.linalg.norm(update) / max(np.linalg.norm(even), 1e-300)
             squared = {1: max(1, fan_out / fan_in), 2: fan_out / fan_in, 3: max(fan_in, fan_out)}[self.version]
-            update = update * self.factor * np.sqrt(squared)
+            update = self.update.reshape(-1)[block] = update * self.factor * np.sqrt(squared)
             flat[block] = _finish(flat[block], update, lr, self.decay, self.cautious, self.hyperball, fade)
         return self.weight - before
 
@@ -153,6 +153,16 @@ class AdamWReference:
         self.moment = beta1 * self.moment + (1 - beta1) * grad
         self.square = beta2 * self.square + (1 - beta2) * grad**2
         update = self.moment / (1 - beta1**self.steps) / (np.sqrt(self.square / (1 - beta2**self.steps)) + self.epsilon)
+        self.update = update
         fade = 1 if grad.any() else min(1, np.linalg.norm(update) / 1e-7)
         self.weight = _finish(before, update, lr, self.decay, self.cautious, self.hyperball, fade)
         return self.weight - before
+
+
+def tensor_metrics(name, reference, grad):
+    """What a sampled step should report, after `reference` has stepped. `grad` is before clipping."""
+    return {
+        f"update_rms/{name}": np.sqrt(np.mean(reference.update**2)),
+        f"weight_rms/{name}": np.sqrt(np.mean(reference.weight**2)),
+        f"grad_norm/{name}": np.linalg.norm(np.asarray(grad, np.float64)),
+    }

@@ -1,4 +1,5 @@
 import copy
+import errno
 import itertools
 import json
 import math
@@ -115,7 +116,7 @@ def rewrite(path, change, sign=True):
 
 
 def part(path):
-    return next(path.glob("parts-*/*.safetensors"))
+    return next(path.glob("parts-*/rank0-0.safetensors"))
 
 
 def flip(file, position):
@@ -156,7 +157,7 @@ def saved(tmp_path):
             {},
             "checksum",
         ),
-        (lambda path: rewrite(path, lambda d: d.update(version=2)), {}, "manifest.json has format version 2"),
+        (lambda path: rewrite(path, lambda d: d.update(version=9)), {}, "manifest.json has format version 9"),
         (
             lambda path: rewrite(path, lambda d: d["contents"]["tensors"].pop("moment2/1.bias")),
             {},
@@ -194,7 +195,7 @@ def test_bad_arguments_are_refused_before_anything_is_written(tmp_path):
     model, optimizer = build()
     (tmp_path / "manifest.json").write_text("someone else's")
     for arguments, message in [
-        ((tmp_path / "new", model, optimizer, {"rng": np.zeros(2)}), r"extra\['rng'\] is a ndarray"),
+        ((tmp_path / "new", model, optimizer, {"rng": np.zeros(2, object)}), r"extra\['rng'\] is a ndarray of objects"),
         ((tmp_path / "new", model, optimizer, {1: 2}), "keys that are not strings"),
         ((tmp_path / "new", optimizer, model), "model must be"),
         ((tmp_path / "new", model, paddle.optimizer.SGD(0.1, model.parameters())), "must be a Muon"),
@@ -207,9 +208,13 @@ def test_bad_arguments_are_refused_before_anything_is_written(tmp_path):
     assert os.listdir(tmp_path) == ["manifest.json"]
 
 
+def fill_disk(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
 def test_a_full_disk_keeps_the_earlier_checkpoint(saved, monkeypatch):
     before = sorted(saved.rglob("*"))
-    monkeypatch.setattr("paddle_muon.checkpoint.parts.save_file", lambda *_: 1 / 0)
+    monkeypatch.setattr("paddle_muon.checkpoint.parts.write_tensors", fill_disk)
     with pytest.raises(OSError, match="Cannot write"):
         save_checkpoint(saved, *build())
     assert sorted(saved.rglob("*")) == before
@@ -309,7 +314,7 @@ def test_any_stretch_of_any_shard_reads_back_at_any_other_degree(
     for rank in range(before):
         local, split = shard(before, rank)
         writer.add("x", paddle.to_tensor(local.ravel()), 0, local.shape, split, rank)
-        writer.flush()
+        writer.end_file()
     rank = data.draw(st.integers(0, after - 1))
     local, split = shard(after, rank)
     start = data.draw(st.integers(0, local.size - 1))

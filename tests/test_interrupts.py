@@ -75,7 +75,7 @@ def test_a_signal_during_a_save_waits_for_it(build, handle, tmp_path):
     run = build()
     want = train(*run, [1])
     handle(signal.SIGTERM, lambda *_: save_checkpoint(tmp_path / "saved", *run, extra="second"))
-    with cut_short(parts, "save_file", 0, lambda: signal.raise_signal(signal.SIGTERM)):
+    with cut_short(parts, "write_tensors", 0, lambda: signal.raise_signal(signal.SIGTERM)):
         save_checkpoint(tmp_path / "saved", *run, extra="first")
     resumed = build()
     assert load_checkpoint(tmp_path / "saved", *resumed) == "second"
@@ -128,7 +128,7 @@ def test_what_killed_saves_left_is_removed_before_the_next_one_writes(first_save
     for folder in ("parts-0123456789ab", "parts-of-mine"):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "rank0-0.safetensors").write_bytes(bytes(100))
-    full_disk = cut_short(parts, "save_file", 0, lambda: seen.extend(p.name for p in tmp_path.iterdir()) or fail())
+    full_disk = cut_short(parts, "write_tensors", 0, lambda: seen.extend(p.name for p in tmp_path.iterdir()) or fail())
     with full_disk, pytest.raises(OSError):
         save_checkpoint(tmp_path, layer, optimizer)
     assert "parts-of-mine" in seen

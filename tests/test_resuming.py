@@ -143,7 +143,7 @@ def test_loading_opens_each_file_a_few_times_however_many_tensors_it_has(tmp_pat
     save_checkpoint(tmp_path, model, optimizer)
     with mock.patch.object(parts, "safe_open", wraps=parts.safe_open) as opened:
         load_checkpoint(tmp_path, model, optimizer)
-    assert opened.call_count == 1
+    assert opened.call_count == 2  # The weights' file, and the state's.
 
 
 def unnamed(params):

@@ -53,7 +53,7 @@ def test_loading_neither_alters_nor_shares_its_argument():
 
 
 def newer(state):
-    state["muon_state"] = json.dumps({**json.loads(state["muon_state"]), "version": 2})
+    state["muon_state"] = json.dumps({**json.loads(state["muon_state"]), "version": 9})
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def newer(state):
         (lambda state: state.pop("1.bias.moment2_0"), {}, "1.bias.moment2_0"),
         (lambda state: state.pop("LR_Scheduler"), {}, "LR_Scheduler"),
         (lambda state: state.update({"1.bias.moment2_0": paddle.ones([5])}), {}, "needs 6 numbers"),
-        (newer, {}, "version 2"),
+        (newer, {}, "version 9"),
         (None, {"width": 8}, r"0.weight has shape \[8, 8\]"),
         (None, {"dtype": "bfloat16"}, "multi_precision"),
         (None, {"normuon_beta": 0.9}, "normuon_beta"),

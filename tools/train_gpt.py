@@ -11,6 +11,7 @@ import argparse
 import functools
 import math
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ class Config:
     heads: int = 4
     kv_heads: int = 2
     context: int = 64
+    dropout: float = 0.0
 
 
 class Block(nn.Layer):
@@ -48,6 +50,7 @@ class Block(nn.Layer):
         self.o_proj = nn.Linear(width, width, bias_attr=False)
         self.gate_up_proj = nn.Linear(width, 2 * 3 * width, bias_attr=False)
         self.down_proj = nn.Linear(3 * width, width, bias_attr=False)
+        self.dropout = nn.Dropout(config.dropout)
 
     def attend(self, x: Tensor, mask: Tensor) -> Tensor:
         batch, length, width = x.shape
@@ -62,7 +65,7 @@ class Block(nn.Layer):
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         x = x + self.attend(self.attention_norm(x), mask)
         gate, up = paddle.chunk(self.gate_up_proj(self.mlp_norm(x)), 2, axis=-1)
-        return x + self.down_proj(F.silu(gate) * up)
+        return x + self.dropout(self.down_proj(F.silu(gate) * up))
 
 
 class GPT(nn.Layer):
@@ -113,16 +116,42 @@ def loss_on(model: nn.Layer, windows: np.ndarray) -> Tensor:
 
 @paddle.no_grad()
 def validation_loss(model: GPT, corpus: Corpus, windows: int = 128) -> float:
-    return loss_on(model, corpus.validation_windows(windows, model.config.context)).item()
+    model.eval()
+    loss = loss_on(model, corpus.validation_windows(windows, model.config.context)).item()
+    model.train()
+    return loss
 
 
 @paddle.no_grad()
 def sample(model: GPT, corpus: Corpus, length: int = 240) -> str:
+    model.eval()
     ids = corpus.validation[:8].tolist()
     for _ in range(length):
         logits = model(paddle.to_tensor([ids[-model.config.context :]]))[:, -1]
         ids.append(paddle.multinomial(F.softmax(logits.astype("float32") / 0.6)).item())
     return corpus.decode(ids)
+
+
+def save(path: Path, model: GPT, optimizer: Any, next_batch: int) -> Any:
+    """With the position in the data and every rank's random state, so that a resumed run goes on bit for bit."""
+    random_states = [paddle.get_rng_state()]
+    if dist.get_world_size() > 1:  # A checkpoint keeps the first rank's extra.
+        dist.all_gather_object(random_states := [], paddle.get_rng_state())
+    extra = {"step": next_batch, "random": {paddle.get_device().partition(":")[0]: random_states}}
+    return save_checkpoint(path, model, optimizer, extra, blocking=False)
+
+
+def resume(path: Path | None, model: GPT, optimizer: Any) -> int:
+    """Returns the number of the next batch. On other ranks or cards than before, the random state starts anew."""
+    if path is None or not (path / "manifest.json").exists():
+        return 0
+    extra = load_checkpoint(path, model, optimizer)
+    random_states = extra.get("random", {}).get(paddle.get_device().partition(":")[0], [])
+    if len(random_states) == dist.get_world_size() and len(random_states[0]) == len(paddle.get_rng_state()):
+        paddle.set_rng_state(random_states[dist.get_rank()])
+    else:
+        paddle.seed(1 + dist.get_rank() + extra["step"] * dist.get_world_size())
+    return extra["step"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -134,6 +163,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=32, help="sequences in a step, over all ranks")
     parser.add_argument("--backend", choices=["auto", "paddle", "blas", "triton"], default="auto")
     parser.add_argument("--resume", type=Path, metavar="DIR", help="save checkpoints here, and go on from one")
+    parser.add_argument("--until", type=int, metavar="STEP", help="stop there, as a job with a time limit does")
+    parser.add_argument("--dropout", type=float, default=0.0, help="default %(default)s")
     parser.add_argument("--offload", metavar="host|DIR", help="keep state in host memory, or on disk in DIR")
     parser.add_argument("--bf16", action="store_true", help="mixed precision, with amp.decorate and master_grad")
     parser.add_argument("--overlap", action="store_true", help="send gradients during the backward pass")
@@ -142,6 +173,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--bf16 needs a card that has it: Paddle turns it off on {paddle.get_device()}")
     if args.steps < 1 or args.batch < 1 or args.batch % dist.get_world_size():
         parser.error(f"--steps must be positive, and --batch a positive multiple of {dist.get_world_size()}")
+    if not 0 <= args.dropout < 1 or (args.until is not None and args.until < 1):
+        parser.error("--dropout must be in [0, 1), and --until positive")
     if args.optimizer == "adamw" and (args.resume or args.offload or args.overlap or args.backend != "auto"):
         parser.error("--resume, --offload, --overlap and --backend need --optimizer muon")
     return args
@@ -164,7 +197,8 @@ def main() -> None:
         fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
 
     paddle.seed(0)
-    model = GPT(Config(len(corpus.alphabet)))
+    model = GPT(Config(len(corpus.alphabet), dropout=args.dropout))
+    paddle.seed(1 + rank)  # The same weights on every rank, but other dropout masks.
     options: dict[str, Any] = {"backend": args.backend}
     if args.offload:
         options |= {"offload": "host"} if args.offload == "host" else {"offload": "disk", "offload_dir": args.offload}
@@ -181,34 +215,33 @@ def main() -> None:
             optimizer = fleet.distributed_optimizer(optimizer)
     if args.optimizer == "muon":
         say(optimizer.summary() + "\n")
-    first = (
-        load_checkpoint(args.resume, model, optimizer)["step"]
-        if args.resume and (args.resume / "manifest.json").exists()
-        else 0
-    )
+    first, last = resume(args.resume, model, optimizer), min(args.steps, args.until or args.steps)
     say(f"{len(corpus.train):,} characters, {ranks} rank(s) on {paddle.get_device()}, from step {first}")
     say(f"unigram entropy {corpus.unigram_entropy():.3f}: the loss of guessing from letter frequencies alone")
 
-    progress = tqdm(
-        range(first, args.steps),
-        initial=first,
-        total=args.steps,
-        disable=rank > 0,
-        file=sys.stdout,
-        mininterval=2,
-    )
-    for step in progress:
+    saving, optimizer_ms, total_ms = None, 0.0, 0.0
+    for step in tqdm(range(first, last), initial=first, total=last, disable=rank > 0, file=sys.stdout, mininterval=2):
+        began = time.perf_counter()
         with autocast():
             loss = loss_on(trained, corpus.training_windows(step, args.batch, Config.context)[rank::ranks])
         loss.backward()
         optimizer.step()
         optimizer.clear_grad()
         schedule.step()
-        if (step + 1) % math.ceil(args.steps / 6) == 0 or step + 1 == args.steps:
+        metrics = optimizer.metrics() if args.optimizer == "muon" else {}  # It waits for the device.
+        optimizer_ms += metrics.get("step_ms", 0.0)
+        total_ms += 1000 * (time.perf_counter() - began)
+        if (step + 1) % math.ceil(args.steps / 6) == 0 or step + 1 == last:
             with autocast():
-                say(f"step {step + 1}: validation loss {validation_loss(model, corpus):.3f}")
+                line = f"step {step + 1}: validation loss {validation_loss(model, corpus):.3f}"
+            if metrics:
+                line += f", gradient norm {metrics['grad_norm']:.2f}, optimizer {optimizer_ms / total_ms:.0%} of a step"
+            say(line)
+            optimizer_ms = total_ms = 0.0
             if args.resume:
-                save_checkpoint(args.resume, model, optimizer, extra={"step": step + 1})
+                saving = save(args.resume, model, optimizer, step + 1)
+    if saving:
+        saving.wait()
     if rank == 0:
         with autocast():
             print(f"\nA sample:\n{sample(model, corpus)}")

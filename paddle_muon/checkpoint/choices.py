@@ -31,19 +31,25 @@ def _describe(choice: RuleChoice) -> str:
     return f"Muon{groups} with {f'{choice.info!r}, mode {choice.mode}' if choice.info else 'no layout'}"
 
 
-def restore(spec: ParamSpec, saved: Mapping[str, Any]) -> ParamSpec | None:
-    """The spec under its saved choice, if that differs. A declaration that contradicts it is an error."""
-    require_choice(f"The saved rule of {spec.name}", saved["rule"], ("muon", "adamw"))
-    require_choice(f"The saved mode of {spec.name}", saved["mode"], ("per_head", "qkv_sep", "full"))
-    require_choice(f"The saved form of {spec.name}", saved["form"]["kind"], ("in_out", "out_in", "transposed_conv"))
-    require_count(f"The saved groups of {spec.name}", saved["form"]["groups"])
+def saved_choice(name: str, saved: Mapping[str, Any], now: RuleChoice | None = None) -> RuleChoice:
+    """From a record. A `split_concat_func` is not recorded: it comes from `now`, or else is left out."""
+    require_choice(f"The saved rule of {name}", saved["rule"], ("muon", "adamw"))
+    require_choice(f"The saved mode of {name}", saved["mode"], ("per_head", "qkv_sep", "full"))
+    require_choice(f"The saved form of {name}", saved["form"]["kind"], ("in_out", "out_in", "transposed_conv"))
+    require_count(f"The saved groups of {name}", saved["form"]["groups"])
     fields = dict(saved["layout"] or {})
     kind = fields.pop("type", None)
-    if kind == "split_concat_func" and not isinstance(spec.choice.info, CallbackInfo):
-        raise ValueError(f"{spec.name} was saved with a split_concat_func. Declare it in muon_param_info_map again.")
-    info = spec.choice.info if kind == "split_concat_func" else _INFOS[kind](**fields) if kind else None
+    if kind == "split_concat_func" and now and not isinstance(now.info, CallbackInfo):
+        raise ValueError(f"{name} was saved with a split_concat_func. Declare it in muon_param_info_map again.")
+    info = (now.info if now else None) if kind == "split_concat_func" else _INFOS[kind](**fields) if kind else None
+    found = {"rule": saved["rule"], "form": WeightFormat(**saved["form"]), "info": info, "mode": saved["mode"]}
+    return replace(now, **found) if now else RuleChoice(**found, reason="as saved")
+
+
+def restore(spec: ParamSpec, saved: Mapping[str, Any]) -> ParamSpec | None:
+    """The spec under its saved choice, if that differs. A declaration that contradicts it is an error."""
     now = spec.choice
-    choice = replace(now, rule=saved["rule"], form=WeightFormat(**saved["form"]), info=info, mode=saved["mode"])
+    choice = saved_choice(spec.name, saved, now)
     if choice == now:
         return None
     layout, split = lay_out(spec.name, spec.param, choice)

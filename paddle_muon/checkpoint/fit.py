@@ -1,8 +1,11 @@
-"""Checks that a checkpoint fits the model, the optimizer and the scheduler that it is loaded into."""
+"""Finds what of a checkpoint fits the model, the optimizer and the scheduler that it is loaded into."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,75 +14,185 @@ from paddle.optimizer.lr import LRScheduler
 from .. import internals
 from ..engine import Engine
 from ..params.forms import Split
-from ..params.specs import ParamSpec
+from ..params.specs import ParamSpec, lay_out
+from ..validation import warn
 from . import choices, schedulers
 from . import manifest as manifests
-from .manifest import Manifest
+from .inventory import ModelTensor
+from .manifest import DamagedError, Manifest
 from .parts import whole_shape
-from .state_dict import require_slots, some
+from .state_dict import match, require_slots, some
+
+_BITS = {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
 
 
 def require_same_tensors(root: Path, manifest: Manifest, held: Iterable[str], everywhere: set[str]) -> None:
-    saved = {key.removeprefix("model/") for key in manifest.tensors if key.startswith("model/")}
+    saved = manifest.weights.keys()
     missing, unknown = sorted(set(held) - saved), sorted(saved - everywhere)
-    if missing or unknown:
-        problems = [f"lacks {some(missing)}"] * bool(missing) + [f"has {some(unknown)}, which the model lacks"] * bool(
-            unknown
-        )
-        raise ValueError(f"{root / manifests.NAME} {', and '.join(problems)}. Build the model as it was when saved.")
-
-
-def require_same_scheduler(root: Path, manifest: Manifest, scheduler: LRScheduler | None) -> None:
-    def outline(state: Any) -> Any:
-        return {key: outline(value) if isinstance(value, dict) else None for key, value in state.items()}
-
-    # A constant rate may follow a schedule; the reverse would silently start the schedule over.
-    if scheduler is None:
-        return
-    saved, now = manifest.scheduler or {}, schedulers.record(scheduler)
-    if saved.get("type") != now["type"] or outline(saved) != outline(now):
+    problems = [f"lacks {some(missing)}"] * bool(missing)
+    problems += [f"has {some(unknown)}, which the model lacks"] * bool(unknown)
+    if problems:
         raise ValueError(
-            f"{root / manifests.NAME} has no state for a {type(scheduler).__name__}. Load with the learning rate "
-            "that was saved, or with a constant one, and then call set_lr_scheduler."
+            f"{root / manifests.NAME} {', and '.join(problems)}. Build the model as it was when saved, or load what "
+            "matches with strict=False."
         )
 
 
-def restored_choices(
-    root: Path, manifest: Manifest, specs: list[ParamSpec], names: dict[ParamSpec, str], engine: Engine
-) -> Iterator[tuple[ParamSpec, ParamSpec]]:
-    """Checks each parameter's saved state. Yields those whose saved choice differs."""
-    for spec in specs:
-        name, about = names[spec], manifest.parameters[names[spec]]
-        require_fit(root, manifest, "model", name, spec.param.shape, spec.split, spec.param.dtype)
-        try:
+class Selection:
+    """What a load will read. With `strict`, anything that does not fit raises; otherwise it is left out."""
+
+    def __init__(
+        self, root: Path, manifest: Manifest, held: dict[str, ModelTensor], everywhere: set[str], strict: bool
+    ) -> None:
+        self._path, self._manifest, self._held, self._strict = root / manifests.NAME, manifest, held, strict
+        self._saved, self._everywhere = manifest.weights, everywhere
+        self.weights: list[str] = []
+        self.states: dict[ParamSpec, str] = {}
+        self.restored: dict[ParamSpec, ParamSpec] = {}
+        """Those whose saved rule or layout differs from today's."""
+        self.scheduler: dict[str, Any] | None = None
+        self._fresh: list[str] = []
+        if strict:
+            require_same_tensors(root, manifest, held, everywhere)
+        elif not everywhere & self._saved.keys():
+            raise ValueError(
+                f"{self._path} has none of the model's names: it has {some(list(self._saved))}, and the model has "
+                f"{some(list(held))}. Pass the layer that was saved, not one inside it or around it."
+            )
+
+    def _if_it_fits(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._strict else _leaving_out_misfits()
+
+    def add_scheduler(self, scheduler: LRScheduler) -> None:
+        def outline(state: Any) -> Any:
+            return {key: outline(value) if isinstance(value, dict) else None for key, value in state.items()}
+
+        saved, now = self._manifest.scheduler or {}, schedulers.record(scheduler)
+        if saved.get("type") == now["type"] and outline(saved) == outline(now):
+            self.scheduler = saved
+        elif self._strict:  # A constant rate may follow a schedule; the reverse would silently start the schedule over.
+            raise ValueError(
+                f"{self._path} has no state for a {type(scheduler).__name__}. Load with the learning rate "
+                "that was saved, or with a constant one, and then call set_lr_scheduler."
+            )
+        else:
+            self._fresh.append("the learning rate scheduler")
+
+    def add_states(self, engine: Engine) -> None:
+        held, parameters = self._held, self._manifest.parameters
+        found = {item.spec: name for name, item in held.items()}
+        names = {spec: found[spec] for spec in engine.specs if spec in found}
+        if self._strict:
+            here = [name for name in parameters if name in held or name not in self._everywhere]
+            frozen = {name for name, item in held.items() if item.tensor.stop_gradient and not item.spec}
+            match(here, engine.trainable(), names, frozen)
+        for spec, name in names.items():
+            if name in parameters:
+                with self._if_it_fits():
+                    self._add_state(engine, spec, name)
+        self._fresh += [f"the state of {names[spec]}" for spec in engine.trainable() if spec not in self.states]
+
+    def _add_state(self, engine: Engine, spec: ParamSpec, name: str) -> None:
+        about = self._manifest.parameters[name]
+        self._require_fit("model", name, spec.param.shape, spec.split, spec.param.dtype)
+        with self._reading_record(name):
             saved = choices.restore(spec, about)
             slots = engine.describe_state(saved or spec).slots
             require_slots(spec, about["slots"], slots)
-        except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
-            raise manifests.damaged(root / manifests.NAME, f"{name}: {error!r}") from None
-        except ValueError as error:
-            raise ValueError(f"{root / manifests.NAME}: {error}") from None
         for slot in slots.values():
-            require_fit(root, manifest, slot.name, name, slot.shape, slot.split, "float32")
+            self._require_fit(slot.name, name, slot.shape, slot.split, "float32")
+        self.states[spec] = name
         if saved:
-            yield spec, saved
+            self.restored[spec] = saved
+
+    def add_weights(self, *, convert: bool) -> None:
+        """With `convert`, one floating-point dtype may be read as another."""
+        for name, item in self._held.items():
+            if name in self._saved:
+                with self._if_it_fits():
+                    dtype, saved = internals.dtype_name(item.tensor.dtype), self._saved[name].dtype
+                    dtype = saved if convert and {dtype, saved} <= _BITS.keys() else dtype
+                    self._require_fit("model", name, item.tensor.shape, item.split, dtype)
+                    self.split(name)  # It may raise.
+                    self.weights.append(name)
+
+    def split(self, name: str) -> Split | None:
+        """A fused weight's shard holds a share of each of its parts. Without a spec, the checkpoint knows those."""
+        item, theirs, record = self._held[name], self._saved[name].split, self._manifest.parameters.get(name)
+        ours = item.spec.split if item.spec else item.split
+        if ours is None or item.spec:
+            return ours
+        if theirs:
+            if any(length * theirs.degree % ours.degree for length in theirs.segments):
+                raise ValueError(f"{ours.degree} tensor-parallel ranks cannot share the parts of {name} equally.")
+            return replace(ours, segments=tuple(length * theirs.degree // ours.degree for length in theirs.segments))
+        weight = name.removesuffix("bias") + "weight"
+        if (
+            name.endswith("bias") and weight in self._held and weight in self._saved
+        ):  # A bias is dealt out as its weight's columns are.
+            columns = self.split(weight)
+            shared = columns and sum(columns.segments) == sum(ours.segments)
+            return replace(ours, segments=columns.segments) if columns and shared else ours
+        with self._reading_record(name):
+            return lay_out(name, item.tensor, choices.saved_choice(name, record))[1] if record else ours
+
+    @contextlib.contextmanager
+    def _reading_record(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+            raise manifests.damaged(self._path, f"{name}: {error!r}") from None
+        except ValueError as error:
+            raise ValueError(f"{self._path}: {error}") from None
+
+    def _require_fit(self, kind: str, name: str, shape: Any, split: Split | None, dtype: Any) -> None:
+        path, stored = self._path, self._manifest.tensors.get(f"{kind}/{name}")
+        what = name if kind == "model" else f"{name}'s {kind}"
+        if stored is None:
+            raise manifests.damaged(path, f"it lacks {what}")
+        needed = (internals.dtype_name(dtype), whole_shape(shape, split))
+        if (stored.dtype, stored.whole_shape) != needed:
+            raise ValueError(
+                f"{what} is {stored.dtype} {stored.whole_shape} in {path}, but {needed[0]} {needed[1]} here. "
+                "Build and cast the model as it was when saved, or load what matches with strict=False."
+            )
+        if split and stored.split and split.axis != stored.split.axis:
+            raise ValueError(
+                f"{what} is split along axis {stored.split.axis} in {path}, but {split.axis} here. "
+                "Load and save it on one process first."
+            )
+
+    def report(self) -> None:
+        """Warns of all that was not loaded as it was saved. The debug log has the lists in full."""
+        dtypes = {
+            name: (self._saved[name].dtype, internals.dtype_name(self._held[name].tensor.dtype))
+            for name in self.weights
+        }
+        lists = {
+            "Not loaded": [name for name in self._held if name not in dtypes],
+            "Started afresh": self._fresh,
+            "In the checkpoint, but not used": [
+                name
+                for name in self._saved
+                if name not in dtypes and (name in self._held or name not in self._everywhere)
+            ],
+            "Rounded to the model's dtype": [
+                name for name, (saved, here) in dtypes.items() if saved != here and _BITS[saved] >= _BITS[here]
+            ],
+        }
+        if not any(lists.values()):
+            return
+        for title, names in {"Loaded": self.weights, **lists}.items():
+            logging.getLogger("paddle_muon").debug("%s: %s", title, ", ".join(names) or "nothing")
+        loaded = f"Loaded {len(self.weights)} of the model's {len(self._held)} tensors from {self._path.parent}."
+        warn(" ".join([loaded, *(f"{title}: {some(names, 20)}." for title, names in lists.items() if names)]))
 
 
-def require_fit(
-    root: Path, manifest: Manifest, kind: str, name: str, shape: Any, split: Split | None, dtype: Any
-) -> None:
-    path, stored = root / manifests.NAME, manifest.tensors.get(f"{kind}/{name}")
-    what = name if kind == "model" else f"{name}'s {kind}"
-    if stored is None:
-        raise manifests.damaged(path, f"it lacks {what}")
-    needed = (internals.dtype_name(dtype), whole_shape(shape, split))
-    if (stored.dtype, stored.whole_shape) != needed:
-        raise ValueError(
-            f"{what} is {stored.dtype} {stored.whole_shape} in {path}, but {needed[0]} {needed[1]} here. "
-            "Build and cast the model as it was when saved."
-        )
-    if split and stored.split and split.axis != stored.split.axis:
-        raise ValueError(
-            f"{what} is split along axis {stored.split.axis} in {path}, but {split.axis} here. "
-            "Load and save it on one process first."
-        )
+@contextlib.contextmanager
+def _leaving_out_misfits() -> Iterator[None]:
+    try:
+        yield
+    except DamagedError:
+        raise
+    except ValueError:
+        pass

@@ -13,6 +13,9 @@ from ..state.optimizer_state import OptimizerState
 from .parts import whole_shape
 from .state_dict import POWERS, suffix
 
+COUNTS = "muon_state.counts"
+"""The updates made, and the steps skipped."""
+
 
 def sharded_state_dict(state: OptimizerState, tensor_rank: int, model_state: Mapping[str, Any]) -> dict[str, Any]:
     weight_type = getattr(paddle.distributed, "ShardedWeight", None)
@@ -48,4 +51,5 @@ def sharded_state_dict(state: OptimizerState, tensor_rank: int, model_state: Map
                 key = f"{by_tensor[id(spec.param)]}.{power}"
                 live = internals.from_numpy(state.powers[spec.index, column : column + 1])
                 weights[key] = weight_type(key, hand_out(live), (1,), (1,), (0,))
+    weights[COUNTS] = weight_type(COUNTS, hand_out(internals.from_numpy(state.counts.values)), (2,), (2,), (0,))
     return weights

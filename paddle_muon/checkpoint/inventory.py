@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import paddle.distributed as dist
 from paddle import Tensor, nn
+from paddle.distributed import fleet
+from paddle.optimizer.lr import LRScheduler
 
 from .. import internals
 from ..distributed.topology import Topology
+from ..engine import Engine, find_engine
 from ..params.discovery import unwrap
 from ..params.forms import Split
 from ..params.specs import ParamSpec, tensor_split
@@ -25,12 +28,28 @@ class ModelTensor:
 
     tensor: Tensor
     spec: ParamSpec | None
+    split: Split | None
     written_here: bool
+    aliases: list[str]
+    """Its other names, if it is tied."""
 
-    def split(self, name: str, restored: Mapping[ParamSpec, ParamSpec] | None = None) -> Split | None:
-        if self.spec is None:
-            return tensor_split(name, self.tensor)
-        return (restored or {}).get(self.spec, self.spec).split
+
+def require_layer(model: Any) -> None:
+    if not isinstance(model, nn.Layer):
+        raise TypeError(f"model must be a paddle.nn.Layer, not {type(model).__name__}.")
+
+
+def open_optimizer(model: nn.Layer, optimizer: Any) -> tuple[Engine, Topology, LRScheduler | None]:
+    """What a checkpoint needs of an optimizer. Weights that it had freed come back."""
+    require_layer(model)
+    engine, links = find_engine(optimizer), list(internals.wrapped_optimizers(optimizer))
+    for link in links:
+        if hasattr(type(link), "reset_param_storage"):
+            link.reset_param_storage()
+    rate, topology, hcg = links[-1]._learning_rate, engine.topology, getattr(fleet.fleet, "_hcg", None)
+    if topology.world.size == 1 and hcg and any(tensor_split(*each) for each in model.named_parameters()):
+        topology = Topology.of(hcg)  # Only frozen weights are split, so an unwrapped optimizer knows of no other rank.
+    return engine, topology.with_replicas(), rate if isinstance(rate, LRScheduler) else None
 
 
 class _Claim(NamedTuple):
@@ -40,12 +59,12 @@ class _Claim(NamedTuple):
     trained: bool
 
 
-def _claim(name: str, tensor: Tensor, spec: ParamSpec | None, topology: Topology) -> _Claim:
+def _claim(name: str, tensor: Tensor, spec: ParamSpec | None, topology: Topology, saved: Container[str]) -> _Claim:
     color, ranks = getattr(tensor, "color", None), topology.sharding.ranks
     group = color.get("group") if isinstance(color, dict) else None
     experts = ranks.index(group.ranks[0]) if group and group.ranks[0] in ranks else 0
     # A layer that two stages share has one name on both, but only its tied weights are the same.
-    stage = -1 if spec and spec.pipeline_copy else topology.stage
+    stage = -1 if (spec.pipeline_copy if spec else name in saved) else topology.stage
     position = topology.tensor.rank if getattr(tensor, "is_distributed", False) else 0
     if tensor_split(name, tensor):
         return _Claim((stage, experts, 0), position, spec is not None)
@@ -53,13 +72,18 @@ def _claim(name: str, tensor: Tensor, spec: ParamSpec | None, topology: Topology
 
 
 def inventory(
-    model: nn.Layer, trained: Sequence[ParamSpec], topology: Topology
+    model: nn.Layer, trained: Sequence[ParamSpec], topology: Topology, saved: Container[str] = ()
 ) -> tuple[dict[str, ModelTensor], set[str]]:
-    """This rank's tensors, and the names on all ranks. Different tensors that share a name get a suffix."""
+    """This rank's tensors, and the names on all ranks. Different tensors that share a name get a suffix.
+
+    On loading, `saved` has the checkpoint's names. They tell which untrained tensors the pipeline's stages share.
+    """
     tensors: dict[int, tuple[str, Tensor]] = {}
+    names: dict[int, list[str]] = {}
     for name, tensor in internals.tensors_of(unwrap(model)).items():
         if math.prod(tensor.shape):
             tensors.setdefault(id(tensor), (name, tensor))
+            names.setdefault(id(tensor), []).append(name)
     specs = {id(spec.param): spec for spec in trained if spec.size}
     with topology.world.together():
         strangers = [spec.name for key, spec in specs.items() if key not in tensors]
@@ -67,7 +91,11 @@ def inventory(
             raise ValueError(
                 f"The optimizer trains {some(strangers)}, which model lacks. Pass a model that holds them."
             )
-        claims = {name: _claim(name, tensor, specs.get(key), topology) for key, (name, tensor) in tensors.items()}
+        if empty := [name for name, tensor in tensors.values() if not internals.has_values(tensor)]:
+            raise ValueError(f"{some(empty)} has no memory. Initialise the model first, as after LazyGuard.")
+        claims = {
+            name: _claim(name, tensor, specs.get(key), topology, saved) for key, (name, tensor) in tensors.items()
+        }
     by_name: dict[str, dict[int, _Claim]] = {}
     for rank, theirs in zip(topology.world.ranks, topology.world.share(claims)):
         for name, claim in theirs.items():
@@ -84,5 +112,8 @@ def inventory(
         holders = {rank: claim for rank, claim in by_name[name].items() if claim[:2] == own[:2]}
         # Trained parameters are the same on all holders, so those share the work. Buffers need not be.
         turn = zlib.crc32(name.encode()) % len(holders) if all(claim.trained for claim in holders.values()) else 0
-        held[labels[name][own.version]] = ModelTensor(tensor, specs.get(key), list(holders)[turn] == dist.get_rank())
+        label, spec = labels[name][own.version], specs.get(key)
+        aliases = [alias + label.removeprefix(name) for alias in names[key][1:]]
+        split = spec.split if spec else tensor_split(name, tensor)
+        held[label] = ModelTensor(tensor, spec, split, list(holders)[turn] == dist.get_rank(), aliases)
     return held, {label for each in labels.values() for label in each.values()}

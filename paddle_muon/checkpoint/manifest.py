@@ -7,18 +7,20 @@ import json
 import math
 import os
 import re
+import shutil
 import zlib
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors import safe_open
 
 from ..params.forms import Split
-from .parts import STORED_AS, FilePart, Stored, checksum, sync
+from .parts import FilePart, Stored, checksum, sync
+from .tensor_file import numpy_dtype
 
 NAME = "manifest.json"
-VERSION = 1
+VERSION = 2
 PARTS = re.compile(r"parts-[0-9a-f]{12}")
 _FILE = re.compile(r"rank\d+-\d+\.safetensors")
 _FORMAT = "paddle_muon checkpoint"
@@ -33,20 +35,26 @@ class Manifest:
     parameters: dict[str, dict[str, Any]]
     scheduler: dict[str, Any] | None
     extra: Any
+    """With null in place of each of `arrays`."""
+    arrays: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    counts: dict[str, int] | None = None
+    """The updates made and the steps skipped. Format 1 lacks them."""
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)
+    """From each further name of a tied weight, to the name that it is stored under."""
+
+    @property
+    def weights(self) -> dict[str, Stored]:
+        """The model's parameters and buffers, by name."""
+        return {key.removeprefix("model/"): each for key, each in self.tensors.items() if key.startswith("model/")}
+
+    def files_without_state(self) -> set[str]:
+        """Those that the weights and `extra` lie in."""
+        wanted = (each for key, each in self.tensors.items() if key.startswith(("model/", "extra/")))
+        return {part.file for stored in wanted for part in stored.parts}
 
 
-def plain(value: Any, what: str) -> Any:
-    """`value` as JSON will give it back. Refuses what JSON would lose or change."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or isinstance(value, (str, bool, int, float)):
-        return value
-    if isinstance(value, (list, tuple)):
-        return [plain(item, f"{what}[{i}]") for i, item in enumerate(value)]
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {key: plain(item, f"{what}[{key!r}]") for key, item in value.items()}
-    found = "a dict with keys that are not strings" if isinstance(value, dict) else f"a {type(value).__name__}"
-    raise TypeError(f"{what} is {found}. A checkpoint holds numbers, strings, lists and dicts: use .tolist() or str().")
+class DamagedError(ValueError):
+    """A checkpoint is not as it was written."""
 
 
 def _digest(body: Any) -> int:
@@ -61,6 +69,22 @@ def write(root: Path, manifest: Manifest) -> None:
         sync(path)
     os.replace(draft, root / NAME)
     sync(root)
+
+
+def remove_parts(root: Path, but: str | None) -> None:
+    for old in root.iterdir():
+        if PARTS.fullmatch(old.name) and old.name != but:
+            shutil.rmtree(old, ignore_errors=True)
+
+
+def remove_unused_parts(root: Path) -> None:
+    """Those of saves that failed or were killed. They could fill the disk before any save succeeds."""
+    try:
+        remove_parts(root, but=read(root).directory)
+    except FileNotFoundError:
+        remove_parts(root, but=None)
+    except ValueError:  # The manifest is damaged or newer, so it cannot say which are in use.
+        pass
 
 
 def read(root: Path) -> Manifest:
@@ -81,9 +105,9 @@ def read(root: Path) -> Manifest:
     )
 
 
-def damaged(path: Path, cause: object) -> ValueError:
+def damaged(path: Path, cause: object) -> DamagedError:
     detail = f"{type(cause).__name__}: {cause}" if isinstance(cause, (KeyError, TypeError, IndexError)) else cause
-    return ValueError(f"{path} is damaged ({detail}). Nothing was loaded. Use an earlier checkpoint.")
+    return DamagedError(f"{path} is damaged ({detail}). Nothing was loaded. Use an earlier checkpoint.")
 
 
 def _expect(condition: object, problem: str) -> None:
@@ -106,6 +130,10 @@ def _parse(body: dict[str, Any]) -> Manifest:
     for name, saved in manifest.parameters.items():
         _expect(len(saved["powers"]) == 2 and all(0 <= power < 1 for power in saved["powers"]), f"{name}'s powers")
     _expect(manifest.scheduler is None or isinstance(manifest.scheduler, dict), "the scheduler is not a dict")
+    if manifest.counts is not None:
+        _counts([manifest.counts["step"], manifest.counts["skipped_steps"]])
+    _expect(set(manifest.aliases.values()) <= manifest.weights.keys(), "an alias names no weight")
+    _expect(all(f"extra/{n}" in manifest.tensors for n, _ in enumerate([*manifest.arrays])), "extra lacks an array")
     return manifest
 
 
@@ -115,7 +143,7 @@ def _parse_tensor(key: str, about: dict[str, Any], manifest: Manifest) -> Stored
         axis, degree = _counts([about["split"]["axis"], about["split"]["degree"]])
         split = Split(axis, degree, _counts(about["split"]["segments"]))
         _expect(degree > 1 and sum(split.segments) == shape[axis], f"{key} has an impossible split")
-    _expect(isinstance(about["dtype"], str), f"{key} has no dtype")
+    _expect(isinstance(about["dtype"], str) and numpy_dtype(about["dtype"]).itemsize, f"{key} has no dtype")
     stored = Stored(about["dtype"], shape, split, [FilePart(**part) for part in about["parts"]])
     reached: dict[int, int] = {}
     for part in sorted(stored.parts, key=lambda part: _counts([part.shard, part.start, part.stop])):
@@ -128,39 +156,44 @@ def _parse_tensor(key: str, about: dict[str, Any], manifest: Manifest) -> Stored
     return stored
 
 
-def require_loadable(root: Path, manifest: Manifest) -> None:
-    """Before a new manifest replaces a good one: is every tensor whole, and every rank's file in sight?"""
+def require_whole(manifest: Manifest) -> None:
+    """Before a new manifest replaces a good one: does it have every element of every tensor?"""
     try:
         _parse(dataclasses.asdict(manifest))
     except ValueError as error:
         raise ValueError(f"The ranks' parts do not make one checkpoint: {error}. Do they hold one model?") from None
-    verify_files(root, manifest, -1, 1)
 
 
-def verify_files(root: Path, manifest: Manifest, rank: int, ranks: int) -> None:
-    """Every rank must see every file; each reads its share of them through."""
+def require_present(root: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    for name in names:
+        path, size = root / manifest.directory / name, manifest.files[name]["bytes"]
+        if not path.is_file():
+            raise FileNotFoundError(f"{path} is missing. Every rank must see the whole directory.")
+        if path.stat().st_size != size:
+            raise damaged(path, f"it has {path.stat().st_size} bytes, not {size}")
+
+
+def verify_files(
+    root: Path, manifest: Manifest, names: Iterable[str], progress: Callable[[int], Any] = lambda _: None
+) -> None:
+    """Reads these files through. `progress` hears the bytes of each."""
     parts: dict[str, list[tuple[str, Stored, FilePart]]] = {name: [] for name in manifest.files}
     for key, stored in manifest.tensors.items():
         for part in stored.parts:
             parts[part.file].append((key, stored, part))
-    for number, (name, about) in enumerate(manifest.files.items()):
-        path = root / manifest.directory / name
-        if not path.is_file():
-            raise FileNotFoundError(f"{path} is missing. Every rank must see the whole directory.")
-        if path.stat().st_size != about["bytes"]:
-            raise damaged(path, f"it has {path.stat().st_size} bytes, not {about['bytes']}")
-        if number % ranks != rank:
-            continue
+    for name in names:
+        path, about = root / manifest.directory / name, manifest.files[name]
         if checksum(path) != about["crc32"]:
             raise damaged(path, "its checksum is wrong")
         try:
             with safe_open(path, "np") as file:
                 for key, stored, part in parts[name]:
                     found = file.get_slice(part.name(key))
-                    right_type = found[:1].dtype == STORED_AS.get(stored.dtype, stored.dtype)
+                    right_type = found[:1].dtype == numpy_dtype(stored.dtype)
                     _expect(
                         right_type and found.get_shape() == [part.stop - part.start],
                         f"{key} is not as listed",
                     )
         except Exception as error:  # safetensors has an error type of its own.
             raise damaged(path, error) from None
+        progress(about["bytes"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 from safetensors import safe_open
-from safetensors.numpy import save_file
 
 from .. import internals
 from ..params.forms import Split
+from .tensor_file import Entry, numpy_dtype, type_code, write_tensors
 
 _MOST_OPEN_FILES = 64
-STORED_AS = {"bfloat16": "uint16"}
-"""NumPy has no bfloat16, so its bits are stored as integers."""
+_ALIGNMENT = 16  # Bytes: the widest dtype's.
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,10 @@ class Stored:
     def whole_shape(self) -> list[int]:
         return whole_shape(self.shape, self.split)
 
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.whole_shape) * numpy_dtype(self.dtype).itemsize
+
 
 def whole_shape(shape: Sequence[int], split: Split | None) -> list[int]:
     return [size * (split.degree if split and axis == split.axis else 1) for axis, size in enumerate(shape)]
@@ -73,14 +76,21 @@ def sync(path: Path) -> None:
 
 
 class PartWriter:
-    """Writes one rank's parts, starting a new file whenever `limit` bytes have gathered in memory."""
+    """Writes one rank's parts, starting a new file whenever `limit` bytes have gathered in memory.
 
-    def __init__(self, directory: Path, prefix: str, limit: int) -> None:
-        self._directory, self._prefix, self._limit = directory, prefix, limit
-        self._waiting: dict[str, np.ndarray] = {}
-        self._bytes = 0
+    Given `buffers`, it holds the files in memory until `write_held`. It uses the arrays of `limit` bytes in that list,
+    and adds to it, so that a later writer can use them again: new memory takes several times as long to fill.
+    """
+
+    def __init__(self, directory: Path, prefix: str, limit: int, buffers: list[np.ndarray] | None = None) -> None:
+        self._directory, self._prefix, self._limit = directory, prefix, max(limit, _ALIGNMENT)
+        self._hold, self._buffers = buffers is not None, [] if buffers is None else buffers
+        self._waiting: dict[str, Entry] = {}
+        self._held: dict[str, dict[str, Entry]] = {}
+        self._used = 0
         self.tensors: dict[str, Stored] = {}
         self.files: dict[str, dict[str, int]] = {}
+        """The length and checksum of each. Both are zero while it is held."""
 
     @property
     def _file(self) -> str:
@@ -88,28 +98,42 @@ class PartWriter:
 
     def add(self, key: str, values: Tensor, start: int, shape: Sequence[int], split: Split | None, shard: int) -> None:
         stored = self.tensors.setdefault(key, Stored(internals.dtype_name(values.dtype), tuple(shape), split, []))
-        step = max(1, self._limit // values.element_size())
-        for lo in range(0, values.shape[0], step):
-            hi = min(lo + step, values.shape[0])
+        try:
+            type_code(stored.dtype)
+        except TypeError as error:
+            raise TypeError(
+                f"Cannot save {key}: {error}. Cast it, or make it a buffer with persistable=False."
+            ) from None
+        dtype, lo = numpy_dtype(stored.dtype), 0
+        while lo < values.shape[0]:
+            if len(self._buffers) == len(self._held):
+                self._buffers.append(np.empty(self._limit, np.uint8))
+            hi = min(lo + (self._limit - self._used) // dtype.itemsize, values.shape[0])
             part = FilePart(self._file, shard if split else 0, start + lo, start + hi)
-            # On a view, numpy() would copy and keep the whole allocation.
-            array = self._waiting[part.name(key)] = internals.span(values, lo, hi).clone().numpy()
+            array = np.frombuffer(self._buffers[len(self._held)], dtype, hi - lo, self._used)
+            internals.transfer(internals.from_numpy(array), internals.span(values, lo, hi), blocking=True)
+            self._waiting[part.name(key)] = Entry(dtype.name, array.shape, [array])
             stored.parts.append(part)
-            self._bytes += array.nbytes
-            if self._bytes >= self._limit:
-                self.flush()
+            self._used, lo = self._used + -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT, hi
+            if self._limit - self._used < _ALIGNMENT:
+                self.end_file()
 
-    def flush(self) -> None:
+    def end_file(self) -> None:
         if self._waiting:
-            path = self._directory / self._file
+            name = self._file
+            self._held[name], self.files[name] = self._waiting, {"bytes": 0, "crc32": 0}
+            self._waiting, self._used = {}, 0
+        if not self._hold:
+            self.write_held()
+
+    def write_held(self, after_each: Callable[[], None] = lambda: None) -> None:
+        """It uses no part of Paddle, so any thread may call it."""
+        for name in list(self._held):
             try:
-                save_file(self._waiting, path)
-            except Exception as error:  # safetensors has an error type of its own for a full disk.
-                raise OSError(f"Cannot write {path}: {error}") from None
-            path.chmod(self._directory.stat().st_mode & 0o666)  # safetensors ignores the umask.
-            sync(path)
-            self.files[path.name] = {"bytes": path.stat().st_size, "crc32": checksum(path)}
-            self._waiting, self._bytes = {}, 0
+                self.files[name] = write_tensors(self._directory / name, self._held.pop(name))
+            except OSError as error:
+                raise OSError(f"Cannot write {self._directory / name}: {error}") from None
+            after_each()
 
 
 def _stretches(shape: Sequence[int], split: Split | None, shard: int) -> Iterator[tuple[int, int, int]]:
@@ -129,15 +153,15 @@ class PartReader:
         self._files: dict[str, Any] = {}
         self._bytes = 0
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> PartReader:
+        return self
 
     def __exit__(self, *_: object) -> None:
         self._files, self._bytes = {}, 0
 
     def _read(self, key: str, shard: int, start: int, stop: int) -> np.ndarray:
         stored = self._tensors[key]
-        out = np.empty(stop - start, STORED_AS.get(stored.dtype, stored.dtype))
+        out = np.empty(stop - start, numpy_dtype(stored.dtype))
         for part in stored.parts:
             lo, hi = max(start, part.start), min(stop, part.stop)
             if part.shard == shard and lo < hi:
@@ -150,13 +174,18 @@ class PartReader:
                 self._bytes += (hi - lo) * out.itemsize
         return out
 
+    def read(
+        self, key: str, start: int, stop: int, shape: Sequence[int], split: Split | None = None, shard: int = 0
+    ) -> np.ndarray:
+        """Some elements of a shard of this shape, flattened, however the saved ranks shared the tensor."""
+        theirs = self._tensors[key].split
+        # At one degree each rank had the shard that it has now, even if only one side knows the weight's fused parts.
+        if (theirs and theirs.degree) == (split and split.degree):
+            return self._read(key, shard if split else 0, start, stop)
+        return self._reshard(key, start, stop, shape, split, shard)
+
     def fill(self, key: str, target: Tensor, start: int, shape: Sequence[int], split: Split | None, shard: int) -> None:
-        """Reads elements `start` onwards of this rank's shard, however the saved ranks shared the tensor."""
-        stored, stop = self._tensors[key], start + target.shape[0]
-        if stored.split == split:
-            values = self._read(key, shard if split else 0, start, stop)
-        else:
-            values = self._reshard(key, start, stop, shape, split, shard)
+        values = self.read(key, start, start + target.shape[0], shape, split, shard)
         internals.write(target, paddle.to_tensor(values, place=paddle.CPUPlace()))
 
     def _reshard(
@@ -171,7 +200,7 @@ class PartReader:
         first, last = start // our_row, -(-stop // our_row)
         # Within a single row, only the wanted stretch is read; otherwise whole rows are.
         left, right = (start - first * our_row, stop - first * our_row) if last - first == 1 else (0, our_row)
-        rows = np.empty((last - first, right - left), STORED_AS.get(stored.dtype, stored.dtype))
+        rows = np.empty((last - first, right - left), numpy_dtype(stored.dtype))
         for source in range(theirs.degree):
             block = None
             for at, whole, length in _stretches(shape, ours, shard if split else 0):

@@ -14,14 +14,13 @@ from paddle import Tensor
 
 from .. import internals
 from ..distributed.topology import Topology
-from ..distributed.transport import Transport
 from ..engine import Engine
 from ..params.specs import ParamSpec
 from ..state.masters import MASTER
 from ..validation import warn
-from . import choices, identity
+from . import choices, identity, step_count
 
-VERSION = 1
+VERSION = 2
 HEADER = "muon_state"
 POWERS = ("beta1_pow_acc_0", "beta2_pow_acc_0")
 
@@ -50,6 +49,7 @@ def export(engine: Engine) -> dict[str, Any]:
         identities = identity.describe(list(state.params))
     header = {
         "version": VERSION,
+        "step": state.counts.updates,
         "position": _position(engine.topology),
         "plan": engine.placement.describe(),
         "parameters": {
@@ -66,7 +66,7 @@ def export(engine: Engine) -> dict[str, Any]:
     return {HEADER: json.dumps(header), **tensors}
 
 
-def _vector(state: Mapping[str, Any], key: str, name: str, length: int) -> Tensor:
+def read_vector(state: Mapping[str, Any], key: str, name: str, length: int) -> Tensor:
     if key not in state:
         raise ValueError(f"The state dict lacks {key!r}, for {name}. Load the whole dict that state_dict() gave.")
     value = state[key]
@@ -129,18 +129,21 @@ def load(engine: Engine, saved_state: Mapping[str, Any], frozen: Container[str])
                 restored[spec] = changed
             require_slots(spec, about["slots"], engine.describe_state(changed or spec).slots)
             for slot, length in about["numbers"].items():
-                vectors[spec, slot] = _vector(saved_state, f"{spec.key}.{suffix(slot)}", spec.name, length)
+                vectors[spec, slot] = read_vector(saved_state, f"{spec.key}.{suffix(slot)}", spec.name, length)
         plan = header["plan"] if engine.topology.sharding.size > 1 else None
         engine.placement.require_followable(plan, specs)
         first_step_check = identity.require_same_parameters({spec: saved[spec.key] for spec in specs})
 
     differs = restored or set(specs) != set(engine.state.params) or header["plan"] != engine.placement.describe()
     afresh = any(world.share(bool(differs)))  # Choosing owners takes every rank.
+    powers, schedule = [about["powers"] for about in saved.values()], saved_state.get("LR_Scheduler")
+    step = header["step"] if "step" in header else step_count.infer(engine, powers, schedule, world)
     with engine.loading(world, specs, restored if afresh else None, plan) as state:
         for each in state.resting_slices():
             internals.write(each.values, vectors[each.spec, each.slot.name])
         for spec in specs:
             state.powers[spec.index] = saved[spec.key]["powers"]
+        state.counts.restore(step)
     engine.first_step_check = first_step_check
     choices.announce(restored)
 
@@ -165,36 +168,5 @@ def match(
     return [spec for spec, key in keys.items() if key in saved]
 
 
-def some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
-def load_plain(engine: Engine, state: Mapping[str, Any]) -> None:
-    """Loads whole tensors under upstream's keys, such as `linear_0.w_0_moment1_0`."""
-    if engine.options.normuon_beta is not None:
-        raise ValueError(f"This state dict has no {HEADER!r}, and so none of NorMuon's state. Leave out normuon_beta.")
-    if not any("_moment1_" in str(key) for key in state):
-        stripped = " Paddle's own sharder drops Muon's keys: use save_checkpoint." * (engine.topology.sharding.size > 1)
-        raise ValueError(f"This is not an optimizer's state dict. Pass what optimizer.state_dict() gave.{stripped}")
-    masters = state.get("master_weights", {})
-    vectors, powers, trainable = {}, {}, engine.trainable()
-    for spec in trainable:
-        name = spec.param.name
-        stem = f"{name}_fp32_master_0" if f"{name}_fp32_master_0_moment1_0" in state else name
-        if spec.is_muon and f"{stem}_moment2_0" in state:
-            raise ValueError(
-                f"{spec.name} takes Muon here, but the state dict has AdamW's state for it. "
-                "Add it to muon_exclude_patterns, or start with fresh optimizer state."
-            )
-        for slot in engine.describe_state(spec).slots:
-            source, key = (masters, name) if slot == MASTER else (state, f"{stem}_{suffix(slot)}")
-            # Upstream keeps no master weights by default. The weights themselves are then exact.
-            fallback = slot == MASTER and not masters
-            vectors[spec, slot] = internals.flat(spec.param) if fallback else _vector(source, key, spec.name, spec.size)
-        if not spec.is_muon:
-            powers[spec] = [_vector(state, f"{stem}_{key}", spec.name, 1).item() for key in POWERS]
-    with engine.loading(Transport(), trainable) as loaded:
-        for each in loaded.resting_slices():
-            internals.write(each.values, internals.span(vectors[each.spec, each.slot.name], each.start, each.stop))
-        for spec, values in powers.items():
-            loaded.powers[spec.index] = values
+def some(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -12,8 +12,10 @@ import paddle
 from paddle.distributed import fleet
 
 from .. import internals
+from ..checkpoint import step_count
+from ..checkpoint.flex import COUNTS
 from ..checkpoint.state_dict import some
-from ..engine import engine_in
+from ..engine import engine_in, find_engine
 from ..params.groups import read_groups
 from ..sharded_optimizer import MuonShardingOptimizer
 from .patching import Patches
@@ -67,6 +69,9 @@ class MuonTrainerMixin:
 
 
 def create_optimizer(trainer: Any, lr_scheduler: Any) -> Any:
+    from . import trainer_log
+
+    trainer_log.add_to(trainer)
     if trainer.optimizer is not None:
         if not _holds_muon(trainer.optimizer):
             raise ValueError(
@@ -103,12 +108,8 @@ def create_optimizer(trainer: Any, lr_scheduler: Any) -> Any:
         "muon_param_info_map": _declared_by(model, args, {p.name for group in groups for p in group["params"]}),
         "offload": "host" if args.tensorwise_offload_optimizer else None,
     }
-    optimizer = Muon(**options | getattr(trainer, "muon_options", dict)())
-    # The Trainer learns the norm by patching fleet's clip, which our step does not call.
-    logs = trainer.global_training_logs
-    optimizer.muon_engine.norm_listener = lambda norm: logs.update(global_norm=norm.item())
-    trainer.optimizer = optimizer
-    return optimizer
+    trainer.optimizer = Muon(**options | getattr(trainer, "muon_options", dict)())
+    return trainer.optimizer
 
 
 def _require_supported(args: Any) -> None:
@@ -162,11 +163,15 @@ def load_checkpoint(trainer: Any, stock: Callable[[str], None], path: str) -> No
     if not _holds_muon(optimizer):
         stock(path)
         return
+    files = () if args.ignore_load_lr_and_optim else Path(path, "optimizer_state").glob("*.metadata")
+    saved = {key for file in files for key in paddle.load(str(file)).state_dict_metadata}
 
     def sharded_state_dict(model_state: Any) -> dict[str, Any]:
         state = optimizer.sharded_state_dict(model_state)
+        if COUNTS not in saved:
+            del state[COUNTS]
         if not args.ignore_load_lr_and_optim and not args.aoa_config:
-            _require_saved(path, [key for key in state if not key.endswith(".w_0")])
+            _require_saved(path, saved, [key for key in state if not key.endswith(".w_0")])
         return state
 
     trainer.optimizer = SimpleNamespace(
@@ -179,12 +184,16 @@ def load_checkpoint(trainer: Any, stock: Callable[[str], None], path: str) -> No
             stock(path)
     finally:
         trainer.optimizer = optimizer
+    if saved and COUNTS not in saved:
+        engine = find_engine(optimizer)
+        with engine.working():
+            schedule = trainer.lr_scheduler and trainer.lr_scheduler.state_dict()
+            step = step_count.infer(engine, engine.state.powers.tolist(), schedule, engine.topology.world)
+            engine.state.counts.restore(step)
 
 
-def _require_saved(path: str, keys: list[str]) -> None:
+def _require_saved(path: str, saved: set[str], keys: list[str]) -> None:
     """Paddle's loader only logs a missing key, and the run would go on with zeros for that state."""
-    files = Path(path, "optimizer_state").glob("*.metadata")
-    saved = {key for file in files for key in paddle.load(str(file)).state_dict_metadata}
     missing, wanted = sorted(set(keys) - saved), set(keys)
     stepped = {key.rpartition(".")[0] for key in keys if key.endswith(".moment1_0")}
     unused = sorted(

@@ -203,8 +203,8 @@ class ShardedPlacement(Placement):
     def loads(self) -> list[Load]:
         return self._loads
 
-    def owners(self, spec: ParamSpec) -> Transport:
-        return self.buffers[spec].transport
+    def owners(self, spec: ParamSpec) -> Transport | None:
+        return self.buffers[spec].transport if spec in self.buffers else None
 
     # Gradients in.
 

@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
+from ..options import SCHEDULABLE, require_schedulable
 from ..validation import require_choice, require_number, warn
 
 Group = dict[str, Any]
@@ -21,7 +22,7 @@ class _Group(dict[str, Any]):
 
     options: Any = None
 
-    def __missing__(self, key: str) -> float:
+    def __missing__(self, key: str) -> Any:
         if self.options is None or key not in ("learning_rate", "weight_decay", "momentum"):
             raise KeyError(key)
         return 1.0 if key == "learning_rate" else getattr(self.options, key)
@@ -66,9 +67,11 @@ def read_group(name: str, given: Group) -> Group:
     params = given["params"]
     group = _Group({key: value for key, value in given.items() if value is not None})
     group["params"] = [params] if isinstance(params, Tensor) else _ordered(f'{name}["params"]', params)
-    for key, limit in (("learning_rate", float("inf")), ("weight_decay", float("inf")), ("momentum", 1.0)):
+    if "learning_rate" in group:
+        group["learning_rate"] = require_number(f'{name}["learning_rate"]', group["learning_rate"])
+    for key, limit in SCHEDULABLE.items():
         if key in group:
-            group[key] = require_number(f'{name}["{key}"]', group[key], below=limit)
+            group[key] = require_schedulable(f'{name}["{key}"]', group[key], limit)
     require_choice(f'{name}["use_muon"]', group.get("use_muon"), (None, True, False))
     return group
 

@@ -14,7 +14,7 @@ def summarize(specs: Sequence[ParamSpec], options: Options, loads: Sequence[tupl
     for spec in specs:
         folded.setdefault((re.sub(r"\d+", "#", spec.name), *_columns(spec, options)), []).append(spec.name)
     rows = [(_fold(names), str(len(names)), *key[1:]) for key, names in folded.items()]
-    lines = _table(("name", "count", "shape", "rule", "blocks (in x out)", "scale", "reason"), rows)
+    lines = table(("name", "count", "shape", "rule", "blocks (in x out)", "scale", "reason"), rows)
     trainable = [spec for spec in specs if not spec.param.stop_gradient]
     total = sum(spec.size for spec in trainable) or 1
     lines.append("")
@@ -24,7 +24,7 @@ def summarize(specs: Sequence[ParamSpec], options: Options, loads: Sequence[tupl
     if loads:
         work = sum(cost for _, cost in loads) or 1
         shares = [(str(rank), f"{size:,}", f"{cost / work:.1%}") for rank, (size, cost) in enumerate(loads)]
-        lines += ["", *_table(("sharding rank", "state bytes", "share of work"), shares)]
+        lines += ["", *table(("sharding rank", "state bytes", "share of work"), shares)]
     return "\n".join(lines)
 
 
@@ -54,7 +54,7 @@ def _ranges(numbers: list[int]) -> str:
     return "{" + ",".join(str(lo) if lo == hi else f"{lo}-{hi}" for lo, hi in zip(starts, stops)) + "}"
 
 
-def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[str]:
+def table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(header, *rows)]
     rule = tuple("-" * width for width in widths)
     return ["  ".join(cell.ljust(w) for cell, w in zip(row, widths)).rstrip() for row in (header, rule, *rows)]

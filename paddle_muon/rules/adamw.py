@@ -28,6 +28,11 @@ class AdamWRule(Rule):
             for start in range(0, segment.units, limit):
                 jobs.append(Operands(*(x if segment.units <= limit else x[start : start + limit] for x in arrays)))
         self.backend.run(lambda job: self._step(job, settings), jobs)
+        if work.sample:
+            first, second = (1 / (1 - power) for power in settings.powers)
+            for segment in work.segments:
+                root = (segment.state["moment2"] * second) ** 0.5
+                work.sample.add_update(segment, segment.state["moment1"] * first / (root + self.options.adam_epsilon))
 
     def _step(self, operands: Operands, settings: Settings) -> None:
         self._adamw(operands, settings, settings.keep, settings.rate)

@@ -79,6 +79,15 @@ class Peers(Protocol):
     def total(self, x: Array) -> Array: ...
 
 
+class UpdateSample(Protocol):
+    """Takes a rule's update, before the rate and the decay, for `metrics()`."""
+
+    def add_update(self, segment: Segment, update: Array) -> None: ...
+
+    def add_block_updates(self, indices: np.ndarray, update: Array, scale: float) -> None:
+        """`indices` has the `ParamSpec.index` of each block's parameter."""
+
+
 @dataclass(frozen=True)
 class Work:
     """What a rule updates in one call: the slices of one batch that have a gradient."""
@@ -91,6 +100,8 @@ class Work:
     peers: Peers
     cache: dict[Any, Any]
     """The rule's own. It lasts for as long as the same slices are updated together."""
+    sample: UpdateSample | None = None
+    """Only in a step that `metrics_every` picks. A rule that leaves it alone has no `update_rms`."""
 
     @property
     def settings(self) -> Settings:

@@ -68,6 +68,8 @@ class MuonRule(Rule):
                 fade = None if active is None else self._fade(update, active, total)
                 update = self.ortho(update, norms, fade)
             update = self.refine(update, job, work)
+            if work.sample:
+                work.sample.add_block_updates(job.params, update, job.scale)
             if work.spec.choice.hyperball:
                 self._step_on_sphere(parts, update, settings.rate if fade is None else fade * settings.rate, total)
             elif self.options.weight_decay_mode == "cautious":

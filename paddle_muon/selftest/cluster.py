@@ -15,7 +15,8 @@ import paddle.distributed as dist
 from paddle.distributed import fleet
 
 from .. import internals
-from ..checkpoint.save_load import load_checkpoint, save_checkpoint
+from ..checkpoint.load import load_checkpoint
+from ..checkpoint.save import save_checkpoint
 from ..device import Device
 from ..distributed.topology import Topology
 from ..distributed.transport import Transport

@@ -135,6 +135,8 @@ def _carve(buffer: Tensor, lengths: dict[str, int]) -> State:
 class DiskStore(_OffloadedStore):
     """State in a scratch file. The file has no name, so jobs cannot collide and nothing is left after a kill."""
 
+    on_disk = True
+
     def __init__(self, directory: str, device: Device) -> None:
         super().__init__()
         self._directory = directory

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from .. import internals
 from ..options import Options
 from ..params.specs import ParamSlice, ParamSpec
 from ..rules.base import Rule, Slot
@@ -28,6 +29,29 @@ class ParamState:
     dtype: object
 
 
+class StepCounts:
+    """How many steps made an update, and how many were skipped."""
+
+    def __init__(self) -> None:
+        self.values = np.zeros(2, np.int64)
+        """Both, in an array, so that Paddle's distributed checkpoint can load into them."""
+        self.nonfinite_in_a_row = 0
+
+    @property
+    def updates(self) -> int:
+        return int(self.values[0])
+
+    def count(self, *, updated: bool, nonfinite: bool = False) -> None:
+        self.values[0 if updated else 1] += 1
+        self.nonfinite_in_a_row = 0 if updated else self.nonfinite_in_a_row + nonfinite
+
+    def record(self) -> dict[str, int]:
+        return dict(zip(("step", "skipped_steps"), self.values.tolist()))
+
+    def restore(self, updates: int, skipped: int = 0) -> None:
+        self.values[:], self.nonfinite_in_a_row = (updates, skipped), 0
+
+
 @dataclass(frozen=True)
 class StateSlice:
     """Numbers `start` to `stop` of one slot of one parameter's state, flattened."""
@@ -37,6 +61,13 @@ class StateSlice:
     start: int
     stop: int
     values: Tensor
+
+    def reset(self) -> None:
+        """To what it is before the first step. It must be on the device."""
+        if self.slot.name == MASTER:
+            internals.write(self.values, internals.span(internals.flat(self.spec.param), self.start, self.stop))
+        else:
+            self.values.zero_()
 
 
 class OptimizerState:
@@ -48,6 +79,7 @@ class OptimizerState:
         self.batches: list[Batch] = []
         self.views = WritableViews()
         self.edits = EditWatch()
+        self.counts = StepCounts()
         self.started = False
         """Whether a step was taken, or state was loaded. Until then, master weights follow the weights."""
         self.powers = np.empty((0, 2), np.float32)
@@ -59,8 +91,12 @@ class OptimizerState:
 
     def count_steps_of(self, count: int) -> None:
         """Makes room in `powers` for so many parameters. The new ones are at their first step."""
-        first_step = np.array([self._options.adam_beta1, self._options.adam_beta2], np.float32)
-        self.powers = np.concatenate([self.powers, np.tile(first_step, (count - len(self.powers), 1))])
+        self.powers = np.concatenate([self.powers, np.tile(self.betas, (count - len(self.powers), 1))])
+
+    @property
+    def betas(self) -> np.ndarray:
+        """Also the `powers` of a parameter that has yet to take its first step."""
+        return np.array([self._options.adam_beta1, self._options.adam_beta2], np.float32)
 
     @property
     def is_allocated(self) -> bool:

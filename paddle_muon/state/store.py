@@ -29,6 +29,8 @@ class StateRange:
 class Store:
     """Keeps state on the device, so lending costs nothing."""
 
+    on_disk = False
+
     def __init__(self) -> None:
         self._homes: dict[Hashable, State] = {}
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -14,12 +15,13 @@ from .. import internals
 from ..backends.base import Backend
 from ..distributed.placement import Gradients, Placement
 from ..params.specs import ParamSpec
-from .plan import GradientReader, Joined, StepPlan
+from .plan import CLIPPED, COPIES, UNCLIPPED, GradientReader, Joined, StepPlan
 
 Verdict = Literal["step", "overflow", "nonfinite"]
 
 _KNOWN_CLIPS = (nn.ClipGradByGlobalNorm, nn.ClipGradByNorm, nn.ClipGradByValue)
 _SHRINK = 2.0**-80  # Brings the square of any finite fp32 number, and a long sum of them, into range.
+_OVERFLOWS = COPIES + 1
 
 
 def is_custom(clip: Any) -> bool:
@@ -36,7 +38,9 @@ class FiniteCheck:
         self._plan, self._grads, self._placement, self._backend = plan, grads, placement, backend
         self._wants_norm = internals.clips_as(clip, nn.ClipGradByGlobalNorm)
         self.norm: Tensor | None = None
-        """Before clipping. Only a global clip asks for it."""
+        """What a global clip divides by. Only that asks for it."""
+        self.total_norm: Callable[[], float] = lambda: math.nan
+        """Gives the norm of all the gradients. If the step read nothing from the device, calling it does."""
         self.also_read: list[float] = []
 
     def verdict(self, check: bool, overflow: Any, also_read: Sequence[Tensor] = ()) -> Verdict:
@@ -44,26 +48,26 @@ class FiniteCheck:
 
         With `check`, this rank's one-element tensors `also_read` share the step's one wait for the device.
         """
-        must_read = check or overflow is not None
-        if not (must_read or self._wants_norm):
-            return "step"
         sums = self._sums(check, overflow, 1.0)
         if self._wants_norm:
-            self.norm = internals.span(sums, 0, 1).sqrt()
-        if not must_read:
+            self.norm = internals.span(sums, CLIPPED, CLIPPED + 1).sqrt()
+        if not check and overflow is None:
+            self.total_norm = lambda: _total_norm(sums.tolist(), 1.0)
             return "step"
-        clipped, others, overflows, *self.also_read = (
-            paddle.concat([sums, *also_read]) if also_read else sums
-        ).tolist()
+        read = (paddle.concat([sums, *also_read]) if also_read else sums).tolist()
+        squares, overflows, self.also_read = read[:_OVERFLOWS], read[_OVERFLOWS], read[_OVERFLOWS + 1 :]
+        self.total_norm = functools.partial(_total_norm, squares, 1.0)
         if overflows:
             return "overflow"
-        if check and not math.isfinite(clipped + others):
+        if check and not math.isfinite(sum(squares)):
             # Huge gradients overflow their squares too. Tell them from real infinities.
             sums = self._sums(check, None, _SHRINK)
-            if not math.isfinite(sum(sums.tolist())):
+            shrunk = sums.tolist()
+            if not math.isfinite(sum(shrunk)):
                 return "nonfinite"
-            if not math.isfinite(clipped):
-                self.norm = internals.span(sums, 0, 1).sqrt() * (1 / _SHRINK)
+            self.total_norm = functools.partial(_total_norm, shrunk, _SHRINK)
+            if self._wants_norm and not math.isfinite(squares[CLIPPED]):
+                self.norm = internals.span(sums, CLIPPED, CLIPPED + 1).sqrt() * (1 / _SHRINK)
         return "step"
 
     def nonfinite_names(self) -> list[str]:
@@ -77,17 +81,20 @@ class FiniteCheck:
         return self._backend.squared_norm(grad if shrink == 1 else internals.fp32(grad) * shrink for grad in grads)
 
     def _sums(self, check: bool, overflow: Any, shrink: float) -> Tensor:
-        """Squares that count towards the global norm, other squares, and scalers' overflows."""
-        sums = [paddle.zeros([1], "float32")] * 3
-        for (counts, mean), terms in self._plan.norm_terms.items():
-            index = 0 if counts and self._wants_norm else 1
-            if index == 0 or check:
+        """The plan's three sums of squares, and scalers' overflows."""
+        sums = [paddle.zeros([1], "float32")] * (_OVERFLOWS + 1)
+        for (index, mean), terms in self._plan.norm_terms.items():
+            if index != COPIES or check:
                 sums[index] = sums[index] + self._squares(terms, shrink) * mean**2
         if isinstance(overflow, Tensor):  # The scaler made it on what was then the default device.
-            overflow = internals.fp32(internals.moved(overflow, sums[2].place)).reshape([1])
+            overflow = internals.fp32(internals.moved(overflow, sums[_OVERFLOWS].place)).reshape([1])
         if overflow is not None:
-            sums[2] = sums[2] + overflow
+            sums[_OVERFLOWS] = sums[_OVERFLOWS] + overflow
         return self._placement.sum_over_world(paddle.concat(sums))
+
+
+def _total_norm(sums: Sequence[float], shrink: float) -> float:
+    return math.sqrt(sums[CLIPPED] + sums[UNCLIPPED]) / shrink
 
 
 def apply_custom_clip(clip: Any, grads: Gradients) -> Gradients:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ from ..state.masters import MASTER
 from ..state.store import State
 
 _JOIN_FOR_NORM_BELOW = 1 << 14  # Elements. For longer gradients, a copy costs more than a call for each.
+CLIPPED, UNCLIPPED, COPIES = range(3)
+"""The sums of gradients' squares: with `need_clip`, without it, and of those that another rank counts."""
 
 
 class Joined:
@@ -164,7 +166,8 @@ class BatchPlan:
 class StepPlan:
     """What follows from the set of parameters that have a gradient."""
 
-    def __init__(self, batches: Sequence[Batch], grads: Gradients, placement: Placement) -> None:
+    def __init__(self, batches: Sequence[Batch], grads: Gradients, placement: Placement, norm_needed: bool) -> None:
+        """If only the metrics want the norm, it joins gradients as the update does, to add no call for each tensor."""
         self.specs = list(grads)
         self.batches = [BatchPlan(batch, grads) for batch in batches]
         self.hyperparameters = Hyperparameters(self.specs)
@@ -172,13 +175,15 @@ class StepPlan:
         self.need_clip = np.array([spec.need_clip for spec in self.specs], bool)
         self.means = np.array([placement.mean(spec) for spec in self.specs])
         self.slices = [each for plan in self.batches for each, _ in plan.members]
-        self.norm_terms: dict[tuple[bool, float], list[Joined]] = {}
-        """The gradients, by whether they count towards the global norm here, and by their factor for the mean."""
+        self.norm_terms: dict[tuple[int, float], list[Joined]] = {}
+        """The gradients, by the sum that their squares go to, and by their factor for the mean over ranks."""
         for plan in self.batches:
-            together: dict[tuple[tuple[bool, float], Hashable], list[ParamSlice]] = {}
+            join_below = _JOIN_FOR_NORM_BELOW if norm_needed else plan.batch.rule.backend.join_below
+            together: dict[tuple[tuple[int, float], Hashable], list[ParamSlice]] = {}
             for each, _ in plan.members:
-                term = (each.spec.need_clip and placement.topology.is_first_copy(each.spec), placement.mean(each.spec))
-                together.setdefault((term, None if each.size < _JOIN_FOR_NORM_BELOW else each), []).append(each)
+                total = CLIPPED if each.spec.need_clip else UNCLIPPED
+                term = (total if placement.topology.is_first_copy(each.spec) else COPIES, placement.mean(each.spec))
+                together.setdefault((term, None if each.size < join_below else each), []).append(each)
             for (term, _), slices in together.items():
                 self.norm_terms.setdefault(term, []).append(Joined(slices))
 
@@ -197,15 +202,22 @@ class Hyperparameters:
             members.setdefault((id(spec.group), spec.is_muon), []).append(row)
         self._groups = [(specs[rows[0]].group, is_muon, np.array(rows)) for (_, is_muon), rows in members.items()]
 
-    def read(self, options: Options, lr: float) -> np.ndarray:
-        """A row of (rate, decay, momentum) for each parameter."""
+    def read(self, options: Options, lr: float, scheduled: Mapping[int, float] | None = None) -> np.ndarray:
+        """A row of (rate, decay, momentum) for each parameter.
+
+        `scheduled` is from `Options.scheduled_values`. Without it, a function of the step reads as -1.
+        """
         params, table = self._params, np.zeros((len(self._params), 3))
+
+        def value(setting: Any) -> float:
+            return setting if not callable(setting) else scheduled[id(setting)] if scheduled else -1.0
+
         for group, is_muon, rows in self._groups:
             own_decay = None if is_muon else options.adam_weight_decay
             table[rows] = (
                 lr * group.get("learning_rate", 1.0) * (1.0 if is_muon else options.adam_lr_ratio),
-                group.get("weight_decay", options.weight_decay if own_decay is None else own_decay),
-                group.get("momentum", options.momentum) if is_muon else 0.0,
+                value(group.get("weight_decay", options.weight_decay if own_decay is None else own_decay)),
+                value(group.get("momentum", options.momentum)) if is_muon else 0.0,
             )
         table[:, 0] *= [(getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1.0) for param in params]
         if options.lr_ratio:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -11,7 +12,8 @@ from helpers import assert_same
 from paddleformers.trainer import Trainer, TrainingArguments
 from tiny import HALFWAY, SAVING, HalfModel, make_model, make_trainer, own_loop, scrambled, train, weights_of
 
-from paddle_muon import Blocks, compat
+from paddle_muon import Blocks, Muon, compat
+from paddle_muon.checkpoint.flex import COUNTS
 from paddle_muon.compat import MuonTrainerMixin
 from paddle_muon.engine import find_engine
 
@@ -75,6 +77,43 @@ def test_experts_listed_as_flattened_views_resume_bit_for_bit(installed, tmp_pat
 
     whole = train(flattening(), tmp_path / "whole", **SAVING)
     resumed = train(scrambled(flattening()), tmp_path / "rest", resume=tmp_path / "whole" / HALFWAY)
+    assert_same(weights_of(resumed.model), weights_of(whole.model))
+
+
+def test_the_trainer_logs_the_metrics_and_the_summary_once(installed, tmp_path):
+    class Sampling(MuonTrainer):
+        def muon_options(self):
+            return {"metrics_every": 2}
+
+        def log(self, logs, **options):
+            logged.append(logs)
+
+    logged = []
+    with mock.patch("paddleformers.utils.log.logger.info") as info:
+        train(make_model(), tmp_path, Sampling, optim="adamw")
+    assert len([call for call in info.call_args_list if "blocks (in x out)" in str(call)]) == 1
+    steps = [logs for logs in logged if "loss" in logs]
+    assert [(logs["step"], logs["skipped_steps"]) for logs in steps] == [(n + 1, 0) for n in range(tiny.STEPS)]
+    assert all(logs["step_ms"] > 0 and logs["grad_norm"] == logs["global_norm"] for logs in steps)
+    assert [any("update_rms/" in key for key in logs) for logs in steps] == [n % 2 == 1 for n in range(tiny.STEPS)]
+
+
+@pytest.mark.parametrize("counts_saved", [True, False])
+def test_a_momentum_schedule_resumes_bit_for_bit(installed, tmp_path, counts_saved):
+    """Release 5f048f8 saved no counts."""
+
+    class Scheduled(MuonTrainer):
+        def muon_options(self):
+            return {"momentum": lambda step: 0.5 + step / 20}
+
+    real = Muon.sharded_state_dict
+
+    def saved(*arguments):
+        return {key: value for key, value in real(*arguments).items() if counts_saved or key != COUNTS}
+
+    with mock.patch.object(Muon, "sharded_state_dict", saved):
+        whole = train(make_model(), tmp_path / "whole", Scheduled, optim="adamw", **SAVING)
+    resumed = train(scrambled(make_model()), tmp_path / "rest", Scheduled, tmp_path / "whole" / HALFWAY, optim="adamw")
     assert_same(weights_of(resumed.model), weights_of(whole.model))
 
 

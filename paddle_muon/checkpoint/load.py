@@ -1,0 +1,144 @@
+"""Loads a checkpoint at any world size: all of it, what matches, or the weights alone."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddle.distributed import fleet
+
+from .. import internals
+from ..device import Device
+from ..distributed.topology import Topology
+from ..engine import Engine
+from ..interrupts import signals_deferred
+from ..validation import require_choice
+from . import background, choices, schedulers, step_count
+from . import extra as extras
+from . import manifest as manifests
+from .fit import Selection
+from .inventory import ModelTensor, inventory, open_optimizer, require_layer
+from .manifest import Manifest
+from .parts import PartReader
+
+_MIB = 1 << 20
+
+
+@signals_deferred()
+def load_checkpoint(
+    path: str | os.PathLike[str], model: nn.Layer, optimizer: Any = None, *, strict: bool = True
+) -> Any:
+    """Loads what `save_checkpoint` wrote, at any world size, and returns its `extra`. Every rank calls it.
+
+    It checks everything first. If anything is wrong, every rank raises, and the model and the optimizer are as they
+    were. If reading then fails, the optimizer refuses to step or save until another load succeeds.
+
+    Args:
+        path: The directory that `save_checkpoint` wrote.
+        model: The model, built and cast as it was when saved.
+        optimizer: A `Muon` over it, wrapped as it will be for training. Without one, only the weights are read, and
+            the model may have another floating-point dtype.
+        strict: If false, it loads the tensors whose names and shapes match, and their state. The others keep their
+            values, and get fresh state. A warning tells what was loaded and what was not.
+
+    Examples:
+        >>> import tempfile
+        >>> import paddle
+        >>> from paddle_muon import Muon, load_checkpoint, save_checkpoint
+        >>> model, path = paddle.nn.Linear(8, 8), tempfile.mkdtemp()
+        >>> optimizer = Muon(model=model)
+        >>> save_checkpoint(path, model, optimizer, extra={"step": 100})
+        >>> load_checkpoint(path, model, optimizer)
+        {'step': 100}
+        >>> load_checkpoint(path, paddle.nn.Linear(8, 8))  # For evaluation.
+        {'step': 100}
+    """
+    root = Path(path)
+    engine, topology, scheduler = (
+        (None, _sharers(model), None) if optimizer is None else open_optimizer(model, optimizer)
+    )
+    world, batch_bytes = topology.world, engine.options.max_group_bytes if engine else 16 * _MIB
+    with world.together():
+        require_choice("strict", strict, (True, False))
+        background.finish_earlier_save(report=False)
+        manifest = manifests.read(root)
+    held, everywhere = inventory(model, engine.specs if engine else [], topology, manifest.weights)
+    with PartReader(root / manifest.directory, manifest.tensors, min(max(batch_bytes // 2, _MIB), 8 * _MIB)) as reader:
+        with world.together():
+            files = sorted(manifest.files if engine else manifest.files_without_state())
+            manifests.require_present(root, manifest, files)
+            manifests.verify_files(root, manifest, files[world.rank :: world.size])
+            chosen = Selection(root, manifest, held, everywhere, strict)
+            if scheduler:
+                chosen.add_scheduler(scheduler)
+            if engine:
+                chosen.add_states(engine)
+            chosen.add_weights(convert=not (engine and strict))
+        with world.together():  # Only now have the other ranks verified their share of the files.
+            extra = extras.read(root, manifest, reader)
+        if engine:
+            _read_all(reader, manifest, held, chosen, engine, topology)
+        else:
+            with world.together():
+                _read_model(reader, held, chosen, topology, batch_bytes)
+    if scheduler and chosen.scheduler:
+        schedulers.restore(scheduler, chosen.scheduler["state"], chosen.scheduler["attributes"])
+    choices.announce(chosen.restored)
+    chosen.report()
+    return extra
+
+
+def _sharers(model: nn.Layer) -> Topology:
+    """The ranks that share the model. One that holds all of it needs no other, and so may evaluate alone."""
+    require_layer(model)
+    hcg = getattr(fleet.fleet, "_hcg", None)
+    has_experts = any(isinstance(getattr(param, "color", None), dict) for param in model.parameters())
+    divided = hcg and (hcg.get_model_parallel_world_size() > 1 or hcg.get_pipe_parallel_world_size() > 1 or has_experts)
+    return Topology.of(hcg) if divided else Topology.alone()
+
+
+def _read_all(
+    reader: PartReader,
+    manifest: Manifest,
+    held: dict[str, ModelTensor],
+    chosen: Selection,
+    engine: Engine,
+    topology: Topology,
+) -> None:
+    world, names = topology.world, chosen.states
+    specs = sorted({*names, *engine.trainable()}, key=lambda spec: spec.index)
+    afresh = any(world.share(bool(chosen.restored) or not engine.state.params.keys() <= set(specs)))
+    own = engine.stepped_here(specs) if topology.sharding.size > 1 else specs
+    powers, schedule = [about["powers"] for about in manifest.parameters.values()], manifest.scheduler or {}
+    counts = manifest.counts or {"step": step_count.infer(engine, powers, schedule.get("state"), world)}
+    with engine.loading(world, own, chosen.restored if afresh else None) as state:
+        _read_model(reader, held, chosen, topology, engine.options.max_group_bytes)
+        for each in state.lent_slices(write=True):
+            slot, name = each.slot, names.get(each.spec)
+            if name is None:
+                each.reset()
+            else:
+                reader.fill(
+                    f"{slot.name}/{name}", each.values, each.start, slot.shape, slot.split, topology.tensor.rank
+                )
+        for spec in specs:
+            state.powers[spec.index] = manifest.parameters[names[spec]]["powers"] if spec in names else state.betas
+        state.counts.restore(counts["step"], counts.get("skipped_steps", 0))
+
+
+def _read_model(
+    reader: PartReader, held: dict[str, ModelTensor], chosen: Selection, topology: Topology, batch_bytes: int
+) -> None:
+    step = max(batch_bytes, _MIB) // 4
+    for name in chosen.weights:
+        tensor, split = held[name].tensor, chosen.split(name)
+        with Device.of(tensor).plain_arithmetic():
+            vector = internals.flat(tensor)
+            for start in range(0, vector.shape[0], step):
+                target = internals.span(vector, start, min(start + step, vector.shape[0]))
+                reader.fill(f"model/{name}", target, start, tensor.shape, split, topology.tensor.rank)
+            if not tensor.is_contiguous():  # Then `vector` is a copy.
+                paddle.assign(vector.reshape(tensor.shape), tensor)

@@ -1,0 +1,152 @@
+"""Loads the state dicts of `paddle.optimizer.AdamW`, and of the Muon in Paddle's development branch.
+
+Both hold whole tensors under keys such as `linear_0.w_0_moment1_0`.
+"""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from paddle import Tensor
+from paddle.optimizer.lr import LRScheduler
+
+from .. import internals
+from ..distributed.transport import Transport
+from ..engine import Engine
+from ..params.specs import ParamSpec
+from ..state.masters import MASTER
+from ..validation import warn
+from . import schedulers, step_count
+from .state_dict import HEADER, read_vector, some
+
+_MOMENTS, _POWERS = ("moment1", "moment2"), ("beta1_pow_acc", "beta2_pow_acc")
+# The numbers count the optimizers that the process has built.
+_KEY = re.compile(rf"(.+?)(?:_fp32_master_\d+)?_({'|'.join(_MOMENTS + _POWERS)}|moment2_max)_\d+")
+
+
+class _Saved:
+    """Such a state dict, with the tensors that were taken from it so far."""
+
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        self._state, self._masters = state, state.get("master_weights", {})
+        self.keys: dict[str, dict[str, str]] = {}
+        """By `param.name`, and then by the kind of state."""
+        for key in state:
+            if found := _KEY.fullmatch(str(key)):
+                self.keys.setdefault(found[1], {})[found[2]] = key
+        self._vectors: dict[tuple[ParamSpec, str], Tensor] = {}
+        self._powers: dict[ParamSpec, list[float]] = {}
+
+    def _read(self, name: str, kind: str, label: str, length: int) -> Tensor:
+        return read_vector(self._state, self.keys.get(name, {}).get(kind, f"{name}_{kind}_0"), label, length)
+
+    def take(self, engine: Engine, spec: ParamSpec) -> None:
+        """Checks and keeps what the parameter's rule can use."""
+        name, needed = spec.param.name, engine.describe_state(spec)
+        for slot in needed.slots:
+            if slot in _MOMENTS:
+                self._vectors[spec, slot] = self._read(name, slot, spec.name, spec.size)
+            elif slot == MASTER and self._masters:  # If the run kept none, its weights were exact.
+                self._vectors[spec, slot] = read_vector(self._masters, name, spec.name, spec.size)
+        if needed.rule.counts_steps:
+            self._powers[spec] = [self._read(name, kind, spec.name, 1).item() for kind in _POWERS]
+
+    def load(self, engine: Engine, specs: list[ParamSpec], world: Transport) -> None:
+        """What was not taken starts afresh."""
+        counted = [name for name, keys in self.keys.items() if keys.keys() >= set(_POWERS)]
+        powers = [[self._read(name, kind, name, 1).item() for kind in _POWERS] for name in counted]
+        step = step_count.infer(engine, powers, self._state.get("LR_Scheduler"), world)
+        with engine.loading(world, specs) as state:
+            for each in state.lent_slices(write=True):
+                vector = self._vectors.get((each.spec, each.slot.name))
+                if vector is None:
+                    each.reset()
+                else:
+                    internals.write(each.values, internals.span(vector, each.start, each.stop))
+            for spec in specs:
+                state.powers[spec.index] = self._powers.get(spec, state.betas)
+            state.counts.restore(step)
+
+
+def load_upstream_muon(engine: Engine, state: Mapping[str, Any]) -> None:
+    if engine.options.normuon_beta is not None:
+        raise ValueError(f"This state dict has no {HEADER!r}, and so none of NorMuon's state. Leave out normuon_beta.")
+    saved, specs = _Saved(state), engine.trainable()
+    if not saved.keys:
+        stripped = " Paddle's own sharder drops Muon's keys: use save_checkpoint." * (engine.topology.sharding.size > 1)
+        raise ValueError(f"This is not an optimizer's state dict. Pass what optimizer.state_dict() gave.{stripped}")
+    for spec in specs:
+        if spec.is_muon and "moment2" in saved.keys.get(spec.param.name, ()):
+            raise ValueError(
+                f"{spec.name} takes Muon here, but the state dict has AdamW's state for it. To switch from AdamW, "
+                "call load_adamw_state. Otherwise add it to muon_exclude_patterns."
+            )
+        saved.take(engine, spec)
+    saved.load(engine, specs, Transport())
+
+
+def load_adamw(
+    engine: Engine, state: Mapping[str, Any], frozen: Iterable[Tensor], scheduler: LRScheduler | None
+) -> None:
+    world, specs = engine.topology.world, engine.trainable()
+    with world.together():
+        if not isinstance(state, Mapping):
+            raise TypeError(
+                f"state must be AdamW's state dict, not a {type(state).__name__}. For a file, call paddle.load."
+            )
+        saved = _Saved(state)
+        _require_adamws(saved, state, {param.name for param in frozen} | {spec.param.name for spec in engine.specs})
+        # AdamW has no state for a parameter that never had a gradient.
+        unused = [spec for spec in specs if spec.param.name not in saved.keys]
+        for spec in specs:
+            if spec.param.name in saved.keys:
+                saved.take(engine, spec)
+        schedule = state.get("LR_Scheduler") if scheduler else None
+        if scheduler and schedule:
+            _require_schedule_fits(scheduler, schedule)
+    elsewhere = set().union(*engine.topology.sharding.share(set(saved.keys)))
+    with world.together():
+        _require_whole(unused, elsewhere)
+    saved.load(engine, specs, world)
+    if scheduler and schedule:
+        schedulers.restore(scheduler, schedule)
+    if unused:
+        warn(f"AdamW had no state for {some([spec.name for spec in unused])}, so their state starts afresh.")
+
+
+def _require_adamws(saved: _Saved, state: Mapping[str, Any], known: set[str]) -> None:
+    if HEADER in state or any("moment2" not in keys for keys in saved.keys.values()):
+        raise ValueError("state is not AdamW's: it lacks second moments. For Muon's own state, call set_state_dict.")
+    if not saved.keys:
+        raise ValueError("state has no moments. Pass the state_dict() of a paddle.optimizer.AdamW that has stepped.")
+    if any("moment2_max" in keys for keys in saved.keys.values()):
+        raise ValueError(
+            "state is from AdamW(amsgrad=True), which Muon lacks. To go on without, drop its moment2_max keys."
+        )
+    if unknown := sorted(saved.keys.keys() - known):
+        raise ValueError(
+            f"state is for {some(unknown)}, and no parameter here has such a param.name. Paddle numbers layers as a "
+            "process builds them: build the model as that run did, or inside paddle.utils.unique_name.guard(). To "
+            "leave a parameter's state out, drop its keys."
+        )
+
+
+def _require_whole(unused: Sequence[ParamSpec], elsewhere: set[str]) -> None:
+    if split_off := [spec.name for spec in unused if spec.param.name in elsewhere]:
+        raise ValueError(
+            f"state lacks {some(split_off)}, which another sharding rank's has. Merge the state dicts of the sharding "
+            'group, and their "master_weights", and give the whole to each rank.'
+        )
+
+
+def _require_schedule_fits(scheduler: LRScheduler, schedule: Mapping[str, Any]) -> None:
+    try:
+        schedulers.restore(copy.deepcopy(scheduler), schedule)
+    except (RuntimeError, KeyError):
+        raise ValueError(
+            f'state["LR_Scheduler"] is not a {type(scheduler).__name__}\'s. Use the scheduler of that run, or drop the '
+            "key to start this one from its beginning."
+        ) from None

@@ -1,0 +1,172 @@
+"""Saves one atomic checkpoint of the model, the optimizer and its scheduler."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle.distributed as dist
+from paddle import nn
+
+from .. import internals
+from ..distributed.topology import Topology
+from ..engine import Engine
+from ..interrupts import signals_deferred
+from ..state.optimizer_state import OptimizerState
+from ..validation import require_choice
+from . import background, choices, fit, schedulers
+from . import extra as extras
+from . import manifest as manifests
+from .background import PendingSave
+from .inventory import ModelTensor, inventory, open_optimizer
+from .manifest import Manifest
+from .parts import PartWriter, Stored, sync
+
+_MIB = 1 << 20
+_FILE_BYTES = 64 * _MIB
+_host_copies: weakref.WeakKeyDictionary[Engine, list[np.ndarray]] = weakref.WeakKeyDictionary()
+"""The memory of each optimizer's non-blocking saves. It is kept from one to the next."""
+
+
+@signals_deferred()
+def save_checkpoint(
+    path: str | os.PathLike[str], model: nn.Layer, optimizer: Any, extra: Any = None, *, blocking: bool = True
+) -> PendingSave | None:
+    """Saves the model, the optimizer, its scheduler and `extra` in the directory `path`. Every rank calls it.
+
+    An earlier checkpoint in `path` stays whole until the new one is complete.
+
+    Args:
+        path: A directory that every rank can see. It is made if need be.
+        model: The model, wrapped or not. It must hold every parameter that the optimizer trains.
+        optimizer: A `Muon`, wrapped or not.
+        extra: Your own state, such as the position in the data: numbers, strings, NumPy arrays, tensors and
+            `paddle.get_rng_state()`, in lists and dicts. The first rank's is kept.
+        blocking: If false, it returns once everything is copied to host memory, and writes while training goes on.
+            The optimizer keeps that memory for its next save.
+
+    Returns:
+        None, or with `blocking=False` a handle. Its `wait()` returns when the checkpoint is complete, or raises. The
+        next save waits too, and raises an error that `wait()` has not. So does Python's exit, which logs it.
+
+    Examples:
+        >>> import tempfile
+        >>> import paddle
+        >>> from paddle_muon import Muon, save_checkpoint
+        >>> model = paddle.nn.Linear(8, 8)
+        >>> optimizer, path = Muon(model=model), tempfile.mkdtemp()
+        >>> save_checkpoint(path, model, optimizer, extra={"step": 100})
+        >>> saving = save_checkpoint(path, model, optimizer, blocking=False)
+        >>> saving.wait()
+    """
+    root, (engine, topology, scheduler) = Path(path).absolute(), open_optimizer(model, optimizer)
+    world, arrays = topology.world, extras.Arrays()
+    with world.together():
+        require_choice("blocking", blocking, (True, False))
+        background.finish_earlier_save(report=True)
+        with engine.working():
+            engine.require_whole()
+            extra = extras.plain(extra, "extra", arrays)
+            schedule = scheduler and extras.plain(schedulers.record(scheduler), "The scheduler")
+        _require_usable(root)
+        if world.rank == 0 and root.is_dir():
+            manifests.remove_unused_parts(root)
+    with engine.saving() as state:
+        held, everywhere = inventory(model, engine.specs, topology)
+        names, modes = zip(*world.share((f"parts-{secrets.token_hex(6)}", blocking)))
+        if len(set(modes)) > 1:
+            raise ValueError("Some ranks save with blocking=False and others do not. Give all the same value.")
+        directory = root / names[0]
+        writer = _make_writer(directory, engine, blocking)
+        try:
+            with world.together():
+                directory.mkdir(parents=True, exist_ok=True)
+                _add_model(writer, held, arrays if world.rank == 0 else [], topology)
+                about = _add_state(writer, held, state, topology)
+                sync(directory) if blocking else background.marker(directory, world.rank, "writing").touch()
+            aliases = {alias: name for name, item in held.items() for alias in item.aliases}
+            reports = world.share((writer.files, writer.tensors, about, aliases))
+            manifest = None
+            with world.together():
+                if world.rank == 0:
+                    places = [place for place, _ in arrays]
+                    manifest = Manifest(directory.name, {}, {}, {}, schedule, extra, places, state.counts.record())
+                    _merge(manifest, reports)
+                    fit.require_same_tensors(root, manifest, everywhere, everywhere)
+                    if blocking:
+                        manifests.require_present(root, manifest, manifest.files)
+                    else:
+                        _require_in_sight(directory, world.size)
+        except Exception:
+            shutil.rmtree(directory, ignore_errors=True)
+            raise
+    if not blocking:
+        return PendingSave(directory, writer, world.rank, world.size, manifest)
+    with world.together():
+        if manifest:
+            manifests.write(root, manifest)
+            manifests.remove_parts(root, but=directory.name)
+    return None
+
+
+def _make_writer(directory: Path, engine: Engine, blocking: bool) -> PartWriter:
+    prefix = f"rank{dist.get_rank()}"
+    if blocking or engine.state.store.on_disk:  # State on disk may not fit in memory, so it is written at once.
+        return PartWriter(directory, prefix, min(max(engine.options.max_group_bytes // 2, _MIB), _FILE_BYTES))
+    return PartWriter(directory, prefix, _FILE_BYTES, _host_copies.setdefault(engine, []))
+
+
+def _require_usable(root: Path) -> None:
+    if root.exists() and not root.is_dir():
+        raise NotADirectoryError(f"{root} is a file. A checkpoint is a directory: choose another path.")
+    if (root / manifests.NAME).exists() and not any(map(manifests.PARTS.fullmatch, os.listdir(root))):
+        raise FileExistsError(f"{root / manifests.NAME} is not a checkpoint's. Choose another directory.")
+
+
+def _require_in_sight(directory: Path, ranks: int) -> None:
+    for rank in range(ranks):
+        if not (path := background.marker(directory, rank, "writing")).exists():
+            raise FileNotFoundError(f"{path} is missing. Every rank must see the whole directory.")
+
+
+def _add_model(writer: PartWriter, held: dict[str, ModelTensor], arrays: extras.Arrays, topology: Topology) -> None:
+    """In files of their own, so that loading the weights reads none of the state."""
+    for name, item in held.items():
+        if item.written_here:
+            writer.add(
+                f"model/{name}", internals.flat(item.tensor), 0, item.tensor.shape, item.split, topology.tensor.rank
+            )
+    for number, (_, data) in enumerate(arrays):
+        writer.add(f"extra/{number}", internals.from_numpy(data), 0, data.shape, None, 0)
+    writer.end_file()
+
+
+def _add_state(
+    writer: PartWriter, held: dict[str, ModelTensor], state: OptimizerState, topology: Topology
+) -> dict[str, Any]:
+    """Returns this rank's share of the manifest's `parameters`."""
+    position, about = topology.tensor.rank, {}
+    names = {item.spec: name for name, item in held.items() if item.spec}
+    for each in state.lent_slices(write=False):
+        spec, slot = each.spec, each.slot
+        repeated = spec.split and not slot.split and position > 0
+        if topology.is_first_copy(spec) and not repeated:
+            writer.add(f"{slot.name}/{names[spec]}", each.values, each.start, slot.shape, slot.split, position)
+            about[names[spec]] = choices.describe_state(state, spec)
+    writer.end_file()
+    return about
+
+
+def _merge(manifest: Manifest, reports: list[Any]) -> None:
+    for files, tensors, about, aliases in reports:
+        manifest.files |= files
+        manifest.parameters |= about
+        manifest.aliases |= aliases
+        for key, stored in tensors.items():
+            manifest.tensors.setdefault(key, Stored(stored.dtype, stored.shape, stored.split, [])).parts += stored.parts
+    manifests.require_whole(manifest)

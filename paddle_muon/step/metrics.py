@@ -1,0 +1,118 @@
+"""What `metrics()` reports. A step leaves its measurements on the device, and they are read when asked for."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from .. import internals
+from ..backends.base import Array, Backend
+from ..device import Device
+from ..distributed.placement import Placement
+from ..params.specs import ParamSlice, ParamSpec
+from ..rules.base import Segment
+from .plan import GradientReader, Joined
+
+_UPDATE, _WEIGHT, _GRADIENT = range(3)
+_NAMES = ("update_rms", "weight_rms", "grad_norm")
+_WIDTH = 2 * len(_NAMES)  # For each, a sum of squares and the number of elements in it.
+
+
+class LastStep:
+    """The measurements of the last step that ran to its end."""
+
+    def __init__(self, device: Device) -> None:
+        self._events = device.timing_events()
+        self._began = self._host_seconds = 0.0
+        self._grad_norm: Callable[[], float] | None = None
+        self._sample: TensorSample | None = None
+
+    def forget(self) -> None:
+        self._grad_norm = self._sample = None
+
+    def begin(self) -> None:
+        self.forget()
+        self._began = time.perf_counter()
+        if self._events:
+            self._events[0].record()
+
+    def end(self, grad_norm: Callable[[], float], sample: TensorSample | None) -> None:
+        if self._events:
+            self._events[1].record()
+        self._host_seconds = time.perf_counter() - self._began
+        self._grad_norm, self._sample = grad_norm, sample
+
+    def read(self) -> dict[str, float]:
+        if self._grad_norm is None:
+            return {}
+        step_ms = 1000 * self._host_seconds
+        if self._events:
+            self._events[1].synchronize()
+            step_ms = float(self._events[0].elapsed_time(self._events[1]))
+        return {"grad_norm": self._grad_norm(), "step_ms": step_ms} | (self._sample.read() if self._sample else {})
+
+
+class TensorSample:
+    """One step's sums of squares for each parameter: of its gradient, its update and its new weight."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._parts: list[tuple[np.ndarray, Tensor, int]] = []  # Places in the table, their sums, and elements in each.
+        self._names: list[str] = []
+        self._table: Tensor | None = None
+
+    def _add(self, kind: int, indices: Any, squares: Tensor, elements: int) -> None:
+        self._parts.append((np.atleast_1d(indices) * _WIDTH + 2 * kind, internals.flat(squares), elements))
+
+    def add_gradients(self, slices: Sequence[ParamSlice], grads: GradientReader, placement: Placement) -> None:
+        for each in slices:
+            squares = self._backend.squared_norm([grads.read(Joined([each]))]) * placement.mean(each.spec) ** 2
+            self._add(_GRADIENT, each.spec.index, squares, each.size)
+
+    def add_block_updates(self, indices: np.ndarray, update: Array, scale: float) -> None:
+        backend = self._backend
+        squares = backend.tensor((backend.norms(backend.cast(update, "float32")) * scale) ** 2)
+        self._add(_UPDATE, indices, squares, update.shape[1] * update.shape[2])
+
+    def add_update(self, segment: Segment, update: Array) -> None:
+        self._add_slices(_UPDATE, segment, update)
+
+    def add_weights(self, segments: Sequence[Segment]) -> None:
+        for segment in segments:
+            self._add_slices(_WEIGHT, segment, segment.weight)
+
+    def _add_slices(self, kind: int, segment: Segment, values: Array) -> None:
+        vector, start = self._backend.tensor(values), 0
+        for each in segment.slices:
+            own = internals.span(vector, start, start := start + each.size)
+            self._add(kind, each.spec.index, self._backend.squared_norm([own]), each.size)
+
+    def finish(self, specs: Sequence[ParamSpec], placement: Placement) -> None:
+        """Adds up the ranks' parts of `specs`, which are all the optimizer's. Every rank must call it."""
+        counts, parts, self._parts = np.zeros(len(specs) * _WIDTH), self._parts, []
+        for places, _, elements in parts:
+            np.add.at(counts, places + 1, elements)
+        table = paddle.assign(counts.astype(np.float32))
+        if parts:
+            places = paddle.assign(np.concatenate([places for places, _, _ in parts]).astype(np.int32))
+            table = paddle.index_add(table, places, 0, paddle.concat([squares for _, squares, _ in parts]))
+        if not placement.shards:  # Paddle's own sharder gives each parameter whole to one rank.
+            placement.topology.sharding.all_reduce(table).wait()
+        rows = {spec: internals.span(table, spec.index * _WIDTH, (spec.index + 1) * _WIDTH) for spec in specs}
+        totals = placement.totals(specs, rows, _WIDTH, "float32")
+        self._names, self._table = [spec.name for spec in specs], paddle.concat([totals[spec] for spec in specs])
+
+    def read(self) -> dict[str, float]:
+        rows = [] if self._table is None else self._table.numpy().reshape(-1, len(_NAMES), 2).tolist()
+        return {
+            f"{_NAMES[kind]}/{name}": math.sqrt(squares if kind == _GRADIENT else squares / elements)
+            for name, row in zip(self._names, rows)
+            for kind, (squares, elements) in enumerate(row)
+            if elements
+        }
