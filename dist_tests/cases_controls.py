@@ -245,6 +245,16 @@ def a_pipelines_weights_load_alone_and_its_stages_report_their_own_tensors(conte
     np.testing.assert_equal(*([values(param) for param in each.parameters()] for each in (fresh, saved)))
 
 
+@case("tensor2")
+def an_undivided_model_loads_on_one_rank_of_a_tensor_parallel_job(context):
+    teacher, path = nn.Linear(3, 3), context.directory / "teacher"
+    teacher.set_state_dict({"weight": randn(3, 3), "bias": randn(3)})
+    save_checkpoint(path, teacher, Muon(model=teacher))
+    if context.rank == 0:
+        load_checkpoint(path, fresh := nn.Linear(3, 3))
+        np.testing.assert_array_equal(values(fresh.weight), randn(3, 3))
+
+
 @case("sharding2")
 def one_rank_may_load_weights_for_evaluation_alone_and_all_may_load_what_matches(context):
     path, (model, optimizer) = context.directory / "evaluated", build(context)

@@ -314,8 +314,8 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         """Goes on from a run of `paddle.optimizer.AdamW`. Every rank calls it, after loading the model's weights.
 
         AdamW's parameters keep both moments and their powers, and matrices take the first moment as their momentum.
-        Master weights, the scheduler's state and the number of steps carry over. If anything does not fit, it raises,
-        and nothing has changed.
+        Master weights and the scheduler's state carry over, and the step is worked out from the powers. If anything
+        does not fit, it raises, and nothing has changed.
 
         Args:
             state: What that optimizer's `state_dict()` gave. Its keys hold each `param.name`, so build the model as

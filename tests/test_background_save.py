@@ -111,6 +111,18 @@ def test_an_error_surfaces_once_and_the_earlier_checkpoint_stays(failing, told_b
     save_checkpoint(tmp_path, *run, "newest")
 
 
+def test_ctrl_c_during_the_wait_does_not_end_the_save(tmp_path):
+    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with writing_held_up(0.5):
+        saving = save_checkpoint(tmp_path, *build(), "saved", blocking=False)
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        with pytest.raises(KeyboardInterrupt):
+            saving.wait()
+        signal.signal(signal.SIGALRM, handler)
+        saving.wait()
+        assert manifest.read(tmp_path).extra == "saved"
+
+
 SCRIPT = """
 import sys, time
 import paddle

@@ -75,6 +75,14 @@ def test_the_weights_of_format_1_load_alone():
     assert_same(weights(alone), weights(model))
 
 
+def test_a_tied_weight_loads_into_a_model_that_has_untied_it(tmp_path):
+    tied, untied = (nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)) for _ in range(2))
+    tied[1].weight = tied[0].weight
+    save_checkpoint(tmp_path, tied, Muon(model=tied))
+    load_checkpoint(tmp_path, untied)
+    assert_same(weights(untied), weights(tied))
+
+
 def with_new_head(**options):
     """`build`'s model with a wider last layer, another layer after it, and no buffer."""
     model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 6), nn.Linear(6, 7), nn.LayerNorm(7))
@@ -121,9 +129,10 @@ def test_a_weight_whose_rule_has_changed_keeps_its_value_but_not_its_state(optio
     np.testing.assert_array_equal(state["2.bias.moment2_0"], tensors_of(run[1])["2.bias.moment2_0"])
 
 
-def test_a_checkpoint_with_none_of_the_names_is_refused_even_if_not_strict(run, tmp_path):
-    with pytest.raises(ValueError, match="has none of the model's names"):
-        load_checkpoint(tmp_path, nn.Sequential(run[0]), strict=False)
+def test_a_checkpoint_in_which_nothing_matches_is_refused_even_if_not_strict(run, tmp_path):
+    for stranger in (nn.Sequential(run[0]), nn.Sequential(nn.Linear(3, 3))):
+        with pytest.raises(ValueError, match=r"No tensor in .* has a name and shape of the model's"):
+            load_checkpoint(tmp_path, stranger, strict=False)
     with paddle.LazyGuard():
         lazy = nn.Linear(2, 2)
     with pytest.raises(ValueError, match="has no memory"):
@@ -153,6 +162,7 @@ def test_tensors_in_extra_keep_their_dtype_and_shape(tmp_path):
         np.testing.assert_array_equal(got.numpy(), want.numpy())
 
 
+@pytest.mark.cpu  # The simulated device's kernels do not use its generators.
 def test_the_generators_go_on_from_their_saved_states(tmp_path):
     generator = np.random.default_rng(1)
 

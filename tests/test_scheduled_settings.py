@@ -127,15 +127,23 @@ def test_format_1_gives_its_step_through_adamws_powers(kind):
     assert optimizer.metrics()["step"] == 2
 
 
+def powers_after(steps, beta2):
+    return np.multiply.accumulate(np.tile(np.float32([0.9, beta2]), (steps + 1, 1)))[-1].tolist()
+
+
 @pytest.mark.parametrize(
-    ("steps", "epoch", "found"), [(700, 5, 700), (1500, 1499, 1499), (1500, None, 1500), (9000, 9000, 9000)]
+    ("steps", "beta2", "epoch"),
+    [(0, 0.95, 7), (700, 0.95, 5), (1500, 0.95, 15), (1000, 0.999, 10), (30_000, 0.999, None), (9000, 0.95, 9000)],
 )
-def test_past_the_range_of_the_powers_the_scheduler_tells_the_step(steps, epoch, found):
-    engine = build()[1].muon_engine
-    powers = np.multiply.reduce(np.tile(engine.state.betas, (steps + 1, 1)), dtype=np.float32)
-    assert step_count.infer(engine, [engine.state.betas, powers], {"last_epoch": epoch}, Transport()) == found
+@pytest.mark.filterwarnings("error")
+def test_the_step_follows_from_either_power_and_only_then_from_the_scheduler(steps, beta2, epoch):
+    powers = [powers_after(0, beta2), powers_after(steps, beta2)]
+    assert step_count.infer(build()[1].muon_engine, powers, {"last_epoch": epoch}, Transport()) == steps
 
 
-def test_an_unknown_step_warns_if_a_schedule_needs_it():
-    with pytest.warns(UserWarning, match="momentum starts from step 0"):
-        assert step_count.infer(build()[1].muon_engine, [[0.0, 0.0]], None, Transport()) == 0
+@pytest.mark.parametrize(("powers", "guess"), [([powers_after(9000, 0.95)], 807), ([], 0)])
+def test_a_step_that_has_to_be_guessed_warns(powers, guess):
+    with pytest.warns(UserWarning, match=f"count on from {guess}"):
+        assert (
+            step_count.infer(build()[1].muon_engine, powers, {"last_epoch": 9} if guess else None, Transport()) == guess
+        )

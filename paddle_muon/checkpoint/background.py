@@ -43,16 +43,15 @@ class PendingSave:
         self._error: Exception | None = None
         self._reported = False
         self._process = os.getpid()
+        # Not join(): an exception in that, as from Ctrl-C, makes Python 3.11 take the thread for finished.
+        self._finished = threading.Event()
         # Not a daemon, so Python waits for it at exit.
-        self._thread = threading.Thread(
-            target=self._run, args=(writer, manifest), name="paddle_muon save", daemon=False
-        )
-        self._thread.start()
+        threading.Thread(target=self._run, args=(writer, manifest), name="paddle_muon save", daemon=False).start()
         _latest[:] = [self]
 
     def wait(self) -> None:
         """Returns once the whole checkpoint is on the disk, and raises if any rank failed. It is no collective."""
-        self._thread.join()
+        self._finished.wait()
         if self._error:
             self._reported = True
             raise self._error
@@ -61,13 +60,16 @@ class PendingSave:
         return marker(self._directory, self._rank if rank is None else rank, state)
 
     def _run(self, writer: PartWriter, manifest: Manifest | None) -> None:
+        problem: str | None = "its thread was stopped"
         try:
             problem = self._write(writer)
             problem = self._commit(manifest, problem) if manifest else self._await_outcome(problem)
         except Exception as error:
-            problem = str(error)
-        if problem:
-            self._error = OSError(f"The non-blocking save to {self._directory.parent} failed: {problem}")
+            problem = str(error) or repr(error)
+        finally:
+            if problem:
+                self._error = OSError(f"The non-blocking save to {self._directory.parent} failed: {problem}")
+            self._finished.set()
 
     def _write(self, writer: PartWriter) -> str | None:
         """Returns what went wrong, as the next two do."""
@@ -98,7 +100,7 @@ class PendingSave:
                 manifests.require_present(root, manifest, manifest.files)
                 manifests.write(root, manifest)
         except Exception as error:
-            problem = problem or str(error)
+            problem = problem or str(error) or repr(error)
         self._announce(problem)
         if problem:
             manifests.remove_unused_parts(root)
@@ -152,7 +154,7 @@ class PendingSave:
         """Not for users: waits, and returns the error if nobody has been told of it."""
         if self._process != os.getpid():  # A forked worker has no part in it.
             return None
-        self._thread.join()
+        self._finished.wait()
         return None if self._reported else self._error
 
 

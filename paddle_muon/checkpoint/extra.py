@@ -35,6 +35,7 @@ def plain(value: Any, what: str, arrays: Arrays | None = None, place: tuple[Any,
         return None
     found = "a dict with keys that are not strings" if isinstance(value, dict) else f"a {type(value).__name__}"
     found += " of objects" * (type(value) is np.ndarray and value.dtype.hasobject)
+    found += f" of {internals.dtype_name(value.dtype)}" if isinstance(value, Tensor) else ""
     others = "" if arrays is None else "NumPy arrays, tensors, Paddle's generator states, "
     raise TypeError(f"{what} is {found}. It may hold numbers, strings, {others}lists and dicts: convert it to those.")
 
@@ -42,7 +43,7 @@ def plain(value: Any, what: str, arrays: Arrays | None = None, place: tuple[Any,
 def _encode(value: Any) -> tuple[str, bytes] | None:
     if isinstance(value, internals.GeneratorState):
         return "generator", json.dumps(value.__getstate__()).encode()
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and "float8" not in str(value.dtype).lower():  # NumPy would make it int8.
         kind, value = "tensor", internals.flat(value).clone().numpy().reshape(value.shape)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject and not np.ma.isMaskedArray(value):
         kind = "array"

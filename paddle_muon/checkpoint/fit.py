@@ -27,8 +27,8 @@ _BITS = {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
 
 
 def require_same_tensors(root: Path, manifest: Manifest, held: Iterable[str], everywhere: set[str]) -> None:
-    saved = manifest.weights.keys()
-    missing, unknown = sorted(set(held) - saved), sorted(saved - everywhere)
+    missing = sorted(set(held) - manifest.weights.keys() - manifest.aliases.keys())
+    unknown = sorted(manifest.weights.keys() - {manifest.aliases.get(name, name) for name in everywhere})
     problems = [f"lacks {some(missing)}"] * bool(missing)
     problems += [f"has {some(unknown)}, which the model lacks"] * bool(unknown)
     if problems:
@@ -46,6 +46,7 @@ class Selection:
     ) -> None:
         self._path, self._manifest, self._held, self._strict = root / manifests.NAME, manifest, held, strict
         self._saved, self._everywhere = manifest.weights, everywhere
+        self._saved |= {alias: self._saved[name] for alias, name in manifest.aliases.items() if alias in held}
         self.weights: list[str] = []
         self.states: dict[ParamSpec, str] = {}
         self.restored: dict[ParamSpec, ParamSpec] = {}
@@ -54,11 +55,10 @@ class Selection:
         self._fresh: list[str] = []
         if strict:
             require_same_tensors(root, manifest, held, everywhere)
-        elif not everywhere & self._saved.keys():
-            raise ValueError(
-                f"{self._path} has none of the model's names: it has {some(list(self._saved))}, and the model has "
-                f"{some(list(held))}. Pass the layer that was saved, not one inside it or around it."
-            )
+
+    def key(self, kind: str, name: str) -> str:
+        """Of a tensor in the checkpoint. A weight that was tied is stored under one of its names."""
+        return f"{kind}/{self._manifest.aliases.get(name, name)}"
 
     def _if_it_fits(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._strict else _leaving_out_misfits()
@@ -115,6 +115,12 @@ class Selection:
                     self._require_fit("model", name, item.tensor.shape, item.split, dtype)
                     self.split(name)  # It may raise.
                     self.weights.append(name)
+        elsewhere = (self._everywhere - self._held.keys()) & self._saved.keys()
+        if self._held and not (self.weights or elsewhere):
+            raise ValueError(
+                f"No tensor in {self._path} has a name and shape of the model's: it has {some(list(self._saved))}, "
+                f"and the model has {some(list(self._held))}. Pass the very layer that was saved."
+            )
 
     def split(self, name: str) -> Split | None:
         """A fused weight's shard holds a share of each of its parts. Without a spec, the checkpoint knows those."""
@@ -146,7 +152,7 @@ class Selection:
             raise ValueError(f"{self._path}: {error}") from None
 
     def _require_fit(self, kind: str, name: str, shape: Any, split: Split | None, dtype: Any) -> None:
-        path, stored = self._path, self._manifest.tensors.get(f"{kind}/{name}")
+        path, stored = self._path, self._manifest.tensors.get(self.key(kind, name))
         what = name if kind == "model" else f"{name}'s {kind}"
         if stored is None:
             raise manifests.damaged(path, f"it lacks {what}")

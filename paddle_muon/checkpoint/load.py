@@ -9,12 +9,14 @@ from typing import Any
 import paddle
 from paddle import nn
 from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from .. import internals
 from ..device import Device
 from ..distributed.topology import Topology
 from ..engine import Engine
 from ..interrupts import signals_deferred
+from ..params.discovery import unwrap
 from ..validation import require_choice
 from . import background, choices, schedulers, step_count
 from . import extra as extras
@@ -95,8 +97,10 @@ def _sharers(model: nn.Layer) -> Topology:
     """The ranks that share the model. One that holds all of it needs no other, and so may evaluate alone."""
     require_layer(model)
     hcg = getattr(fleet.fleet, "_hcg", None)
-    has_experts = any(isinstance(getattr(param, "color", None), dict) for param in model.parameters())
-    divided = hcg and (hcg.get_model_parallel_world_size() > 1 or hcg.get_pipe_parallel_world_size() > 1 or has_experts)
+    divided = isinstance(unwrap(model), PipelineLayer) or any(
+        getattr(param, "is_distributed", False) or isinstance(getattr(param, "color", None), dict)
+        for param in model.parameters()
+    )
     return Topology.of(hcg) if divided else Topology.alone()
 
 
@@ -139,6 +143,6 @@ def _read_model(
             vector = internals.flat(tensor)
             for start in range(0, vector.shape[0], step):
                 target = internals.span(vector, start, min(start + step, vector.shape[0]))
-                reader.fill(f"model/{name}", target, start, tensor.shape, split, topology.tensor.rank)
+                reader.fill(chosen.key("model", name), target, start, tensor.shape, split, topology.tensor.rank)
             if not tensor.is_contiguous():  # Then `vector` is a copy.
                 paddle.assign(vector.reshape(tensor.shape), tensor)

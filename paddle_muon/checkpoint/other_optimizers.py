@@ -113,6 +113,8 @@ def load_adamw(
     saved.load(engine, specs, world)
     if scheduler and schedule:
         schedulers.restore(scheduler, schedule)
+    elif scheduler:
+        warn(f'state has no "LR_Scheduler", so the {type(scheduler).__name__} stays where it is.')
     if unused:
         warn(f"AdamW had no state for {some([spec.name for spec in unused])}, so their state starts afresh.")
 
