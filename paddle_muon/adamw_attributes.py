@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NoReturn
 
 from .engine import Engine
-from .state.masters import MASTER
+from .state.encodings import MASTER
 
 
 def _option(name: str) -> Any:
@@ -70,12 +70,12 @@ class AdamWAttributes:
     regularization = _always("regularization", None, "Set _weight_decay.")
     _amsgrad = _always("_amsgrad", False, "Use paddle.optimizer.AdamW for those parameters.")
     _lazy_mode = _always("_lazy_mode", False, "Use paddle.optimizer.AdamW for sparse embeddings.")
-    _use_lowprecision_moment = _always("_use_lowprecision_moment", False, "To save memory, use offload=.")
+    _use_lowprecision_moment = _always("_use_lowprecision_moment", False, 'Pass momentum_dtype="bfloat16".')
     _use_fusion_storage = _always("_use_fusion_storage", False, "Its state is in flat buffers already.")
 
     _accumulators = _state_elsewhere("_accumulators", lambda engine: bool(engine.state.batches))
     _master_weights = _state_elsewhere(
-        "_master_weights", lambda engine: any(MASTER in b.unit_sizes for b in engine.state.batches)
+        "_master_weights", lambda engine: any(MASTER in b.slots for b in engine.state.batches)
     )
 
     @property

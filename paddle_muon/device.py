@@ -91,6 +91,12 @@ class Device:
             f"Check that the device's plug-in was built for Paddle {paddle.__version__}."
         )
 
+    @functools.cached_property
+    def rounds_to_nearest(self) -> bool:
+        """Whether its cast to bfloat16 does, instead of cutting bits off."""
+        with self.plain_arithmetic():
+            return paddle.full([1], 1.006, "float32").astype("bfloat16").astype("float32").item() > 1
+
     @property
     def host_place(self) -> Any:
         """The host memory that it copies to and from fastest: pinned, where Paddle has that for it."""

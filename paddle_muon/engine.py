@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,10 +30,10 @@ from .ortho.schedules import Schedule
 from .params.specs import ParamSlice, ParamSpec, share_segments_with_biases
 from .rules import RULES
 from .rules.base import Slot, Work
-from .state.batches import Batch
-from .state.masters import MASTER
+from .state.batches import Batch, ParamState
+from .state.encodings import MASTER, encoding_for, require_encodable
 from .state.offload import default_group_bytes, make_store
-from .state.optimizer_state import OptimizerState, ParamState
+from .state.optimizer_state import OptimizerState
 from .state.store import State
 from .step import limits
 from .step.clipping import Clipping, FiniteCheck, Verdict, apply_custom_clip, is_custom
@@ -136,10 +135,9 @@ class Engine:
                 for each, position in batch.positions() if edits else ():
                     if each.spec in edits:
                         edits[each.spec](each, batch.state_of(lent, position, each.units).get(MASTER))
-                if planned.half_weights:  # A step that reads nothing back from the device has no use for checksums.
-                    weights = None if self.options.on_nonfinite == "ignore" else planned.half_weights()
-                    state.edits.remember(batch, weights, planned.members)
-                self.placement.updated(batch.slices)
+                if planned.half_weights:  # A step that reads nothing back can use a checksum only on the device.
+                    useful = self.options.on_nonfinite != "ignore" or batch.has_compact_master
+                    state.edits.remember(batch, planned.half_weights() if useful else None, planned.members)
             state.powers[self._counted] *= state.betas
             state.counts.count(updated=True)
             self.placement.finish(stepped=True)
@@ -150,15 +148,19 @@ class Engine:
     def _lending(self, batches: list[BatchPlan], unchanged: set[Batch], *, write: bool) -> Iterator[Iterator[Any]]:
         """Each batch with its state, whose masters have taken in any edits to the weights."""
 
-        def up_to_date(number: int, lent: State) -> tuple[BatchPlan, State]:
-            half_weights = batches[number].half_weights
-            if half_weights and batches[number].batch not in unchanged:
-                self.state.edits.take_in(batches[number].batch, lent, half_weights())
-            return batches[number], lent
+        def up_to_date(planned: BatchPlan, state: State) -> tuple[BatchPlan, State]:
+            if planned.half_weights and planned.batch not in unchanged:
+                self.state.edits.take_in(planned.batch, state, planned.half_weights())
+            return planned, state
+
+        def returned(batch: Batch) -> None:
+            self.placement.updated(batch.slices if write else ())
 
         # Closing it waits for the store's copies, also if the step is cut short.
-        with contextlib.closing(self.state.store.lend([each.state_range for each in batches], write=write)) as states:
-            yield itertools.starmap(up_to_date, enumerate(states))
+        with contextlib.closing(
+            self.state.lend([each.batch for each in batches], write=write, returned=returned)
+        ) as lent:
+            yield (up_to_date(batches[number], state) for number, (_, state) in enumerate(lent))
 
     def _take_tensor_sums(
         self, plan: StepPlan, clipping: Clipping, table: SettingsTable, unchanged: set[Batch]
@@ -287,6 +289,7 @@ class Engine:
         given = self._device_options
         backend = make_backend(given.backend, device)
         ortho = Orthogonalizer(backend, given.schedule, given.ns_method, given.ns_matmul_dtype)
+        require_encodable(self.options, device)
         store = make_store(given.offload, given.offload_dir, device)
         device.adamw_rate_dtype  # noqa: B018 Asked now, so that no step waits for the answer.
         self.set_option("max_group_bytes", given.max_group_bytes or default_group_bytes(given.offload, device))
@@ -342,7 +345,8 @@ class Engine:
         """The rule and the state that the parameter needs, as it is now."""
         rule = next(rule for rule in self._rules if rule.applies_to(spec))
         slots = rule.slots(spec) + [Slot.like(spec, MASTER)] * self._needs_master(spec)
-        return ParamState(rule, {slot.name: slot for slot in slots}, spec.param.dtype)
+        encodings = {slot.name: encoding_for(spec, slot, self.options) for slot in slots}
+        return ParamState(rule, {slot.name: slot for slot in slots}, encodings, spec.param.dtype)
 
     def _needs_master(self, spec: ParamSpec) -> bool:
         return self.multi_precision and spec.param.dtype in internals.HALF
@@ -454,7 +458,7 @@ class Engine:
             return
         limits.require_steppable(list(new))
         limits.require_in_place(list(new), self.device)
-        loads = {s: Load(n.rule.cost(s), 4 * sum(slot.unit_size for slot in n.slots.values())) for s, n in new.items()}
+        loads = {s: Load(n.rule.cost(s), n.unit_bytes) for s, n in new.items()}
         settings = Hyperparameters(list(new)).read(self.options, 1.0)
         keys = {spec: _batch_key(spec, new[spec], row) for spec, row in zip(new, settings.tolist())}
         self.state.add(new, self.placement.place(loads), keys)

@@ -68,10 +68,15 @@ def kernel_backends(name: str, dtype: str) -> frozenset[str]:
 
 
 def dtype_name(dtype: object) -> str:
-    for name in ("float32", "float16", "bfloat16", "float64"):
+    for name in ("float32", "float16", "bfloat16", "float64", "int8", "int16"):
         if dtype == getattr(paddle, name):
             return name
     return str(dtype).removeprefix("paddle.")
+
+
+def numpy_dtype(dtype: str) -> np.dtype:
+    """NumPy has no bfloat16. Paddle takes and gives its bits as uint16."""
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
 
 
 def _wrap(memory: Any) -> Tensor:
@@ -102,6 +107,11 @@ def shaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 def fp32(tensor: Tensor) -> Tensor:
     """The tensor itself if it is fp32 already; some versions of `astype` would copy it."""
     return tensor if tensor.dtype == paddle.float32 else tensor.astype("float32")
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """Their concatenation. A single one is not copied."""
+    return tensors[0] if len(tensors) == 1 else paddle.concat(tensors)
 
 
 def span(vector: Tensor, start: int, stop: int) -> Tensor:
@@ -323,6 +333,11 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 def host_bytes(tensor: Tensor) -> np.ndarray:
     """The memory of a contiguous CPU tensor."""
     return np.asarray(_Memory(tensor, (math.prod(tensor.shape) * tensor.element_size(),), "|u1"))
+
+
+def as_cpu_tensor(vector: Tensor) -> Tensor:
+    """A vector in host memory, pinned or not, as a CPU tensor over the same memory."""
+    return from_numpy(host_bytes(vector).view(numpy_dtype(dtype_name(vector.dtype))))
 
 
 def tensors_of(model: Any) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from . import internals, scaler_guard
 from .adamw_attributes import AdamWAttributes
 from .checkpoint import other_optimizers, schedulers
 from .checkpoint import state_dict as state_dicts
-from .checkpoint.flex import sharded_state_dict
+from .checkpoint.flex import require_plain_arrays, sharded_state_dict
 from .distributed import fleet_hook
 from .distributed.placement import Placement
 from .distributed.topology import Topology
@@ -92,6 +92,9 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         max_skipped_steps: After so many non-finite steps in a row, every rank raises a `FloatingPointError`. A
             scaler's overflows do not count. By default there is no limit.
         metrics_every: After every so many updates, `metrics()` also describes each parameter. By default, never.
+        momentum_dtype: How Muon's momentum rests between steps: "float32", "bfloat16", or "int8" with a scale for
+            every 256 elements. The arithmetic stays fp32, and so do AdamW's moments.
+        compact_master: Keeps a bf16 weight's master as the 16 bits that the weight lacks, which halves it.
 
     Examples:
         >>> import paddle
@@ -143,6 +146,8 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         offload_dir: Any = None,
         max_skipped_steps: int | None = None,
         metrics_every: int | None = None,
+        momentum_dtype: Literal["float32", "bfloat16", "int8"] = "float32",
+        compact_master: bool = False,
     ) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("Muon runs in dynamic mode only. Call paddle.disable_static() first.")
@@ -151,6 +156,8 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         if not isinstance(learning_rate, LRScheduler):
             learning_rate = require_number("learning_rate", learning_rate)
         require_choice("multi_precision", multi_precision, (True, False))
+        if compact_master and not multi_precision:
+            raise ValueError("compact_master needs master weights. Pass multi_precision=True.")
         groups, grouped = read_groups(parameters, model)
         params = [param for group in groups for param in group["params"]]
         options = Options(
@@ -174,6 +181,8 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             on_nonfinite=on_nonfinite,
             max_skipped_steps=max_skipped_steps,
             metrics_every=metrics_every,
+            momentum_dtype=internals.dtype_name(momentum_dtype),
+            compact_master=compact_master,
         )
         schedule = make_schedule(ns_coeff_type, ns_coeffs, ns_steps)
         dtype = None if ns_matmul_dtype is None else internals.dtype_name(ns_matmul_dtype)
@@ -335,6 +344,7 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         Args:
             model_sharded_state_dict: What `model.sharded_state_dict()` gave.
         """
+        require_plain_arrays(self.muon_engine.options)
         with self.muon_engine.saving() as state:
             return sharded_state_dict(state, self.muon_engine.topology.tensor.rank, model_sharded_state_dict)
 

@@ -66,6 +66,8 @@ class Options:
     on_nonfinite: str
     max_skipped_steps: int | None = None
     metrics_every: int | None = None
+    momentum_dtype: str = "float32"
+    compact_master: bool = False
 
     def __post_init__(self) -> None:
         for name in ("adam_beta1", "adam_beta2"):
@@ -90,6 +92,8 @@ class Options:
         require_choice("muon_ffn_split", self.ffn_split, (True, False))
         require_choice("weight_decay_mode", self.weight_decay_mode, ("decoupled", "cautious"))
         require_choice("on_nonfinite", self.on_nonfinite, ("skip", "raise", "ignore"))
+        require_choice("momentum_dtype", self.momentum_dtype, ("float32", "bfloat16", "int8"))
+        require_choice("compact_master", self.compact_master, (True, False))
         if self.max_skipped_steps and self.on_nonfinite == "ignore":
             raise ValueError(
                 'on_nonfinite="ignore" skips no step, so max_skipped_steps would never stop the run. Use "skip".'

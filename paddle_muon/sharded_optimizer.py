@@ -27,7 +27,7 @@ from .distributed.topology import Topology
 from .engine import Engine
 from .optimizer import Muon
 from .params.specs import ParamSpec
-from .state.masters import MASTER
+from .state.encodings import MASTER
 from .step import limits
 from .step.plan import Hyperparameters
 from .validation import require_count, require_number
@@ -127,6 +127,11 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
         """
         if not internals.CAN_RELEASE:
             raise NotImplementedError(f"Paddle {paddle.__version__} cannot free weights safely. Upgrade to 3.3.")
+        if self._engine.options.compact_master:
+            raise NotImplementedError(
+                "With compact_master a weight is half of its master, so clear_param_storage would lose it. Use one or "
+                "the other."
+            )
         key = color_key(color)
         if key in self._released:
             return

@@ -229,15 +229,15 @@ def test_a_matrix_goes_from_step_to_the_backend_through_eight_modules_and_the_pl
         sys.setprofile(None)
     modules = {path.relative_to(package).as_posix() for path, _ in called if path.is_relative_to(package)}
     primitives_and_guards = {"backends/base.py", "backends/paddle_ops.py", "internals.py", "device.py", "interrupts.py"}
-    # A step calls these too, though neither the gradient nor the weight passes through them.
-    settings_clock_and_counts = {"options.py", "step/metrics.py", "state/optimizer_state.py"}
-    assert modules - primitives_and_guards == settings_clock_and_counts | {
+    # A step calls these too, for a setting, the clock, and a batch's state as it is stored.
+    looked_up = {"options.py", "step/metrics.py", "state/store.py", "state/batches.py"}
+    assert modules - primitives_and_guards == looked_up | {
         "optimizer.py",
         "engine.py",
         "distributed/placement.py",
         "step/plan.py",
         "step/clipping.py",
-        "state/store.py",
+        "state/optimizer_state.py",
         "rules/muon.py",
         "ortho/methods.py",
     }

@@ -165,6 +165,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--resume", type=Path, metavar="DIR", help="save checkpoints here, and go on from one")
     parser.add_argument("--until", type=int, metavar="STEP", help="stop there, as a job with a time limit does")
     parser.add_argument("--dropout", type=float, default=0.0, help="default %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="for the weights, the batches and dropout")
+    parser.add_argument("--momentum-dtype", choices=["float32", "bfloat16", "int8"], default="float32")
     parser.add_argument("--offload", metavar="host|DIR", help="keep state in host memory, or on disk in DIR")
     parser.add_argument("--bf16", action="store_true", help="mixed precision, with amp.decorate and master_grad")
     parser.add_argument("--overlap", action="store_true", help="send gradients during the backward pass")
@@ -175,8 +177,9 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--steps must be positive, and --batch a positive multiple of {dist.get_world_size()}")
     if not 0 <= args.dropout < 1 or (args.until is not None and args.until < 1):
         parser.error("--dropout must be in [0, 1), and --until positive")
-    if args.optimizer == "adamw" and (args.resume or args.offload or args.overlap or args.backend != "auto"):
-        parser.error("--resume, --offload, --overlap and --backend need --optimizer muon")
+    for name in ("resume", "offload", "overlap", "backend", "momentum_dtype") if args.optimizer == "adamw" else ():
+        if getattr(args, name) != parser.get_default(name):
+            parser.error(f"--{name.replace('_', '-')} needs --optimizer muon")
     return args
 
 
@@ -196,10 +199,10 @@ def main() -> None:
         strategy.hybrid_configs["sharding_configs"].comm_overlap = args.overlap
         fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
 
-    paddle.seed(0)
+    paddle.seed(args.seed)
     model = GPT(Config(len(corpus.alphabet), dropout=args.dropout))
-    paddle.seed(1 + rank)  # The same weights on every rank, but other dropout masks.
-    options: dict[str, Any] = {"backend": args.backend}
+    paddle.seed(1 + rank + args.seed * ranks)  # The same weights on every rank, but other dropout masks.
+    options: dict[str, Any] = {"backend": args.backend, "momentum_dtype": args.momentum_dtype}
     if args.offload:
         options |= {"offload": "host"} if args.offload == "host" else {"offload": "disk", "offload_dir": args.offload}
     optimizer = make_optimizer(model, args.optimizer, args.lr, args.steps, **options)
@@ -223,7 +226,7 @@ def main() -> None:
     for step in tqdm(range(first, last), initial=first, total=last, disable=rank > 0, file=sys.stdout, mininterval=2):
         began = time.perf_counter()
         with autocast():
-            loss = loss_on(trained, corpus.training_windows(step, args.batch, Config.context)[rank::ranks])
+            loss = loss_on(trained, corpus.training_windows(step, args.batch, Config.context, args.seed)[rank::ranks])
         loss.backward()
         optimizer.step()
         optimizer.clear_grad()

@@ -18,7 +18,7 @@ from .base import TINY, AdamCoefficients, Backend, BlockOperands, Coefficient, O
 _CHECKSUM_WIDTH = 1021  # A prime, so that the rows of its grid line up with those of no matrix.
 
 
-def _read(vector: Tensor, view: BlockView) -> Tensor:
+def read_blocks(vector: Tensor, view: BlockView) -> Tensor:
     """As fp32 [blocks, rows, cols]. It is the vector's own memory where that is possible, and a copy otherwise.
 
     It is contiguous, since elementwise GPU kernels are wrong on some strided views in Paddle 3.2.2 to 3.3.1.
@@ -26,7 +26,7 @@ def _read(vector: Tensor, view: BlockView) -> Tensor:
     return internals.fp32(internals.shaped(internals.strided(vector, view.offset, view.dims).contiguous(), view.shape))
 
 
-def _write(vector: Tensor, view: BlockView, blocks: Tensor) -> None:
+def write_blocks(vector: Tensor, view: BlockView, blocks: Tensor) -> None:
     target = internals.strided(vector, view.offset, view.dims)
     paddle.assign(internals.shaped(blocks, target.shape), target)
 
@@ -48,7 +48,7 @@ def _block_norms(x: Tensor, order: float) -> Tensor:
 
 
 def largest_gradients(parts: Sequence[BlockOperands]) -> Tensor:
-    return _stacked([_block_norms(_read(operands.grad, view), math.inf) for operands, view in parts])
+    return internals.joined([_block_norms(read_blocks(operands.grad, view), math.inf) for operands, view in parts])
 
 
 def is_per_block(x: Any) -> bool:
@@ -57,10 +57,6 @@ def is_per_block(x: Any) -> bool:
 
 def _multiply_in_place(x: Tensor, factor: Coefficient) -> Tensor:
     return x.multiply_(factor) if isinstance(factor, Tensor) else x.scale_(factor)
-
-
-def _stacked(blocks: list[Tensor]) -> Tensor:
-    return blocks[0] if len(blocks) == 1 else paddle.concat(blocks)
 
 
 def adamw(operands: Operands, c: AdamCoefficients, keep: float, rate: float, grad_scale: Any) -> None:
@@ -164,25 +160,25 @@ class PaddleBackend(Backend):
     ) -> tuple[Tensor, Any, Tensor | None]:
         blocks, largest, fresh_share = [], [], 1 - momentum if grad_scale is None else grad_scale * (1 - momentum)
         for operands, view, kept, added in _with_own_blocks(parts, momentum, fresh_share):
-            grad = _read(operands.grad, view)
+            grad = read_blocks(operands.grad, view)
             largest.append(_block_norms(grad, math.inf))
             fresh = grad * added
             del grad
-            advanced = (_read(operands.moment1, view) * kept).add_(fresh)
-            _write(operands.moment1, view, advanced)
+            advanced = (read_blocks(operands.moment1, view) * kept).add_(fresh)
+            write_blocks(operands.moment1, view, advanced)
             blocks.append(_multiply_in_place(advanced, kept).add_(fresh) if nesterov else advanced)
-        return _stacked(blocks), None, _stacked(largest)
+        return internals.joined(blocks), None, internals.joined(largest)
 
     def weights(self, parts: Sequence[BlockOperands]) -> Tensor:
-        return _stacked([_read(operands.weight, view) for operands, view in parts])
+        return internals.joined([read_blocks(operands.weight, view) for operands, view in parts])
 
     def descend(self, parts: Sequence[BlockOperands], update: Tensor, keep: Coefficient, rate: Coefficient) -> None:
         steps = _multiply_in_place(self.cast(update, "float32"), -rate)
         for operands, view, kept, step in _with_own_blocks(parts, keep, steps):
-            weight = (_read(operands.weight, view) * kept).add_(step)
-            _write(operands.weight, view, weight)
+            weight = (read_blocks(operands.weight, view) * kept).add_(step)
+            write_blocks(operands.weight, view, weight)
             if operands.rounded is not None:
-                _write(operands.rounded, view, weight.astype(operands.rounded.dtype))
+                write_blocks(operands.rounded, view, weight.astype(operands.rounded.dtype))
 
     def adamw(
         self, operands: Operands, coefficients: AdamCoefficients, keep: float, rate: float, grad_scale: Any

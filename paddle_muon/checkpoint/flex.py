@@ -9,12 +9,21 @@ from typing import Any
 import paddle
 
 from .. import internals
+from ..options import Options
 from ..state.optimizer_state import OptimizerState
 from .parts import whole_shape
 from .state_dict import POWERS, suffix
 
 COUNTS = "muon_state.counts"
 """The updates made, and the steps skipped."""
+
+
+def require_plain_arrays(options: Options) -> None:
+    if options.momentum_dtype == "int8" or options.compact_master:
+        raise NotImplementedError(
+            "Paddle's distributed checkpoint, which PaddleFormers uses too, cannot reshard the state of "
+            'momentum_dtype="int8" or compact_master=True. Use save_checkpoint, or momentum_dtype="bfloat16" alone.'
+        )
 
 
 def sharded_state_dict(state: OptimizerState, tensor_rank: int, model_state: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,9 +15,9 @@ from typing import Any
 
 from safetensors import safe_open
 
+from ..internals import numpy_dtype
 from ..params.forms import Split
 from .parts import FilePart, Stored, checksum, sync
-from .tensor_file import numpy_dtype
 
 NAME = "manifest.json"
 VERSION = 2

@@ -17,7 +17,7 @@ from .. import internals
 from ..distributed.transport import Transport
 from ..engine import Engine
 from ..params.specs import ParamSpec
-from ..state.masters import MASTER
+from ..state.encodings import MASTER
 from ..validation import warn
 from . import schedulers, step_count
 from .state_dict import HEADER, read_vector, some

@@ -16,8 +16,9 @@ from paddle import Tensor
 from safetensors import safe_open
 
 from .. import internals
+from ..internals import numpy_dtype
 from ..params.forms import Split
-from .tensor_file import Entry, numpy_dtype, type_code, write_tensors
+from .tensor_file import Entry, type_code, write_tensors
 
 _MOST_OPEN_FILES = 64
 _ALIGNMENT = 16  # Bytes: the widest dtype's.

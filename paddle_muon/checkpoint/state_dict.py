@@ -16,7 +16,7 @@ from .. import internals
 from ..distributed.topology import Topology
 from ..engine import Engine
 from ..params.specs import ParamSpec
-from ..state.masters import MASTER
+from ..state.encodings import MASTER
 from ..validation import warn
 from . import choices, identity, step_count
 
@@ -57,6 +57,7 @@ def export(engine: Engine) -> dict[str, Any]:
                 "shape": spec.shape,
                 "numbers": numbers[spec],
                 **choices.describe_state(state, spec),
+                "slots": list(state.params[spec].stored),
                 **identities.get(spec, {}),
             }
             for spec in state.params
@@ -83,10 +84,12 @@ def read_vector(state: Mapping[str, Any], key: str, name: str, length: int) -> T
 
 def require_slots(spec: ParamSpec, saved: Iterable[str], needed: Iterable[str]) -> None:
     if differing := set(saved) ^ set(needed):
-        cause = "dtype or multi_precision" if MASTER in differing else "normuon_beta"
+        causes = {"_int8": "momentum_dtype", "_remainder": "compact_master", MASTER: "dtype or multi_precision"}
+        cause = next((causes[mark] for mark in causes if any(mark in slot for slot in differing)), "normuon_beta")
+        other_way = " A checkpoint loads with any." * (cause in ("momentum_dtype", "compact_master"))
         raise ValueError(
             f"{spec.name} was saved with the state {sorted(saved)}, but now needs {sorted(needed)}. "
-            f"Use the {cause} that it was saved with."
+            f"Use the {cause} that it was saved with.{other_way}"
         )
 
 
@@ -127,7 +130,7 @@ def load(engine: Engine, saved_state: Mapping[str, Any], frozen: Container[str])
                 raise ValueError(f"{spec.name} has shape {spec.shape}, but was saved with {about['shape']}.")
             if changed := choices.restore(spec, about):
                 restored[spec] = changed
-            require_slots(spec, about["slots"], engine.describe_state(changed or spec).slots)
+            require_slots(spec, about["slots"], engine.describe_state(changed or spec).stored)
             for slot, length in about["numbers"].items():
                 vectors[spec, slot] = read_vector(saved_state, f"{spec.key}.{suffix(slot)}", spec.name, length)
         plan = header["plan"] if engine.topology.sharding.size > 1 else None

@@ -17,17 +17,14 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
+from ..internals import numpy_dtype
+
 
 class Entry(NamedTuple):
     dtype: str
     shape: Sequence[int]
     chunks: Iterable[np.ndarray]
     """Its elements in order, as contiguous vectors."""
-
-
-def numpy_dtype(dtype: str) -> np.dtype:
-    """NumPy has no bfloat16, so its bits are held as integers."""
-    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
 
 
 @functools.cache

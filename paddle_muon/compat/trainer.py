@@ -13,7 +13,7 @@ from paddle.distributed import fleet
 
 from .. import internals
 from ..checkpoint import step_count
-from ..checkpoint.flex import COUNTS
+from ..checkpoint.flex import COUNTS, require_plain_arrays
 from ..checkpoint.state_dict import some
 from ..engine import engine_in, find_engine
 from ..params.groups import read_groups
@@ -107,9 +107,12 @@ def create_optimizer(trainer: Any, lr_scheduler: Any) -> Any:
         "muon_ffn_split": args.muon_ffn_split,
         "muon_param_info_map": _declared_by(model, args, {p.name for group in groups for p in group["params"]}),
         "offload": "host" if args.tensorwise_offload_optimizer else None,
+        "momentum_dtype": "bfloat16" if args.use_lowprecision_moment else "float32",
     }
-    trainer.optimizer = Muon(**options | getattr(trainer, "muon_options", dict)())
-    return trainer.optimizer
+    optimizer = Muon(**options | getattr(trainer, "muon_options", dict)())
+    require_plain_arrays(optimizer.muon_engine.options)  # Now, and not at the first save.
+    trainer.optimizer = optimizer
+    return optimizer
 
 
 def _require_supported(args: Any) -> None:

@@ -119,6 +119,10 @@ class ParamSlice:
     def weight(self) -> Tensor:
         return internals.span(internals.flat(self.spec.param), *self.elements)
 
+    def weight_here(self) -> Tensor:
+        """On the state's device, to be read. A model may be saved while it is parked elsewhere."""
+        return internals.moved(self.weight(), internals.default_place())
+
 
 def make_specs(
     groups: Sequence[Group],

@@ -32,6 +32,8 @@ class Slot:
     split: Split | None
     per_element: bool = False
     """Whether it has one number for each element of the parameter."""
+    dtype: str = "float32"
+    """Only an encoding of the state sets another."""
 
     @staticmethod
     def like(spec: ParamSpec, name: str) -> Slot:

@@ -2,29 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import functools
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+
+from paddle import Tensor
 
 from .. import internals
 from ..params.specs import ParamSlice, ParamSpec
-from ..rules.base import Rule
-from .store import State, StateRange
+from ..rules.base import Rule, Slot
+from .encodings import MASTER, Encoding, Remainder
+from .store import Sizes, State, StateRange
+
+
+@dataclass(frozen=True)
+class ParamState:
+    """What the state of a parameter consists of, whichever ranks hold it."""
+
+    rule: Rule
+    slots: dict[str, Slot]
+    """As its rule sees them, in fp32."""
+    encodings: dict[str, Encoding]
+    dtype: object
+
+    @functools.cached_property
+    def stored(self) -> dict[str, Slot]:
+        """As they rest between steps."""
+        return {slot.name: slot for encoding in self.encodings.values() for slot in encoding.slots}
+
+    @property
+    def unit_bytes(self) -> int:
+        return sum(slot.unit_size * internals.numpy_dtype(slot.dtype).itemsize for slot in self.stored.values())
 
 
 @dataclass(eq=False)
 class Batch:
     """Each slot of its state is one flat vector, in the order of its slices."""
 
-    rule: Rule
-    unit_sizes: dict[str, int]
-    """Each slot's name, and its numbers for one unit."""
+    kind: ParamState
+    """Its first parameter's. The others have the same numbers for each unit."""
     slices: list[ParamSlice] = field(default_factory=list)
     units: int = 0
     parent: Batch | None = None
     """The oversized batch that this one is cut from, and whose vectors it shares."""
 
-    def lengths(self) -> dict[str, int]:
-        return {slot: self.units * size for slot, size in self.unit_sizes.items()}
+    def __post_init__(self) -> None:
+        self.rule, self.slots = self.kind.rule, self.kind.slots
+        self.has_compact_master = isinstance(self.kind.encodings.get(MASTER), Remainder)
+        self._is_encoded = self.kind.stored != self.slots
+
+    def sizes(self) -> Sizes:
+        return {name: (self.units * slot.unit_size, slot.dtype) for name, slot in self.kind.stored.items()}
+
+    def weights(self) -> list[Tensor]:
+        return [each.weight_here() for each in self.slices]
+
+    def _joined_weights(self) -> Tensor:
+        return internals.joined(self.weights())
+
+    def decode(self, stored: State) -> State:
+        if not self._is_encoded:
+            return stored
+        return {slot: each.decode(stored, self._joined_weights) for slot, each in self.kind.encodings.items()}
+
+    def encode(self, state: State, stored: State) -> None:
+        for slot, each in self.kind.encodings.items() if self._is_encoded else ():
+            each.encode(state[slot], stored, self._joined_weights)
 
     def cut(self, limit: int) -> list[Batch]:
         """Itself, or if its one slice is too long, that slice in several batches."""
@@ -34,12 +77,15 @@ class Batch:
             return [self]
         starts = range(whole.first, whole.last, room)
         slices = (ParamSlice(whole.spec, first, min(first + room, whole.last)) for first in starts)
-        return [Batch(self.rule, self.unit_sizes, [each], each.units, self) for each in slices]
+        return [Batch(self.kind, [each], each.units, self) for each in slices]
 
+    @functools.cached_property
     def state_range(self) -> StateRange:
         parent = self.parent or self
         before = self.slices[0].first - parent.slices[0].first
-        return StateRange(parent, {slot: before * size for slot, size in self.unit_sizes.items()}, self.lengths())
+        return StateRange(
+            parent, {name: before * slot.unit_size for name, slot in self.kind.stored.items()}, self.sizes()
+        )
 
     def positions(self) -> Iterator[tuple[ParamSlice, int]]:
         """Each slice, and the number of the batch's units before it."""
@@ -49,11 +95,9 @@ class Batch:
             position += param_slice.units
 
     def state_of(self, state: State, position: int, units: int) -> State:
-        """Of the batch's state, that of some consecutive units."""
-        return {
-            slot: internals.span(state[slot], position * size, (position + units) * size)
-            for slot, size in self.unit_sizes.items()
-        }
+        """Of the batch's state, stored or decoded, that of some consecutive units."""
+        sizes = {name: vector.shape[0] // self.units for name, vector in state.items()}
+        return {name: internals.span(state[name], position * n, (position + units) * n) for name, n in sizes.items()}
 
 
 def _room(spec: ParamSpec, limit: int) -> int:
@@ -63,7 +107,7 @@ def _room(spec: ParamSpec, limit: int) -> int:
 
 
 def make_batches(
-    slices: Sequence[ParamSlice], batch_key: dict[ParamSpec, Hashable], empty: Callable[[ParamSpec], Batch], limit: int
+    slices: Sequence[ParamSlice], kinds: dict[ParamSpec, ParamState], batch_key: dict[ParamSpec, Hashable], limit: int
 ) -> list[Batch]:
     """Fills batches to `limit` elements. A longer slice gets one to itself, for `Batch.cut` to divide."""
     batches: list[Batch] = []
@@ -71,7 +115,7 @@ def make_batches(
     for param_slice in slices:
         spec, key = param_slice.spec, batch_key[param_slice.spec]
         if key not in filling or filling[key].units + param_slice.units > _room(spec, limit):
-            filling[key] = empty(spec)
+            filling[key] = Batch(kinds[spec])
             batches.append(filling[key])
         filling[key].slices.append(param_slice)
         filling[key].units += param_slice.units

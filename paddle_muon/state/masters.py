@@ -10,9 +10,8 @@ from paddle import Tensor
 from .. import internals
 from ..params.specs import ParamSlice
 from .batches import Batch
+from .encodings import MASTER
 from .store import State
-
-MASTER = "master"
 
 
 class EditWatch:
@@ -35,8 +34,11 @@ class EditWatch:
             self._loaded.pop(each, None)
 
     def remember_loaded(self, batch: Batch) -> None:
-        self.remember(batch, weights_of(batch))
-        self._loaded |= {each: batch.rule.backend.checksum([_weight(each)]) for each in batch.slices}
+        if batch.has_compact_master:  # Its weights may be loaded next, and that must not count as an edit.
+            self.remember(batch, None)
+            return
+        self.remember(batch, batch.weights())
+        self._loaded |= {each: batch.rule.backend.checksum([each.weight_here()]) for each in batch.slices}
 
     def changed(self, batch: Batch, weights: Sequence[Tensor]) -> Tensor:
         """An fp32 tensor of [1] that is zero only if the weights are as they were. It stays on the device."""
@@ -50,30 +52,30 @@ class EditWatch:
         Given the batch's `weights`, it does that in one pass, and otherwise slice by slice.
         """
         backend = batch.rule.backend
-        if (self._loaded and any(each in self._loaded for each in batch.slices)) or not weights:
+        if batch.has_compact_master:
+            self._clear_remainders(batch, state[MASTER], weights or batch.weights())
+        elif (self._loaded and any(each in self._loaded for each in batch.slices)) or not weights:
             for each, position in batch.positions():
                 if not internals.has_values(each.spec.param):
                     continue
                 before = self._loaded.get(each)
-                if before is None or (backend.checksum([_weight(each)]) != before).any().item():
+                if before is None or (backend.checksum([each.weight_here()]) != before).any().item():
                     self._loaded.pop(each, None)
-                    _follow(batch.state_of(state, position, each.units)[MASTER], _weight(each))
+                    _follow(batch.state_of(state, position, each.units)[MASTER], each.weight_here())
         else:
-            _follow(state[MASTER], weights[0] if len(weights) == 1 else paddle.concat(weights))
+            _follow(state[MASTER], internals.joined(weights))
+
+    def _clear_remainders(self, batch: Batch, master: Tensor, weights: Sequence[Tensor]) -> None:
+        """If any weight was edited, since nothing tells which. A remainder under a new zero may decode to NaN."""
+        keep = paddle.isfinite(master)
+        if batch in self._checksums:
+            keep = paddle.logical_and(keep, self.changed(batch, weights) < 0.5)
+        paddle.assign(paddle.where(keep, master, internals.joined(weights).astype("float32")), master)
 
 
 def is_freed(batch: Batch) -> bool:
     """Whether `clear_param_storage` has freed any of its weights."""
     return not all(internals.has_values(each.spec.param) for each in batch.slices)
-
-
-def weights_of(batch: Batch) -> list[Tensor]:
-    return [_weight(each) for each in batch.slices]
-
-
-def _weight(owned: ParamSlice) -> Tensor:
-    """On the state's device, since a model may be saved while it is parked elsewhere."""
-    return internals.moved(owned.weight(), internals.default_place())
 
 
 def _follow(master: Tensor, weight: Tensor) -> None:

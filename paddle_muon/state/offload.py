@@ -8,6 +8,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections import Counter
 from collections.abc import Generator, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
@@ -19,7 +20,7 @@ from paddle import Tensor
 from .. import internals
 from ..device import Device
 from ..validation import require_choice, warn
-from .store import State, StateRange, Store
+from .store import Sizes, State, StateRange, Store
 
 _MIB = 1 << 20
 
@@ -48,7 +49,12 @@ class _OffloadedStore(Store):
         return type(self), self._arguments, [(key, self.home(key)) for key in self._homes] or None
 
     def __setstate__(self, homes: list[tuple[Hashable, State]]) -> None:
-        self.add({key: {slot: vector.shape[0] for slot, vector in state.items()} for key, state in homes})
+        self.add(
+            {
+                key: {slot: (x.shape[0], internals.dtype_name(x.dtype)) for slot, x in state.items()}
+                for key, state in homes
+            }
+        )
         for key, state in homes:
             for slot, home in self.home(key).items():
                 internals.write(home, state[slot])
@@ -72,13 +78,13 @@ class HostStore(_OffloadedStore):
             self._computed, self._copied = paddle.device.Event(), paddle.device.Event()
         weakref.finalize(self, self._stream.synchronize)  # Before the memory that copies may still write to is freed.
 
-    def _zeros(self, length: int) -> Tensor:
-        return paddle.to_tensor(np.zeros(length, np.float32), place=self._device.host_place)
+    def _zeros(self, length: int, dtype: str) -> Tensor:
+        return paddle.to_tensor(np.zeros(length, internals.numpy_dtype(dtype)), place=self._device.host_place)
 
     def home(self, key: Hashable) -> State:
         self.synchronize()
         # As CPU tensors: Paddle's operators would move pinned ones to the card instead of writing to them.
-        return {slot: internals.from_numpy(internals.to_numpy(vector)) for slot, vector in self._homes[key].items()}
+        return {slot: internals.as_cpu_tensor(vector) for slot, vector in self._homes[key].items()}
 
     def synchronize(self) -> None:
         self._stream.synchronize()
@@ -90,12 +96,21 @@ class HostStore(_OffloadedStore):
     def lend(self, ranges: Sequence[StateRange], *, write: bool = True) -> Generator[State, None, None]:
         if not ranges:
             return
-        lengths, computing = [part.lengths for part in ranges], paddle.device.current_stream(self._device.place)
-        buffers = [paddle.empty([max(map(_total, lengths))], "float32") for _ in ranges[:2]]
+        computing, longest = paddle.device.current_stream(self._device.place), Counter[str]()
+        for part in ranges:
+            longest |= _end_to_end(part.sizes)[1]
+        buffers = [{dtype: paddle.empty([length], dtype) for dtype, length in longest.items()} for _ in ranges[:2]]
+
+        def lent(number: int) -> State:
+            sizes, own = ranges[number].sizes, buffers[number % 2]
+            return {
+                slot: internals.span(own[sizes[slot][1]], at, at + sizes[slot][0])
+                for slot, at in _end_to_end(sizes)[0].items()
+            }
 
         def copy(number: int, inwards: bool) -> None:
             """Queues it behind earlier copies and all computation so far."""
-            state, part = _carve(buffers[number % 2], lengths[number]), ranges[number]
+            state, part = lent(number), ranges[number]
             self._stream.wait_event(computing.record_event(self._computed))
             with paddle.device.stream_guard(self._stream):
                 for slot, home in part.of(self._homes[part.key]).items():
@@ -109,7 +124,7 @@ class HostStore(_OffloadedStore):
                 if number + 1 < len(ranges):  # Copies keep their order, so this follows that buffer's write-back.
                     copy(number + 1, inwards=True)
                     self._stream.record_event(self._copied)
-                yield _carve(buffers[number % 2], lengths[number])
+                yield lent(number)
                 if write:
                     copy(number, inwards=False)
         finally:  # Only then may the allocator give the buffers to someone else.
@@ -117,19 +132,30 @@ class HostStore(_OffloadedStore):
 
 
 def _padded(length: int) -> int:
-    return -(-length // 64) * 64  # GPU kernels read aligned vectors faster.
+    return -(-length // 256) * 256  # GPU kernels read aligned vectors faster.
 
 
-def _total(lengths: dict[str, int]) -> int:
-    return sum(map(_padded, lengths.values()))
+def _end_to_end(sizes: Sizes) -> tuple[dict[str, int], Counter[str]]:
+    """Where each vector starts in a buffer for its dtype, and the lengths of those buffers."""
+    starts, ends = {}, Counter[str]()
+    for slot, (length, dtype) in sizes.items():
+        starts[slot] = ends[dtype]
+        ends[dtype] += _padded(length)
+    return starts, ends
 
 
-def _starts(lengths: dict[str, int]) -> dict[str, int]:
-    return dict(zip(lengths, itertools.accumulate(map(_padded, lengths.values()), initial=0)))
+def _bytes(sizes: Sizes) -> tuple[dict[str, int], int]:
+    """Where each vector starts in one buffer of bytes, and its length."""
+    lengths = (_padded(length * internals.numpy_dtype(dtype).itemsize) for length, dtype in sizes.values())
+    *starts, end = itertools.accumulate(lengths, initial=0)
+    return dict(zip(sizes, starts)), end
 
 
-def _carve(buffer: Tensor, lengths: dict[str, int]) -> State:
-    return {slot: internals.span(buffer, at, at + lengths[slot]) for slot, at in _starts(lengths).items()}
+def _arrays(buffer: np.ndarray, sizes: Sizes) -> dict[str, np.ndarray]:
+    starts = _bytes(sizes)[0]
+    return {
+        slot: np.frombuffer(buffer, internals.numpy_dtype(dtype), n, starts[slot]) for slot, (n, dtype) in sizes.items()
+    }
 
 
 class DiskStore(_OffloadedStore):
@@ -150,7 +176,7 @@ class DiskStore(_OffloadedStore):
         except OSError as error:
             message = f"Cannot write to offload_dir={self._directory!r} ({error.strerror}). Choose another directory."
             raise OSError(error.errno, message) from None
-        self._records: dict[Hashable, tuple[int, dict[str, int]]] = {}
+        self._records: dict[Hashable, tuple[int, Sizes]] = {}
         self._end = 0
         self._mapped: np.ndarray | None = None
 
@@ -163,11 +189,11 @@ class DiskStore(_OffloadedStore):
         if hasattr(self, "_file"):
             self._file.close()
 
-    def add(self, lengths: dict[Hashable, dict[str, int]]) -> None:
+    def add(self, sizes: dict[Hashable, Sizes]) -> None:
         records, end = {}, self._end
-        for key, slots in lengths.items():
+        for key, slots in sizes.items():
             records[key] = (end, slots)
-            end += -(-4 * _total(slots) // mmap.PAGESIZE) * mmap.PAGESIZE
+            end += -(-_bytes(slots)[1] // mmap.PAGESIZE) * mmap.PAGESIZE
         try:  # Reserving the blocks now finds a full disk before any weight changes.
             _reserve(self._file.fileno(), self._end, end - self._end)
         except OSError as error:
@@ -183,16 +209,15 @@ class DiskStore(_OffloadedStore):
 
     def home(self, key: Hashable) -> State:
         if self._mapped is None:
-            self._mapped = np.frombuffer(mmap.mmap(self._file.fileno(), self._end), np.float32)
-        offset, lengths = self._records[key]
-        return _carve(internals.from_numpy(self._mapped[offset // 4 :][: _total(lengths)]), lengths)
+            self._mapped = np.frombuffer(mmap.mmap(self._file.fileno(), self._end), np.uint8)
+        offset, sizes = self._records[key]
+        return {slot: internals.from_numpy(array) for slot, array in _arrays(self._mapped[offset:], sizes).items()}
 
     def _transfer(self, call: Any, part: StateRange, buffer: np.ndarray) -> None:
-        record, lengths = self._records[part.key]
-        in_file, in_buffer = _starts(lengths), _starts(part.lengths)
-        for slot, length in part.lengths.items():
-            offset = record + 4 * (in_file[slot] + part.starts[slot])
-            left = buffer[in_buffer[slot] :][:length].data.cast("B")
+        record, sizes = self._records[part.key]
+        in_file = _bytes(sizes)[0]
+        for slot, array in _arrays(buffer, part.sizes).items():
+            offset, left = record + in_file[slot] + array.itemsize * part.starts[slot], array.data.cast("B")
             while left:
                 done = call(self._file.fileno(), [left], offset)
                 if not done:
@@ -202,8 +227,7 @@ class DiskStore(_OffloadedStore):
     def lend(self, ranges: Sequence[StateRange], *, write: bool = True) -> Generator[State, None, None]:
         if not ranges:
             return
-        lengths = [part.lengths for part in ranges]
-        buffers = [np.empty(max(map(_total, lengths)), np.float32) for _ in ranges[:2]]
+        buffers = [np.empty(max(_bytes(part.sizes)[1] for part in ranges), np.uint8) for _ in ranges[:2]]
         # One thread, so a buffer's write-back ends before its next read begins.
         with ThreadPoolExecutor(1) as disk:
             arriving = disk.submit(self._transfer, os.preadv, ranges[0], buffers[0])
@@ -212,12 +236,12 @@ class DiskStore(_OffloadedStore):
                 arriving.result()
                 if number + 1 < len(ranges):
                     arriving = disk.submit(self._transfer, os.preadv, ranges[number + 1], buffers[1 - number % 2])
-                host = internals.from_numpy(buffers[number % 2][: _total(lengths[number])])
-                lent = self._device.fetch(host)
-                yield _carve(lent, lengths[number])
+                host = {slot: internals.from_numpy(x) for slot, x in _arrays(buffers[number % 2], part.sizes).items()}
+                lent = {slot: self._device.fetch(vector) for slot, vector in host.items()}
+                yield lent
                 if write:
-                    if lent is not host:
-                        internals.write(host, lent)
+                    for slot in () if self._device.is_cpu else host:
+                        internals.write(host[slot], lent[slot])
                     writes.append(disk.submit(self._transfer, os.pwritev, part, buffers[number % 2]))
             for written in writes:
                 written.result()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,20 +13,12 @@ from paddle import Tensor
 from .. import internals
 from ..options import Options
 from ..params.specs import ParamSlice, ParamSpec
-from ..rules.base import Rule, Slot
-from .batches import Batch, make_batches
-from .masters import MASTER, EditWatch, is_freed, weights_of
+from ..rules.base import Slot
+from .batches import Batch, ParamState, make_batches
+from .encodings import MASTER
+from .masters import EditWatch, is_freed
 from .store import State, Store
 from .views import WritableViews
-
-
-@dataclass(frozen=True)
-class ParamState:
-    """What the state of a parameter consists of, whichever ranks hold it."""
-
-    rule: Rule
-    slots: dict[str, Slot]
-    dtype: object
 
 
 class StepCounts:
@@ -106,21 +98,17 @@ class OptimizerState:
         self, params: dict[ParamSpec, ParamState], slices: Sequence[ParamSlice], batch_key: dict[ParamSpec, Hashable]
     ) -> None:
         """Takes on more parameters, of which this rank owns `slices`. It allocates nothing."""
-
-        def empty(spec: ParamSpec) -> Batch:
-            return Batch(params[spec].rule, {name: slot.unit_size for name, slot in params[spec].slots.items()})
-
-        stored = make_batches(slices, batch_key, empty, self._options.max_elements)
+        stored = make_batches(slices, params, batch_key, self._options.max_elements)
         batches = [batch for each in stored for batch in each.cut(self._options.max_elements)]
         self.params |= params
         self.batches += batches
         self._stored += stored
-        self._following += [batch for batch in batches if MASTER in batch.unit_sizes]
+        self._following += [batch for batch in batches if MASTER in batch.slots]
 
     def allocate(self) -> None:
         """Makes the state that is missing, and brings the master weights that still follow up to date."""
         if self._allocated < len(self._stored):
-            self.store.add({batch: batch.lengths() for batch in self._stored[self._allocated :]})
+            self.store.add({batch: batch.sizes() for batch in self._stored[self._allocated :]})
             self._allocated = len(self._stored)
         # A master that was loaded in place rounds to its weight, and so is kept.
         for batch, state in self.lend(self._following):
@@ -129,22 +117,22 @@ class OptimizerState:
     def start(self, *, loaded: bool = False) -> None:
         """From now on the masters lead. With `loaded`, they do so even where they do not round to their weights."""
         for batch in self._with_masters() if loaded else self._following:
-            self.edits.remember_loaded(batch) if loaded else self.edits.remember(batch, weights_of(batch))
+            self.edits.remember_loaded(batch) if loaded else self.edits.remember(batch, batch.weights())
         self._following = []
         self.started = True
 
     def _with_masters(self) -> list[Batch]:
-        return [batch for batch in self.batches if MASTER in batch.unit_sizes]
+        return [batch for batch in self.batches if MASTER in batch.slots]
 
     def take_in_edits(self) -> None:
         """Brings the masters up to date with any edits to the weights. It waits for the device."""
         batches = self._with_masters() if self.started else []
         whole = [batch for batch in batches if not is_freed(batch)]
-        changes = paddle.concat([self.edits.changed(b, weights_of(b)) for b in whole]).tolist() if whole else []
+        changes = paddle.concat([self.edits.changed(b, b.weights()) for b in whole]).tolist() if whole else []
         unchanged = {batch for batch, changed in zip(whole, changes) if not changed}
         for batch, state in self.lend([batch for batch in batches if batch not in unchanged]):
             self.edits.take_in(batch, state)
-            self.edits.remember(batch, None if is_freed(batch) else weights_of(batch))
+            self.edits.remember(batch, None if is_freed(batch) else batch.weights())
 
     def has_values(self) -> bool:
         """Whether dropping the state would lose anything. Paddle's loader fills views of it without telling us."""
@@ -153,24 +141,37 @@ class OptimizerState:
         self.views.take_in()
         return any(each.values.numpy().any() for each in self.resting_slices() if each.slot.name != MASTER)
 
-    def lend(self, batches: Sequence[Batch], *, write: bool = True) -> Iterator[tuple[Batch, State]]:
-        """Each batch with its state on the device. The caller must run it to its end."""
-        with contextlib.closing(self.store.lend([batch.state_range() for batch in batches], write=write)) as states:
-            for number, state in enumerate(states):
-                yield batches[number], state
+    def lend(
+        self, batches: Sequence[Batch], *, write: bool = True, returned: Callable[[Batch], None] = lambda _: None
+    ) -> Generator[tuple[Batch, State], None, None]:
+        """Each batch with its state on the device, in fp32. The caller must run it to its end, or close it.
+
+        `returned` hears of each batch once its weights will not be read again.
+        """
+        with contextlib.closing(self.store.lend([batch.state_range for batch in batches], write=write)) as states:
+            for number, stored in enumerate(states):
+                batch, state = batches[number], batches[number].decode(stored)
+                yield batch, state
+                if write:
+                    batch.encode(state, stored)
+                returned(batch)
 
     def lent_slices(self, *, write: bool) -> Iterator[StateSlice]:
-        """All the state, on the device, a batch at a time. Each slice is valid until the next is asked for."""
+        """All the state, on the device and in fp32, a batch at a time. Each slice is valid until the next."""
         for batch, state in self.lend(self.batches, write=write):
-            yield from self._slices(batch, state)
+            yield from self._slices(batch, state, lambda kind: kind.slots)
+            if write and batch.has_compact_master:  # The weight is half of what was written.
+                internals.scatter(state[MASTER], [each.weight() for each in batch.slices])
 
     def resting_slices(self) -> Iterator[StateSlice]:
-        """Live views, wherever the store keeps them: one for each slot of each parameter that has a slice here."""
+        """Live views, as and where the store keeps them: one for each slot of each parameter that has a slice here."""
         for batch in self._stored:
-            yield from self._slices(batch, self.store.home(batch))
+            yield from self._slices(batch, self.store.home(batch), lambda kind: kind.stored)
 
-    def _slices(self, batch: Batch, state: State) -> Iterator[StateSlice]:
+    def _slices(
+        self, batch: Batch, state: State, slots: Callable[[ParamState], dict[str, Slot]]
+    ) -> Iterator[StateSlice]:
         for owned, position in batch.positions():
             for name, values in batch.state_of(state, position, owned.units).items():
-                slot = self.params[owned.spec].slots[name]
+                slot = slots(self.params[owned.spec])[name]
                 yield StateSlice(owned.spec, slot, owned.first * slot.unit_size, owned.last * slot.unit_size, values)

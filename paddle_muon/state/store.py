@@ -11,7 +11,9 @@ from paddle import Tensor
 from .. import internals
 
 State = dict[str, Tensor]
-"""Flat fp32 vectors by slot name."""
+"""Flat vectors by slot name."""
+Sizes = dict[str, tuple[int, str]]
+"""Each vector's length and dtype."""
 
 
 @dataclass(frozen=True)
@@ -20,10 +22,10 @@ class StateRange:
 
     key: Hashable
     starts: dict[str, int]
-    lengths: dict[str, int]
+    sizes: Sizes
 
     def of(self, state: State) -> State:
-        return {slot: internals.span(state[slot], at, at + self.lengths[slot]) for slot, at in self.starts.items()}
+        return {slot: internals.span(state[slot], at, at + self.sizes[slot][0]) for slot, at in self.starts.items()}
 
 
 class Store:
@@ -34,12 +36,12 @@ class Store:
     def __init__(self) -> None:
         self._homes: dict[Hashable, State] = {}
 
-    def add(self, lengths: dict[Hashable, dict[str, int]]) -> None:
+    def add(self, sizes: dict[Hashable, Sizes]) -> None:
         """Makes zeroed state for each key. If it raises, it has added none."""
-        self._homes |= {key: {slot: self._zeros(n) for slot, n in slots.items()} for key, slots in lengths.items()}
+        self._homes |= {key: {slot: self._zeros(*each) for slot, each in own.items()} for key, own in sizes.items()}
 
-    def _zeros(self, length: int) -> Tensor:
-        return paddle.zeros([length], "float32")
+    def _zeros(self, length: int, dtype: str) -> Tensor:
+        return paddle.zeros([length], dtype)
 
     def home(self, key: Hashable) -> State:
         """The state where it rests. Writing to it changes the state."""

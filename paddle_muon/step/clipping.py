@@ -139,7 +139,7 @@ class Clipping:
         for each, grad in zip(joined.slices, joined.gradients(self._grads.grads)):
             mean, grad = self._placement.mean(each.spec), internals.fp32(grad)
             vectors.append(grad.clip(self._clip.min / mean, self._clip.max / mean) if each.spec.need_clip else grad)
-        return vectors[0] if len(vectors) == 1 else paddle.concat(vectors)
+        return internals.joined(vectors)
 
     def scale(self, indices: np.ndarray) -> Tensor | None:
         """For one parameter, None or a tensor of [1]. For several, a tensor of [len(indices), 1, 1]."""

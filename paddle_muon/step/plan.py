@@ -21,7 +21,7 @@ from ..options import Options
 from ..params.specs import ParamSlice, ParamSpec
 from ..rules.base import Segment, Settings
 from ..state.batches import Batch
-from ..state.masters import MASTER
+from ..state.encodings import MASTER
 from ..state.store import State
 
 _JOIN_FOR_NORM_BELOW = 1 << 14  # Elements. For longer gradients, a copy costs more than a call for each.
@@ -140,10 +140,10 @@ class BatchPlan:
     """The runs of one batch."""
 
     def __init__(self, batch: Batch, grads: Gradients) -> None:
-        self.batch, self.state_range = batch, batch.state_range()
+        self.batch = batch
         self.members = [(each, position) for each, position in batch.positions() if each.spec in grads]
         self._indices = np.array([each.spec.index for each, _ in self.members], int)
-        self.half_weights = Joined(batch.slices).weights if MASTER in batch.unit_sizes else None
+        self.half_weights = Joined(batch.slices).weights if MASTER in batch.slots else None
         """If the batch has master weights, a function that gives the weights that they stand for."""
         self._labels: bytes | None = None
         self._runs: list[Run] = []
