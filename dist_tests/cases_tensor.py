@@ -170,9 +170,9 @@ def layer_muon(model, **options):
     return Muon(0.02, model=model, muon_param_info_map=layouts, **options)
 
 
-@case(*BOTH, way=["sharded", "overlapped", "bare"], clip=["global", "tensor"])
+@case(*BOTH, way=["sharded", "overlapped", "sharded gradients", "bare"], clip=["global", "tensor"])
 def fleets_layers_match_one_process(context, way, clip):
-    context.configure(comm_overlap=way == "overlapped")
+    context.configure(way == "overlapped", shard_gradients=way == "sharded gradients")
     model, twin = Layer(True), Layer(False)
     options = {} if clip == "global" else {"grad_clip": nn.ClipGradByNorm(0.02)}
     wrap = fleet.distributed_optimizer if way == "bare" else context.shard

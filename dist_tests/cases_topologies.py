@@ -14,7 +14,6 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding
     DygraphShardingOptimizerV2,
 )
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
-from paddle.distributed.sharding import group_sharded_parallel
 from ranks import alone_state, local_state, make_model, make_muon, small_buckets
 from reference import relative_error
 from registry import case
@@ -43,9 +42,9 @@ def make_pipeline(context):
     return PipelineLayer(layers, topology=context.hcg.topology(), loss_fn=F.cross_entropy)
 
 
-@case("pipeline2-sharding2", "pipeline2-tensor2", way=["sharded", "overlapped", "bare"])
+@case("pipeline2-sharding2", "pipeline2-tensor2", way=["sharded", "overlapped", "sharded gradients", "bare"])
 def a_pipeline_with_tied_weights_matches_one_process(context, way):
-    context.configure(comm_overlap=way == "overlapped", accumulate_steps=2)
+    context.configure(way == "overlapped", accumulate_steps=2, shard_gradients=way == "sharded gradients")
     wrap = fleet.distributed_optimizer if way == "bare" else context.shard
     stages, twin = make_pipeline(context), nn.Sequential(Table(), Layer(False, 1), Layer(False, 2))
     model = fleet.distributed_model(stages)
@@ -96,7 +95,7 @@ def pipeline_setups_that_would_be_wrong_are_refused(context):
     optimizer, tied = context.shard(layer_muon(stages)), stages.shared_layers["table"].weight
     sum(param.sum() for param in stages.parameters()).backward()
     assert (values(tied.grad) == 1).all()  # Every other gradient has left, but this one waits for the stages' sum.
-    assert optimizer._placement._reducing > 0
+    assert optimizer._placement._gradients._reducing > 0
     optimizer.clear_grad()
     configs = context.strategy.hybrid_configs["pp_configs"]
     configs.sharding_comm_overlap = True
@@ -130,9 +129,9 @@ def expert_group(context):
     return next(group for group in groups if context.rank in group.ranks)
 
 
-@case("sharding4", "data2-sharding2", overlap=[False, True])
-def experts_match_one_process_and_resume(context, overlap):
-    context.configure(overlap)
+@case("sharding4", "data2-sharding2", way=["plain", "overlapped", "sharded gradients"])
+def experts_match_one_process_and_resume(context, way):
+    context.configure(way == "overlapped", shard_gradients=way == "sharded gradients")
     stack, group = context.replica % 2, expert_group(context)
 
     def make(model):
@@ -238,21 +237,3 @@ def paddles_sharding_v2_used_directly_is_refused(context):
     with pytest.raises(ValueError, match=r"sliced.*MuonShardingOptimizer"):
         DygraphShardingOptimizerV2(unit_muon(weights), context.hcg)
     np.testing.assert_equal([values(weight) for weight in weights], [I4, I4])
-
-
-@case("sharding2", on="card", level=["os", "os_g", "p_g_os"])
-def group_sharded_parallel_is_refused_for_muon_alone(context, level):
-    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
-    muon, clip = Muon(model=model, grad_clip=nn.ClipGradByGlobalNorm(1.0)), nn.ClipGradByGlobalNorm
-    addresses = [param.data_ptr() for param in model.parameters()]
-    with pytest.raises(NotImplementedError, match=r"group_sharded_parallel.*MuonShardingOptimizer"):
-        group_sharded_parallel(model, muon, level)
-    assert type(muon._grad_clip) is clip
-    assert [param.data_ptr() for param in model.parameters()] == addresses
-    model, optimizer, _ = group_sharded_parallel(model, paddle.optimizer.AdamW(parameters=model.parameters()), level)
-    losses = []
-    for _ in range(2):
-        losses.append(model(paddle.ones([1, 4])).sum())
-        losses[-1].backward()
-        optimizer.step()
-    assert losses[1].item() < losses[0].item()

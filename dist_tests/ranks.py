@@ -10,8 +10,7 @@ from paddle import nn
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 from paddle_muon import FFNInfo, Muon, QKVInfo
-from paddle_muon.distributed import sharded_placement
-from paddle_muon.distributed.assignment import assign
+from paddle_muon.distributed.gradients import ExchangeSettings
 from paddle_muon.engine import find_engine
 
 VOCABULARY, WIDTH, HEADS, KV_HEADS, HEAD = 23, 16, 4, 2, 4
@@ -110,4 +109,4 @@ def masters(model, state):
 
 def small_buckets():
     """Many buckets from a small model. Fleet's setting counts whole megabytes."""
-    return mock.patch.object(sharded_placement, "assign", lambda items, loads, _: assign(items, loads, 300))
+    return mock.patch.object(ExchangeSettings, "bucket_elements", 300)

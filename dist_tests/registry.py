@@ -29,6 +29,8 @@ MODULES = [
     "cases_checkpoint",
     "cases_refinements",
     "cases_controls",
+    "cases_sharded_gradients",
+    "cases_group_sharded",
 ]
 _cases = {name: {} for name in TOPOLOGIES}
 

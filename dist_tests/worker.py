@@ -33,13 +33,14 @@ class Context:
         self.replica = self.hcg.get_data_parallel_rank() * self.shards + self.hcg.get_sharding_parallel_rank()
         self.replicas = self.hcg.get_data_parallel_world_size() * self.shards
 
-    def configure(self, comm_overlap=False, accumulate_steps=1, comm_buffer_size_MB=256, split_param=False):
+    def configure(self, comm_overlap=False, accumulate_steps=1, comm_buffer_size_MB=256, split_param=False, **sharder):
+        self.sharder_options = sharder
         configs = self.strategy.hybrid_configs["sharding_configs"]
         configs.comm_overlap, configs.accumulate_steps = comm_overlap, accumulate_steps
         configs.comm_buffer_size_MB, configs.split_param = comm_buffer_size_MB, split_param
 
     def shard(self, muon):
-        return fleet.distributed_optimizer(MuonShardingOptimizer(muon))
+        return fleet.distributed_optimizer(MuonShardingOptimizer(muon, **self.sharder_options))
 
     def share(self, value):
         gathered = []

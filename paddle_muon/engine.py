@@ -69,7 +69,7 @@ class Engine:
     """What was changing the weights and the state, and has not finished."""
     first_step_check: Callable[[], None] | None = None
     """For what a load could not check yet."""
-    _joined: bool = False
+    is_joined: bool = False
     _has_stepped: bool = False
 
     def step(self, pairs: Iterable[Any], lr: float, clip: Any, overflow: Any) -> tuple[Verdict, list[str]]:
@@ -191,6 +191,13 @@ class Engine:
                 grads[spec] = grad if grad.shape == spec.shape else spec.fit_gradient(grad)
         return grads if self._stepped_here is None else {s: g for s, g in grads.items() if s in self._stepped_here}
 
+    def reduce_for_scaler(self) -> list[Tensor]:
+        """Reduces the parameters' gradients ahead of the step, and returns this rank's share."""
+        given = self.gradients_by_spec(zip(self._params, internals.gradients(self._params)))
+        self.placement.require_current()
+        self.place(self.trainable())
+        return self.placement.reduce_for_scaler(given)
+
     def _plan_for(self, grads: Gradients) -> StepPlan:
         if self._plan is None or self._plan.specs != list(grads):
             needed = self.options.on_nonfinite != "ignore" or internals.clips_as(self._clip, nn.ClipGradByGlobalNorm)
@@ -205,7 +212,7 @@ class Engine:
         if clip is self._clip and self._seen == self._observe():
             return
         trainable, topology = self.trainable(), self.topology
-        self.placement.catch_up(given)
+        self.placement.catch_up(trainable, given)
         if self.first_step_check:
             self.first_step_check()
             self.first_step_check = None
@@ -266,13 +273,18 @@ class Engine:
 
     def join(self, placement: Placement) -> None:
         """Settles the topology. This is the only place that changes it, and it does so once."""
-        if self._joined:
-            if placement.topology != self.topology or placement.shards or self.placement.shards:
+        if self.is_joined:
+            if (
+                placement.topology != self.topology
+                or placement.shards
+                or self.placement.shards
+                or self.placement.wrapped
+            ):
                 raise ValueError("This Muon belongs to a sharder, or to other process groups, already. Wrap a new one.")
             return
         if placement.shards:
-            self._drop_state()
-        self.placement, self._joined, self._seen = placement, True, None
+            self.drop_state()
+        self.placement, self.is_joined, self._seen = placement, True, None
         self._peers = TensorPeers(self.topology.tensor, self.ortho)
 
     def step_only(self, params: Sequence[Tensor]) -> None:
@@ -296,9 +308,9 @@ class Engine:
         self.device, self.ortho, self._peers = device, ortho, TensorPeers(self.topology.tensor, ortho)
         self.last_step = LastStep(device)
         self._rules = [kind(self.options, ortho) for kind in RULES]
-        self._drop_state(store)
+        self.drop_state(store)
 
-    def _drop_state(self, store: Any = None) -> None:
+    def drop_state(self, store: Any = None) -> None:
         if store is None:
             store = self.state.store
             store.clear()
@@ -343,7 +355,7 @@ class Engine:
 
     def describe_state(self, spec: ParamSpec) -> ParamState:
         """The rule and the state that the parameter needs, as it is now."""
-        rule = next(rule for rule in self._rules if rule.applies_to(spec))
+        rule = self.placement.rule_for(spec, next(rule for rule in self._rules if rule.applies_to(spec)))
         slots = rule.slots(spec) + [Slot.like(spec, MASTER)] * self._needs_master(spec)
         encodings = {slot.name: encoding_for(spec, slot, self.options) for slot in slots}
         return ParamState(rule, {slot.name: slot for slot in slots}, encodings, spec.param.dtype)
@@ -414,12 +426,13 @@ class Engine:
             if was_interrupted:  # Its gradients may be half reduced.
                 self.placement.clear_grad(self._params, set_to_zero=False)
             if restored is not None:
-                self._drop_state()
+                self.drop_state()
                 self.placement.follow(assignment)
                 for spec, saved in restored.items():
                     spec.choice, spec.layout, spec.split = saved.choice, saved.layout, saved.split
                 share_segments_with_biases(self.specs)
             self.place(specs, replacing=True)
+            self.placement.prepare()
             self.state.allocate()
             yield self.state
             self.state.start(loaded=True)
@@ -430,7 +443,7 @@ class Engine:
         """Whether the next step keeps the owners: no parameter was cast, moved or frozen since they were chosen."""
         if self._seen == self._observe():
             return True
-        moved = any(Device.of(spec.param) is not self.device for spec in self.state.params)
+        moved = any(Device.of(spec.storage) is not self.device for spec in self.state.params)
         return not (moved or self._recast() or self._has_unwanted_state(self.trainable()))
 
     def _recast(self) -> list[ParamSpec]:
@@ -452,7 +465,7 @@ class Engine:
                 "model before the first step, or build a new optimizer."
             )
         if recast or self._has_unwanted_state(specs) or (replacing and not self.state.params.keys() <= set(specs)):
-            self._drop_state()
+            self.drop_state()
         new = {spec: self.describe_state(spec) for spec in specs if spec not in self.state.params}
         if not new:
             return
@@ -468,14 +481,22 @@ class Engine:
 def _batch_key(spec: ParamSpec, state: ParamState, settings: list[float]) -> Hashable:
     """A rule that takes scalars is faster if its batch has one setting, so those that differ now are kept apart."""
     slots = tuple((slot.name, slot.unit_size) for slot in state.slots.values())
-    kind = (state.rule, spec.layout.views, spec.layout.callback, spec.choice.hyperball, state.dtype, slots)
+    kind: tuple[Any, ...] = (
+        state.rule,
+        spec.layout.views,
+        spec.layout.callback,
+        spec.choice.hyperball,
+        state.dtype,
+        slots,
+    )
+    kind += (spec.size,) * spec.is_gathered
     return kind if state.rule.blockwise else (*kind, *settings)
 
 
 def _device_of(specs: Sequence[ParamSpec]) -> Device:
     """Frozen parameters may be elsewhere."""
     trainable = [spec for spec in specs if spec.size and not spec.param.stop_gradient]
-    return common_device({spec.name: spec.param for spec in trainable or specs[:1]})
+    return common_device({spec.name: spec.storage for spec in trainable or specs[:1]})
 
 
 def engine_in(optimizer: Any) -> Engine | None:

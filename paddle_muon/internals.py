@@ -13,8 +13,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.amp.auto_cast import StateDictHook, amp_global_state
+from paddle.amp.grad_scaler import OptimizerState
 from paddle.base import core, framework
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer import HybridParallelClipGrad
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedClipGrad
 
 from .layout import Dims
 
@@ -417,16 +419,32 @@ def scales_with_stock_unscale(scaler: Any) -> bool:
     return scales and type(scaler)._unscale is paddle.amp.AmpScaler._unscale and "_unscale" not in vars(scaler)
 
 
+def has_yet_to_unscale(scaler: Any, optimizer: Any) -> bool:
+    return scaler._enable and scaler._optimizer_states[id(optimizer)]["state"] is OptimizerState.INIT
+
+
+def unscale(scaler: Any, optimizer: Any, grads: Sequence[Tensor]) -> None:
+    """Does for these gradients what the scaler does for those that it finds."""
+    scale, scaler._found_inf = moved(scaler._scale, default_place()), paddle.zeros([1], "bool")
+    for dtype in dict.fromkeys(grad.dtype for grad in grads):
+        alike, found = [grad for grad in grads if grad.dtype == dtype], paddle.zeros([1], "bool")
+        paddle._legacy_C_ops.check_finite_and_unscale(alike, scale, alike, found)
+        scaler._found_inf = paddle.logical_or(scaler._found_inf, found.reshape([1]))
+    scaler._optimizer_states[id(optimizer)]["state"] = OptimizerState.UNSCALED
+
+
 def wrapped_optimizers(optimizer: Any) -> Iterator[Any]:
     """An optimizer and those that it wraps, outermost first."""
     while optimizer is not None:
         yield optimizer
-        optimizer = getattr(optimizer, "__dict__", {}).get("_inner_opt")
+        attributes = getattr(optimizer, "__dict__", {})
+        inner = attributes.get("_inner_opt", attributes.get("_optim"))
+        optimizer = None if inner is optimizer else inner  # Stage 3 makes an optimizer its own `_optim`.
 
 
 def plain_clip(clip: Any) -> Any:
     """Fleet wraps the clip to sum it over ranks. The step does that itself, in its one collective."""
-    while isinstance(clip, HybridParallelClipGrad):
+    while isinstance(clip, (HybridParallelClipGrad, GroupShardedClipGrad)):
         clip = clip._clip
     return clip
 

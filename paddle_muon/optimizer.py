@@ -11,7 +11,7 @@ from paddle import Tensor, nn
 from paddle.distributed import fleet
 from paddle.optimizer.lr import LRScheduler
 
-from . import internals, scaler_guard
+from . import group_sharded, internals, scaler_guard
 from .adamw_attributes import AdamWAttributes
 from .checkpoint import other_optimizers, schedulers
 from .checkpoint import state_dict as state_dicts
@@ -106,6 +106,8 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         >>> optimizer.step()
         >>> optimizer.clear_grad()
     """
+
+    _stepped_params: list[Tensor]
 
     def __init__(
         self,
@@ -211,6 +213,7 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         scaler_guard.install()
         if paddle.distributed.get_world_size() > 1:
             fleet_hook.install()
+            group_sharded.install()
 
         told = model is not None or muon_exclude_patterns is not None or muon_param_info_map is not None
         if not any(spec.is_muon for spec in specs):
@@ -230,7 +233,8 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
     def step(self) -> None:
         """Reduces the gradients, checks and clips them, and updates every parameter that has one."""
         params = self._parameter_list
-        self._step(zip(params, internals.gradients(params)))
+        # A generator lets go of the list when it ends, so that a sharder can free each gradient as it moves it.
+        self._step(pair for pair in zip(params, internals.gradients(params)))
 
     def metrics(self) -> dict[str, float]:
         """Python numbers about the last step, for VisualDL, TensorBoard or wandb.
@@ -384,7 +388,9 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
     def _parameter_list(self, params: list[Tensor]) -> None:
         """Paddle's sharding V1 narrows it to one rank's parameters, and may be used without fleet's wrapper."""
         engine, hcg = self.muon_engine, getattr(fleet.fleet, "_hcg", None)
-        if engine.placement.shards:
+        if engine.placement.shards or engine.placement.wrapped:
+            if params is self._stepped_params:
+                return
             raise NotImplementedError("A sharded Muon keeps its parameters. To leave one alone, set stop_gradient.")
         engine.step_only(params)
         if hasattr(self, "_stepped_params") and hcg and hcg.get_sharding_parallel_world_size() > 1:
@@ -394,9 +400,9 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
     def _add_param_group(self, param_group: dict[str, Any]) -> None:
         """Takes on more parameters, with the keys of a group in `parameters`. Every rank must call it."""
         engine, group = self.muon_engine, read_group("The new group", param_group)
-        if len(self._parameter_list) != len(engine.specs):
+        if len(self._parameter_list) != len(engine.specs) or engine.placement.wrapped:
             raise NotImplementedError(
-                "_parameter_list has been changed, by you or by Paddle's sharder. Build a new Muon."
+                "_parameter_list has been changed, or belongs to Paddle's sharder. Build a new Muon."
             )
         specs = self._make_specs([*self._groups, group])
         engine.add(specs[len(engine.specs) :])

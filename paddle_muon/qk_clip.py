@@ -51,7 +51,7 @@ class _Watch:
                 f"{self.name} has {self.heads} heads on this rank, so report a tensor of shape [{self.heads}], not "
                 f"{getattr(logits, 'shape', type(logits).__name__)}. For [batch, heads, q, k]: logits.max([0, 2, 3])."
             )
-        device = Device.of(self.targets[0].spec.param)
+        device = Device.of(self.targets[0].spec.storage)
         with device.plain_arithmetic():
             logits, largest = internals.fp32(device.fetch(internals.flat(logits))), self.take_largest()
             # An overflowed logit would zero its head's weights for good.
@@ -108,7 +108,7 @@ class QKClip:
             for by_head, power in scaled:
                 owners[by_head], powers[by_head] = np.arange(heads)[:, None], power
             moved = [spec] if spec.bias is None else [spec, self._spec(spec.bias)]
-            tensors = [paddle.to_tensor(array, place=Device.of(spec.param).place) for array in (owners, powers)]
+            tensors = [paddle.to_tensor(array, place=Device.of(spec.storage).place) for array in (owners, powers)]
             targets += [_Target(each, *tensors) for each in moved if scaled]
         self._watches.append(_Watch(specs[0].name, heads, targets))
         return self._watches[-1]
@@ -145,10 +145,10 @@ class QKClip:
 def _scale_columns(scales: Tensor, owned: ParamSlice, master: Tensor | None) -> None:
     weight, columns = owned.weight(), scales.shape[0]
     values = weight.astype("float32") if master is None else master
-    if owned.spec.is_muon:
+    if owned.spec.is_muon and not owned.spec.flat_slice:
         scaled = values.reshape([-1, columns]) * scales
     else:  # A range of elements may begin and end within a row.
-        scaled = values * paddle.gather(scales, paddle.arange(owned.first, owned.last) % columns)
+        scaled = values * paddle.gather(scales, paddle.arange(*owned.elements) % columns)
     for target in (weight,) if master is None else (master, weight):
         internals.write(target, scaled)
 

@@ -22,7 +22,8 @@ from .distributed import fleet_hook
 from .distributed.agreement import require_agreement
 from .distributed.buffers import FlatBuffer
 from .distributed.colors import by_color, color_key
-from .distributed.sharded_placement import ExchangeSettings, ShardedPlacement
+from .distributed.gradients import ExchangeSettings
+from .distributed.sharded_placement import ShardedPlacement
 from .distributed.topology import Topology
 from .engine import Engine
 from .optimizer import Muon
@@ -30,7 +31,7 @@ from .params.specs import ParamSpec
 from .state.encodings import MASTER
 from .step import limits
 from .step.plan import Hyperparameters
-from .validation import require_count, require_number
+from .validation import require_choice, require_count, require_number
 
 
 class MuonShardingOptimizer(DygraphShardingOptimizer):
@@ -43,6 +44,8 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
     Args:
         optimizer: A `Muon` that has not stepped or loaded state yet, bare or in a `MixPrecisionOptimizer`.
         hcg: Fleet's hybrid communicate group. By default the one that `fleet.init` made.
+        shard_gradients: Each rank keeps only the gradients that it owns, as in ZeRO-2. Every backward pass sends the
+            others away and frees them, so `param.grad` and `param.main_grad` are None afterwards.
 
     Examples:
         >>> import paddle
@@ -55,7 +58,7 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
     """
 
     # The base class is here for fleet's and amp.decorate's isinstance checks. Its __init__ would shard anew.
-    def __init__(self, optimizer: Any, hcg: Any = None) -> None:
+    def __init__(self, optimizer: Any, hcg: Any = None, *, shard_gradients: bool = False) -> None:
         muon = optimizer._inner_opt if isinstance(optimizer, MixPrecisionOptimizer) else optimizer
         if not isinstance(muon, Muon):
             raise TypeError(
@@ -73,10 +76,13 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
         topology, clip = Topology.of(hcg), internals.plain_clip(muon._grad_clip)
         with topology.world.together(), engine.working():
             limits.require_reachable(engine.device, topology)
-            settings = _read_settings(getattr(fleet.fleet, "_user_defined_strategy", None), topology)
+            require_choice("shard_gradients", shard_gradients, (True, False))
+            strategy = getattr(fleet.fleet, "_user_defined_strategy", None)
+            # A rank that is alone in its group owns every gradient anyway.
+            settings = _read_settings(strategy, topology, shard_gradients and topology.sharding.size > 1)
             colors = by_color(engine.trainable(), topology)
             limits.require_clip_fits(clip, topology, topology.world.size > 1)
-            limits.require_ties_known(None, engine.trainable(), topology, settings.comm_overlap)
+            limits.require_ties_known(None, engine.trainable(), topology, settings.during_backward)
         facts = _describe_settings(engine, clip, learning_rate=muon.get_lr(), **dataclasses.asdict(settings))
         require_agreement(topology, facts, colors, functools.partial(_describe_parameter, engine))
         self._engine, self._hcg = engine, hcg
@@ -86,6 +92,7 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
         with engine.working():
             engine.join(self._placement)
             engine.place(engine.trainable())
+            self._placement.prepare()
         fleet_hook.install()
 
     def step(self) -> None:
@@ -95,6 +102,13 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
     def minimize(
         self, loss: Tensor, startup_program: Any = None, parameters: Any = None, no_grad_set: Any = None
     ) -> Any:
+        listed = {getattr(param, "name", param) for param in parameters or ()}
+        trained = {spec.param.name for spec in self._engine.trainable()}
+        if self._placement.hides_gradients and (no_grad_set or (listed and not trained <= listed)):
+            raise NotImplementedError(
+                "With shard_gradients, minimize cannot leave parameters out: their gradients are with their owners "
+                "already. Set stop_gradient before the backward pass."
+            )
         self.reset_param_storage()
         return self._inner_opt.minimize(loss, startup_program, parameters, no_grad_set)
 
@@ -174,7 +188,10 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
 
     def on_fleet_wrap(self, hcg: Any, strategy: Any) -> MuonShardingOptimizer:
         """Not for users: `fleet.distributed_optimizer` calls it."""
-        if _read_settings(strategy, self._placement.topology) != self._placement.settings:
+        if (
+            _read_settings(strategy, self._placement.topology, self._placement.hides_gradients)
+            != self._placement.settings
+        ):
             raise ValueError(
                 "sharding_configs changed after MuonShardingOptimizer read them. Give the strategy to fleet.init, "
                 "and set it up before building the optimizer."
@@ -199,6 +216,11 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
     _set_all_gather_overlap_forward = _set_broadcast_overlap
 
     def _set_auxiliary_var(self, key: str, val: Any) -> None:
+        if key == "found_inf" and self._placement.reducing_early and self._placement.hides_gradients:
+            raise NotImplementedError(
+                "This scaler has not unscaled the gradients that shard_gradients keeps. Use the step or minimize of a "
+                "paddle.amp.GradScaler, plain or from fleet.distributed_scaler."
+            )
         if key == "found_inf" and self._placement.reducing_early:
             raise NotImplementedError(
                 "The scaler unscaled gradients that comm_overlap was still sending. With comm_overlap, use "
@@ -214,15 +236,12 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
         return [SimpleNamespace(scale_grads=self._finish_reduction)]
 
     def _finish_reduction(self) -> None:
-        engine = self._engine
-        self.reset_param_storage()
-        with engine.working():
-            engine.place(engine.trainable())
-            self._placement.collect(engine.gradients_by_spec((p, internals.gradient(p)) for p in self._parameter_list))
+        with self._engine.working():
+            self._engine.reduce_for_scaler()
 
     @property
     def _local_parameter_list(self) -> list[Any]:
-        return [SimpleNamespace(main_grad=p.owned_gradient(), grad=None) for p in self._placement.buckets if p.slices]
+        return [SimpleNamespace(main_grad=grad, grad=None) for grad in self._placement.owned_gradients()]
 
     def __getattr__(self, name: str) -> Any:
         if name == "_inner_opt":
@@ -263,19 +282,20 @@ def _describe_parameter(engine: Engine, spec: ParamSpec) -> str:
     )
 
 
-def _read_settings(strategy: Any, topology: Topology) -> ExchangeSettings:
+def _read_settings(strategy: Any, topology: Topology, shard_gradients: bool) -> ExchangeSettings:
     if strategy is None:
-        return ExchangeSettings()
+        return ExchangeSettings(shard_gradients=shard_gradients)
     configs = strategy.hybrid_configs
     sharding, pipeline, tensor = configs["sharding_configs"], configs["pp_configs"], configs["mp_configs"]
     piped, overlap = topology.stages > 1, sharding.comm_overlap
+    early = "shard_gradients" if shard_gradients else "comm_overlap" if overlap else None
     refused = {
         "pp_configs.sharding_comm_overlap (use sharding_configs.comm_overlap)": piped
         and pipeline.sharding_comm_overlap,
         "pp_configs.dp_comm_overlap": piped and pipeline.dp_comm_overlap,
         "pp_configs.sync_moment": piped and getattr(pipeline, "sync_moment", False),
-        "pp_configs.delay_scale_loss with comm_overlap": piped and overlap and pipeline.delay_scale_loss,
-        "mp_configs.sync_grad with comm_overlap": topology.tensor.size > 1 and overlap and tensor.sync_grad,
+        f"pp_configs.delay_scale_loss with {early}": piped and early and pipeline.delay_scale_loss,
+        f"mp_configs.sync_grad with {early}": topology.tensor.size > 1 and early and tensor.sync_grad,
         "mp_configs.sync_moment": topology.tensor.size > 1 and tensor.sync_moment,
     }
     for setting, is_set in refused.items():
@@ -283,4 +303,4 @@ def _read_settings(strategy: Any, topology: Topology) -> ExchangeSettings:
             raise NotImplementedError(f"MuonShardingOptimizer does not support {setting}. Turn it off.")
     require_number("sharding_configs.comm_buffer_size_MB", sharding.comm_buffer_size_MB, positive=True)
     steps = require_count("sharding_configs.accumulate_steps", sharding.accumulate_steps) if overlap else 1
-    return ExchangeSettings(overlap, steps, sharding.comm_buffer_size_MB)
+    return ExchangeSettings(overlap, steps, sharding.comm_buffer_size_MB, shard_gradients)

@@ -45,7 +45,11 @@ def _places(specs: Sequence[ParamSpec]) -> dict[ParamSpec, int]:
 
 
 def _samples(specs: Sequence[ParamSpec]) -> dict[ParamSpec, int]:
-    specs, device, picked = [spec for spec in specs if internals.has_values(spec.param)], Device.default(), []
+    specs, device, picked = (
+        [spec for spec in specs if internals.has_values(spec.param) and not spec.flat_slice],
+        Device.default(),
+        [],
+    )
     for spec in specs:
         with Device.of(spec.param).plain_arithmetic():
             spread = ((_SAMPLES, spec.size // _SAMPLES),) if spec.size >= _SAMPLES else ((spec.size, 1),)

@@ -19,6 +19,7 @@ from ..engine import Engine, find_engine
 from ..params.discovery import unwrap
 from ..params.forms import Split
 from ..params.specs import ParamSpec, tensor_split
+from ..params.storage import own_elements, storage
 from .state_dict import some
 
 
@@ -55,7 +56,8 @@ def open_optimizer(model: nn.Layer, optimizer: Any) -> tuple[Engine, Topology, L
 class _Claim(NamedTuple):
     version: tuple[int, int, int]
     """Equal on the ranks that mean the same tensor by a name."""
-    shard: int
+    shard: tuple[int, int]
+    """The tensor-parallel rank, and the first of this rank's elements."""
     trained: bool
 
 
@@ -67,8 +69,8 @@ def _claim(name: str, tensor: Tensor, spec: ParamSpec | None, topology: Topology
     stage = -1 if (spec.pipeline_copy if spec else name in saved) else topology.stage
     position = topology.tensor.rank if getattr(tensor, "is_distributed", False) else 0
     if tensor_split(name, tensor):
-        return _Claim((stage, experts, 0), position, spec is not None)
-    return _Claim((stage, experts, position), 0, spec is not None)
+        return _Claim((stage, experts, 0), (position, own_elements(tensor)[0]), spec is not None)
+    return _Claim((stage, experts, position), (0, own_elements(tensor)[0]), spec is not None)
 
 
 def inventory(
@@ -91,8 +93,8 @@ def inventory(
             raise ValueError(
                 f"The optimizer trains {some(strangers)}, which model lacks. Pass a model that holds them."
             )
-        if empty := [name for name, tensor in tensors.values() if not internals.has_values(tensor)]:
-            raise ValueError(f"{some(empty)} has no memory. Initialise the model first, as after LazyGuard.")
+        if empty := [name for name, tensor in tensors.values() if not internals.has_values(storage(tensor))]:
+            raise ValueError(f"{some(empty)} has no memory. Initialise the model, or load it before slicing it.")
         claims = {
             name: _claim(name, tensor, specs.get(key), topology, saved) for key, (name, tensor) in tensors.items()
         }

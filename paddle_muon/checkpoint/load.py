@@ -17,6 +17,7 @@ from ..distributed.topology import Topology
 from ..engine import Engine
 from ..interrupts import signals_deferred
 from ..params.discovery import unwrap
+from ..params.storage import elements_of, present_elements, storage
 from ..validation import require_choice
 from . import background, choices, schedulers, step_count
 from . import extra as extras
@@ -139,10 +140,13 @@ def _read_model(
     step = max(batch_bytes, _MIB) // 4
     for name in chosen.weights:
         tensor, split = held[name].tensor, chosen.split(name)
-        with Device.of(tensor).plain_arithmetic():
-            vector = internals.flat(tensor)
-            for start in range(0, vector.shape[0], step):
-                target = internals.span(vector, start, min(start + step, vector.shape[0]))
+        first, last = present_elements(tensor)
+        if first == last:
+            continue
+        with Device.of(storage(tensor)).plain_arithmetic():
+            vector = elements_of(tensor, first, last)
+            for start in range(first, last, step):
+                target = internals.span(vector, start - first, min(start + step, last) - first)
                 reader.fill(chosen.key("model", name), target, start, tensor.shape, split, topology.tensor.rank)
-            if not tensor.is_contiguous():  # Then `vector` is a copy.
+            if not storage(tensor).is_contiguous():  # Then `vector` is a copy.
                 paddle.assign(vector.reshape(tensor.shape), tensor)

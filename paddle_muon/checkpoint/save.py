@@ -14,9 +14,11 @@ import paddle.distributed as dist
 from paddle import nn
 
 from .. import internals
+from ..distributed.placement import Placement
 from ..distributed.topology import Topology
 from ..engine import Engine
 from ..interrupts import signals_deferred
+from ..params.storage import elements_of, own_elements
 from ..state.optimizer_state import OptimizerState
 from ..validation import require_choice
 from . import background, choices, fit, schedulers
@@ -87,7 +89,7 @@ def save_checkpoint(
             with world.together():
                 directory.mkdir(parents=True, exist_ok=True)
                 _add_model(writer, held, arrays if world.rank == 0 else [], topology)
-                about = _add_state(writer, held, state, topology)
+                about = _add_state(writer, held, state, engine.placement, topology)
                 sync(directory) if blocking else background.marker(directory, world.rank, "writing").touch()
             aliases = {alias: name for name, item in held.items() for alias in item.aliases}
             reports = world.share((writer.files, writer.tensors, about, aliases))
@@ -137,17 +139,17 @@ def _require_in_sight(directory: Path, ranks: int) -> None:
 def _add_model(writer: PartWriter, held: dict[str, ModelTensor], arrays: extras.Arrays, topology: Topology) -> None:
     """In files of their own, so that loading the weights reads none of the state."""
     for name, item in held.items():
-        if item.written_here:
-            writer.add(
-                f"model/{name}", internals.flat(item.tensor), 0, item.tensor.shape, item.split, topology.tensor.rank
-            )
+        start, stop = own_elements(item.tensor)
+        if item.written_here and start < stop:
+            values = elements_of(item.tensor, start, stop)
+            writer.add(f"model/{name}", values, start, item.tensor.shape, item.split, topology.tensor.rank)
     for number, (_, data) in enumerate(arrays):
         writer.add(f"extra/{number}", internals.from_numpy(data), 0, data.shape, None, 0)
     writer.end_file()
 
 
 def _add_state(
-    writer: PartWriter, held: dict[str, ModelTensor], state: OptimizerState, topology: Topology
+    writer: PartWriter, held: dict[str, ModelTensor], state: OptimizerState, placement: Placement, topology: Topology
 ) -> dict[str, Any]:
     """Returns this rank's share of the manifest's `parameters`."""
     position, about = topology.tensor.rank, {}
@@ -155,7 +157,7 @@ def _add_state(
     for each in state.lent_slices(write=False):
         spec, slot = each.spec, each.slot
         repeated = spec.split and not slot.split and position > 0
-        if topology.is_first_copy(spec) and not repeated:
+        if placement.is_first_copy(spec, topology) and not repeated:
             writer.add(f"{slot.name}/{names[spec]}", each.values, each.start, slot.shape, slot.split, position)
             about[names[spec]] = choices.describe_state(state, spec)
     writer.end_file()

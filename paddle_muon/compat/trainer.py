@@ -119,11 +119,6 @@ def _require_supported(args: Any) -> None:
     for name in _UNSUPPORTED:
         if getattr(args, name, False):
             raise NotImplementedError(f"paddle_muon does not support the training argument {name}. Turn it off.")
-    stages = [stage.value for stage in args.sharding if stage.value != "stage1"]
-    if stages:
-        raise NotImplementedError(
-            f'sharding="{stages[0]}" slices matrices, which Muon must see whole. Use sharding="stage1".'
-        )
     for name in ("save_checkpoint_format", "load_checkpoint_format"):
         if getattr(args, name) != "flex_checkpoint":
             raise ValueError(f'Muon needs {name}="flex_checkpoint", not {getattr(args, name)!r}.')

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import paddle
@@ -36,6 +36,16 @@ class FlatBuffer:
 
     def _home(self, vector: Tensor, spec: ParamSpec) -> Tensor:
         return internals.span(vector, self._offsets[spec], self._offsets[spec] + spec.size)
+
+    def stretches(self) -> Iterator[tuple[ParamSpec, int, int, int]]:
+        """What every rank owns, in the buffer's order: a parameter, its elements' start and stop, and the owner."""
+        ranks = self.transport.size
+        owners = [
+            (b.range, r) for b in self.buckets for r in (range(ranks) if b.range.owner is None else [b.range.owner])
+        ]
+        ranges = [bucket.owned(rank, ranks) for bucket, rank in owners]
+        for number, member, start, stop in overlaps([spec.size for spec in self.specs], ranges):
+            yield self.specs[member], start, stop, owners[number][1]
 
     def _is_home(self, tensor: Tensor, vector: Tensor | None, spec: ParamSpec) -> bool:
         if vector is None or tensor.is_selected_rows() or not tensor.is_contiguous():

@@ -1,7 +1,7 @@
 """Patches to Paddle that let our optimizers decide how Paddle's distributed wrappers treat them.
 
 Unpatched, `fleet.distributed_optimizer` puts its own sharder around any optimizer, ours included, and that sharder
-silently takes over. `group_sharded_parallel` would run too, and be wrong. Other optimizers pass through untouched.
+silently takes over. Other optimizers pass through untouched.
 """
 
 from __future__ import annotations
@@ -14,8 +14,7 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import HybridPar
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizer,
 )
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import GroupShardedOptimizerStage2
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptimizer
 
 from .. import internals
 from ..interrupts import signals_deferred
@@ -54,23 +53,22 @@ def _init_hybrid(original: Callable[..., None], self: Any, optimizer: Any, hcg: 
     self._dp_enable = False
 
 
-def _init_group_sharded(original: Callable[..., None], self: Any, *arguments: Any, **options: Any) -> None:
-    if any(_find_ours(argument) is not None for argument in (*arguments, *options.values())):
-        raise NotImplementedError(
-            "Muon does not support group_sharded_parallel at any level: it would clip by one rank's norm, and "
-            f"skip a non-finite step on some ranks only. {USE_OUR_SHARDER}"
-        )
-    original(self, *arguments, **options)
+def _clear_main_grads(original: Callable[..., None], self: Any, set_to_zero: bool = True) -> None:
+    """It clears what the parameters hold, and tells the optimizer inside nothing."""
+    ours = _find_ours(self)
+    if ours is not None and ours.muon_engine.placement.hides_gradients:
+        ours.clear_grad(set_to_zero)
+    else:
+        original(self, set_to_zero)
 
 
-def _step_sharding_v1(original: Callable[..., Any], self: Any) -> Any:
-    """It sends the new weights to the other ranks after Muon's own step, so signals must wait for that too."""
+def step_and_send(original: Callable[..., Any], self: Any) -> Any:
+    """For a sharder of Paddle's. It sends the new weights after Muon's own step, so signals must wait for that too."""
     with signals_deferred() if _find_ours(self) is not None else contextlib.nullcontext():
         return original(self)
 
 
 def install() -> None:
     internals.wrap_method(HybridParallelOptimizer, "__init__", _init_hybrid)
-    internals.wrap_method(GroupShardedOptimizerStage2, "__init__", _init_group_sharded)
-    internals.wrap_method(GroupShardedStage3, "__init__", _init_group_sharded)
-    internals.wrap_method(DygraphShardingOptimizer, "step", _step_sharding_v1)
+    internals.wrap_method(MixPrecisionOptimizer, "clear_grad", _clear_main_grads)
+    internals.wrap_method(DygraphShardingOptimizer, "step", step_and_send)

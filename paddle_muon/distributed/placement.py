@@ -6,19 +6,34 @@ import math
 import operator
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
 from .. import internals
 from ..params.specs import ParamSlice, ParamSpec
+from ..rules.base import Rule
 from .assignment import Load
 from .topology import Topology
 from .transport import Transport
 
-Gradients = dict[ParamSpec, Tensor]
-"""Each in its parameter's shape. A parameter whose gradient is missing is absent."""
+
+class Stretch(NamedTuple):
+    """The only part of a gradient that this rank has: a vector of its elements from `start` on."""
+
+    values: Tensor
+    start: int
+
+    def part(self, start: int, stop: int) -> Tensor:
+        return internals.span(self.values, start - self.start, stop - self.start)
+
+
+Gradients = dict[ParamSpec, Any]
+"""Each is a tensor in its parameter's shape; once reduced, it may be a `Stretch`, or None if other ranks own all of it.
+
+A parameter whose gradient is missing is absent.
+"""
 
 SHARDERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """By `id(param)`, the newest sharded placement of each parameter."""
@@ -39,19 +54,35 @@ class Placement:
     """Whole tensors, whose gradients are already reduced."""
 
     shards = False
+    """Whether it divides parameters between the sharding ranks itself. If not, Paddle gives each whole to one."""
+    hides_gradients = False
+    """Whether it keeps gradients where a scaler would not find them."""
 
-    def __init__(self, topology: Topology) -> None:
+    def __init__(self, topology: Topology, *, wrapped: bool = False) -> None:
         self.topology = topology
+        self.wrapped = wrapped
+        """Whether `group_sharded_parallel` owns the weights' memory, and the list of parameters."""
         self._usable_addresses: list[int | None] | None = None
 
     def place(self, unit_loads: Mapping[ParamSpec, Load]) -> list[ParamSlice]:
         """Takes on more parameters, given what one unit of each costs. Returns this rank's slices of them."""
         return [ParamSlice(spec, 0, spec.layout.units) for spec in unit_loads]
 
+    def prepare(self) -> None:
+        """Gets ready for backward passes over what was placed. Every rank must call it."""
+
+    def rule_for(self, spec: ParamSpec, rule: Rule) -> Rule:
+        """The rule that updates this rank's slices of the parameter as `rule` would update all of it."""
+        return rule
+
+    def is_first_copy(self, spec: ParamSpec, topology: Topology | None = None) -> bool:
+        """Whether this rank speaks for its slices of the parameter, among the ranks that hold the same ones."""
+        return (topology or self.topology).is_first_copy(spec)
+
     def pack(self, batches: Sequence[Sequence[ParamSlice]]) -> None:
         """Lays a batch's tiny weights end to end, if it has many, so that a step writes them in a few calls."""
         candidates = ([each.spec.param for each in slices if _is_packable(each)] for slices in batches)
-        groups = [params for params in candidates if len(params) >= _PACK_FROM]
+        groups = [params for params in candidates if len(params) >= _PACK_FROM and not self.wrapped]
         # Moving a weight would untie it from any other parameter that shares its memory.
         shared = internals.tied_to_others([param for params in groups for param in params]) if groups else set()
         for group in groups:
@@ -71,7 +102,7 @@ class Placement:
     def require_followable(self, description: Any, specs: Sequence[ParamSpec]) -> None:
         """Raises unless `follow` can repeat the described assignment."""
         if description and self.topology.sharding.size > 1:
-            raise ValueError("This state dict is from MuonShardingOptimizer. Use save_checkpoint to change sharders.")
+            raise ValueError("This state dict is from another sharder. Use save_checkpoint to change sharders.")
 
     def follow(self, description: Any) -> None:
         """Makes the next `place` repeat a described assignment."""
@@ -87,18 +118,18 @@ class Placement:
     def require_current(self) -> None:
         """Raises if a newer optimizer has taken the parameters over."""
 
-    def catch_up(self, given: Gradients) -> None:
-        """Raises if an older sharding optimizer has sent one of these gradients during the backward pass.
+    def catch_up(self, specs: Sequence[ParamSpec], given: Gradients) -> None:
+        """Raises if an older sharding optimizer has sent a gradient of `specs` during the backward pass.
 
         `ShardedPlacement` instead sends the gradients that other ranks may have sent, ahead of other collectives.
         """
-        for spec in given:
+        for spec in specs:
             other = SHARDERS.get(id(spec.param))
             if other is not None and other.reducing_early:
                 other.retire()
                 raise RuntimeError(
-                    f"An older MuonShardingOptimizer with comm_overlap has sent the gradient of {spec.name}. It has "
-                    "now been stopped, and nothing was updated. Call clear_grad(), and repeat the backward pass."
+                    f"An older MuonShardingOptimizer has sent the gradient of {spec.name} during the backward pass. "
+                    "It has now been stopped, and nothing was updated. Call clear_grad(), and repeat the backward pass."
                 )
 
     def collect(self, given: Gradients) -> Gradients:
@@ -110,6 +141,10 @@ class Placement:
         usable = {spec: internals.moved(internals.densify(grad, spec.shape), place) for spec, grad in given.items()}
         self._usable_addresses = addresses if all(map(operator.is_, usable.values(), given.values())) else None
         return usable
+
+    def reduce_for_scaler(self, given: Gradients) -> list[Tensor]:
+        """Reduces the gradients ahead of `collect`, and returns this rank's."""
+        raise NotImplementedError
 
     def updated(self, slices: Sequence[ParamSlice]) -> None:
         """Hears that these slices have their new weights."""

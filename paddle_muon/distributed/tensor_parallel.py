@@ -5,10 +5,10 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from .. import internals
 from ..backends.base import Array
 from ..layout import Side
 from ..ortho.methods import Orthogonalizer
+from .gathering import on_one_rank_each
 from .transport import Transport
 
 
@@ -21,35 +21,16 @@ class TensorPeers:
         self.degree = transport.size
 
     def orthogonalize(self, x: Array, split: Side, fade: Array) -> Array:
-        backend, degree = self._ortho.backend, self.degree
-        count, rows, cols = x.shape
-        each = -(-count // degree)
-        shards = self._exchange(_padded(backend.tensor(x), each * degree)).reshape([degree, each, rows, cols])
-        first = self._transport.rank * each
-        own = min(each, count - first)
-        if own > 0:
-            axis = 1 if split == "rows" else 2
-            whole = paddle.concat([shards[rank, :own] for rank in range(degree)], axis)
-            whole = self._ortho(backend.view(whole), None, fade[first : first + own])
-            whole = backend.tensor(backend.cast(whole, "float32"))
-            shards = paddle.stack(paddle.split(_padded(whole, each), degree, axis))
-        returned = internals.span(self._exchange(shards), 0, count * rows * cols)
-        return backend.view(returned.reshape([count, rows, cols]))
+        backend, axis = self._ortho.backend, 1 if split == "rows" else 2
 
-    def _exchange(self, blocks: Tensor) -> Tensor:
-        outgoing = internals.flat(blocks)
-        incoming = paddle.empty_like(outgoing)
-        self._transport.all_to_all(incoming, outgoing).wait()
-        return incoming
+        def on_whole_blocks(shards: Tensor, own: slice) -> Tensor:
+            whole = self._ortho(backend.view(paddle.concat(shards.unbind(), axis)), None, fade[own])
+            return paddle.stack(paddle.split(backend.tensor(backend.cast(whole, "float32")), self.degree, axis))
+
+        return backend.view(on_one_rank_each(self._transport, backend.tensor(x), on_whole_blocks, x.shape[1:]))
 
     def total(self, x: Array) -> Array:
         backend = self._ortho.backend
         tensor = backend.tensor(x).clone()
         self._transport.all_reduce(tensor).wait()
         return backend.view(tensor)
-
-
-def _padded(blocks: Tensor, count: int) -> Tensor:
-    """Filled up with zero blocks, since only an all-to-all of equal parts is safe on every kind of card."""
-    missing = count - blocks.shape[0]
-    return paddle.concat([blocks, paddle.zeros([missing, *blocks.shape[1:]], blocks.dtype)]) if missing else blocks

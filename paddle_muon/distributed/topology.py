@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +43,20 @@ class Topology:
             hcg.get_pipe_parallel_world_size(),
             hcg.get_stage_id(),
         )
+
+    @classmethod
+    def of_groups(cls, sharding: Any, data: Any, hcg: Any) -> Topology:
+        """From the groups that `group_sharded_parallel` takes, and fleet's tensor-parallel one."""
+        world = Transport(dist.get_group(0))
+        found = cls(world, world if sharding is None else Transport(sharding), Transport(data), cls.of(hcg).tensor)
+        sizes = (found.sharding.size, found.data.size, found.tensor.size)
+        if math.prod(sizes) != world.size:
+            raise NotImplementedError(
+                "group has {} ranks, dp_group {} and fleet's tensor-parallel group {}, which do not make up all {}. "
+                "Muon takes its norm over all ranks: pass both groups. For a pipeline, use "
+                "MuonShardingOptimizer.".format(*sizes, world.size)
+            )
+        return found
 
     def with_replicas(self) -> Topology:
         """If fleet has not wrapped the optimizer, as under plain `DataParallel`, every rank is a data replica."""

@@ -10,6 +10,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 from .forms import WeightFormat
@@ -50,9 +52,13 @@ class Site:
 
 
 def unwrap(model: nn.Layer) -> nn.Layer:
-    while isinstance(model, (paddle.DataParallel, MixPrecisionLayer, MetaParallelBase)):
-        model = model._layers
-    return model
+    if isinstance(model, (GroupShardedStage2, GroupShardedStage3)):
+        return unwrap(model._layer)
+    return (
+        unwrap(model._layers)
+        if isinstance(model, (paddle.DataParallel, MixPrecisionLayer, MetaParallelBase))
+        else model
+    )
 
 
 def _walk(layer: nn.Layer, path: tuple[str, ...], above: tuple[nn.Layer, ...]) -> Iterator[tuple[Tensor, Site]]:

@@ -21,6 +21,7 @@ from .forms import Split, WeightFormat, build_layout
 from .groups import Group
 from .infos import CallbackInfo, FFNInfo, LayoutInfo, MuonParamInfo
 from .patterns import Declared, Matcher, as_param_info
+from .storage import FlatSlice, elements_of, storage
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class ParamSpec:
     """The bias of the layer whose weight this is."""
     pipeline_copy: Literal["first", "later", None] = None
     """Which copy this is of a weight that several pipeline stages hold."""
+    flat_slice: FlatSlice | None = None
 
     def __post_init__(self) -> None:
         self.shape = list(self.param.shape)
@@ -75,6 +77,19 @@ class ParamSpec:
     @property
     def is_muon(self) -> bool:
         return self.choice.rule == "muon"
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether its matrices must be put together from the ranks' flat slices."""
+        return self.flat_slice is not None and self.is_muon
+
+    @property
+    def unit_size(self) -> int:
+        return self.flat_slice.length if self.flat_slice and self.is_muon else self.layout.unit_size
+
+    @property
+    def storage(self) -> Tensor:
+        return storage(self.param) if self.flat_slice else self.param
 
     @property
     def need_clip(self) -> bool:
@@ -93,7 +108,7 @@ class ParamSpec:
 
 @dataclass(frozen=True)
 class ParamSlice:
-    """Units `first` to `last` of a parameter: a whole matrix, some experts, or a range of AdamW elements."""
+    """Units `first` to `last` of a parameter: a matrix, some experts or a flat slice; or AdamW elements."""
 
     spec: ParamSpec
     first: int
@@ -105,19 +120,19 @@ class ParamSlice:
 
     @property
     def size(self) -> int:
-        return self.units * self.spec.layout.unit_size
+        return self.units * self.spec.unit_size
 
     @property
     def is_whole(self) -> bool:
-        return self.units == self.spec.layout.units
+        return self.units == self.spec.layout.units and not self.spec.flat_slice
 
     @property
     def elements(self) -> tuple[int, int]:
         """Where it starts and stops in the flattened parameter."""
-        return self.first * self.spec.layout.unit_size, self.last * self.spec.layout.unit_size
+        return self.first * self.spec.unit_size, self.last * self.spec.unit_size
 
     def weight(self) -> Tensor:
-        return internals.span(internals.flat(self.spec.param), *self.elements)
+        return elements_of(self.spec.param, *self.elements)
 
     def weight_here(self) -> Tensor:
         """On the state's device, to be read. A model may be saved while it is parked elsewhere."""

@@ -37,7 +37,7 @@ class Slot:
 
     @staticmethod
     def like(spec: ParamSpec, name: str) -> Slot:
-        return Slot(name, spec.layout.unit_size, tuple(spec.shape), spec.split, per_element=True)
+        return Slot(name, spec.unit_size, tuple(spec.shape), spec.split, per_element=True)
 
 
 @dataclass(frozen=True)

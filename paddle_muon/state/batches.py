@@ -101,6 +101,8 @@ class Batch:
 
 
 def _room(spec: ParamSpec, limit: int) -> int:
+    if spec.flat_slice and spec.is_muon:  # The ranks share out a batch's parameters, so each should get as many.
+        return max(1, limit // (spec.unit_size * spec.flat_slice.ranks)) * spec.flat_slice.ranks
     # Tensor-parallel ranks share out a batch's blocks, so each needs one at least.
     shared = any(view.split for view in spec.layout.views)
     return max(spec.layout.degree if shared else 1, limit // spec.layout.unit_size)

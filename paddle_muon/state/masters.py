@@ -56,7 +56,7 @@ class EditWatch:
             self._clear_remainders(batch, state[MASTER], weights or batch.weights())
         elif (self._loaded and any(each in self._loaded for each in batch.slices)) or not weights:
             for each, position in batch.positions():
-                if not internals.has_values(each.spec.param):
+                if not internals.has_values(each.spec.storage):
                     continue
                 before = self._loaded.get(each)
                 if before is None or (backend.checksum([each.weight_here()]) != before).any().item():
@@ -75,7 +75,7 @@ class EditWatch:
 
 def is_freed(batch: Batch) -> bool:
     """Whether `clear_param_storage` has freed any of its weights."""
-    return not all(internals.has_values(each.spec.param) for each in batch.slices)
+    return not all(internals.has_values(each.spec.storage) for each in batch.slices)
 
 
 def _follow(master: Tensor, weight: Tensor) -> None:

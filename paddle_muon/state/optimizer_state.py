@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from paddle import Tensor
 from .. import internals
 from ..options import Options
 from ..params.specs import ParamSlice, ParamSpec
+from ..params.storage import elements_of
 from ..rules.base import Slot
 from .batches import Batch, ParamState, make_batches
 from .encodings import MASTER
@@ -57,7 +59,7 @@ class StateSlice:
     def reset(self) -> None:
         """To what it is before the first step. It must be on the device."""
         if self.slot.name == MASTER:
-            internals.write(self.values, internals.span(internals.flat(self.spec.param), self.start, self.stop))
+            internals.write(self.values, elements_of(self.spec.param, self.start, self.stop))
         else:
             self.values.zero_()
 
@@ -174,4 +176,7 @@ class OptimizerState:
         for owned, position in batch.positions():
             for name, values in batch.state_of(state, position, owned.units).items():
                 slot = slots(self.params[owned.spec])[name]
-                yield StateSlice(owned.spec, slot, owned.first * slot.unit_size, owned.last * slot.unit_size, values)
+                start = owned.first * slot.unit_size
+                stop = min(owned.last * slot.unit_size, math.prod(slot.shape))  # A flat slice may end in padding.
+                if start < stop:
+                    yield StateSlice(owned.spec, slot, start, stop, internals.span(values, 0, stop - start))

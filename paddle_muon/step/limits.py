@@ -27,13 +27,13 @@ def require_steppable(specs: Sequence[ParamSpec]) -> None:
                 f"{spec.name} is {internals.dtype_name(spec.param.dtype)}. Muon updates float32, bfloat16 and float16 "
                 "parameters: cast it, or leave it out of parameters."
             )
-        if not internals.has_memory(spec.param) or not spec.param.is_contiguous():
+        if not internals.has_memory(spec.storage) or not spec.storage.is_contiguous():
             raise ValueError(f"{spec.name} has no contiguous memory of its own. Initialise it, or make it contiguous.")
 
 
 def require_in_place(specs: Sequence[ParamSpec], device: Device) -> None:
     for spec in specs:
-        if Device.of(spec.param) is not device or internals.is_pinned(spec.param):
+        if Device.of(spec.storage) is not device or internals.is_pinned(spec.storage):
             raise ValueError(
                 f"{spec.name} is on {spec.param.place}, but the optimizer's state is on {device.name}. Move it back "
                 f'with model.to("{device.name}"). To change device, build a new optimizer, and give it this one\'s '
@@ -53,7 +53,12 @@ def require_reachable(device: Device, topology: Topology) -> None:
 def require_nonzero_for_hyperball(specs: Sequence[ParamSpec], topology: Topology) -> None:
     """Hyperball keeps each block's norm, so a block that starts at zero could never move."""
     for spec in specs:
-        if not spec.choice.hyperball or spec.param.stop_gradient or not internals.has_memory(spec.param):
+        if (
+            not spec.choice.hyperball
+            or spec.param.stop_gradient
+            or spec.flat_slice
+            or not internals.has_memory(spec.param)
+        ):
             continue
         layout, magnitudes = spec.layout, internals.flat(spec.param).astype("float32").abs()
         views = [view.repeated(layout.units, layout.unit_size) for view in layout.views]
@@ -84,6 +89,6 @@ def require_ties_known(clip: Any, specs: Sequence[ParamSpec], topology: Topology
         return
     way_out = "Pass the PipelineLayer to Muon as model=."
     if overlap:
-        raise ValueError(f"comm_overlap would send a tied weight's gradient before the stages sum it. {way_out}")
+        raise ValueError(f"comm_overlap and shard_gradients would send a tied weight's gradient too early. {way_out}")
     if isinstance(internals.plain_clip(clip), nn.ClipGradByGlobalNorm):
         warn(f"If pipeline stages share a weight, the global norm will count it once for each. {way_out}")

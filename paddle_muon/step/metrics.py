@@ -58,6 +58,11 @@ class LastStep:
         return {"grad_norm": self._grad_norm(), "step_ms": step_ms} | (self._sample.read() if self._sample else {})
 
 
+def _without_padding(owned: ParamSlice) -> int:
+    start, stop = owned.elements
+    return max(0, min(stop, owned.spec.size) - start)
+
+
 class TensorSample:
     """One step's sums of squares for each parameter: of its gradient, its update and its new weight."""
 
@@ -91,7 +96,7 @@ class TensorSample:
         vector, start = self._backend.tensor(values), 0
         for each in segment.slices:
             own = internals.span(vector, start, start := start + each.size)
-            self._add(kind, each.spec.index, self._backend.squared_norm([own]), each.size)
+            self._add(kind, each.spec.index, self._backend.squared_norm([own]), _without_padding(each))
 
     def finish(self, specs: Sequence[ParamSpec], placement: Placement) -> None:
         """Adds up the ranks' parts of `specs`, which are all the optimizer's. Every rank must call it."""

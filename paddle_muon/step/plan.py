@@ -16,7 +16,7 @@ from paddle import Tensor
 
 from .. import internals
 from ..backends.base import Backend
-from ..distributed.placement import Gradients, Placement
+from ..distributed.placement import Gradients, Placement, Stretch
 from ..options import Options
 from ..params.specs import ParamSlice, ParamSpec
 from ..rules.base import Segment, Settings
@@ -37,22 +37,26 @@ class Joined:
         self.units = sum(each.units for each in slices)
         self.key = (slices[0], slices[-1], len(slices))
         self._specs = [each.spec for each in slices]
+        self._memory_moves = any(spec.flat_slice for spec in self._specs)
         # For each slice, the elements that it covers. None if it is the whole parameter.
         self._ranges = [None if each.is_whole else each.elements for each in slices]
         whole = not any(self._ranges) and all(spec.shape for spec in self._specs)
         self._concatenable = whole and len(slices) > 1 and len({tuple(spec.shape[1:]) for spec in self._specs}) == 1
 
     def gradient(self, grads: Gradients) -> Tensor:
-        if self._concatenable:
+        if self._concatenable and not isinstance(grads[self._specs[0]], Stretch):
             return internals.flat(_concatenate([grads[spec] for spec in self._specs]))
         return _concatenate(self.gradients(grads))
 
     def gradients(self, grads: Gradients) -> list[Tensor]:
-        vectors = (internals.flat(grads[spec]) for spec in self._specs)
-        return [internals.span(vector, *part) if part else vector for vector, part in zip(vectors, self._ranges)]
+        found = (grads[spec] for spec in self._specs)
+        stretches = (grad if isinstance(grad, Stretch) else Stretch(internals.flat(grad), 0) for grad in found)
+        return [each.part(*part) if part else each.values for each, part in zip(stretches, self._ranges)]
 
     def weights(self) -> list[Tensor]:
         """Flat views of the weights: one for each stretch of slices that lie end to end in a buffer."""
+        if self._memory_moves:
+            return [each.weight() for each in self.slices]
         return [internals.memory_from(param, start, length) for param, start, length in self._stretches]
 
     @functools.cached_property
@@ -182,7 +186,7 @@ class StepPlan:
             together: dict[tuple[tuple[int, float], Hashable], list[ParamSlice]] = {}
             for each, _ in plan.members:
                 total = CLIPPED if each.spec.need_clip else UNCLIPPED
-                term = (total if placement.topology.is_first_copy(each.spec) else COPIES, placement.mean(each.spec))
+                term = (total if placement.is_first_copy(each.spec) else COPIES, placement.mean(each.spec))
                 together.setdefault((term, None if each.size < join_below else each), []).append(each)
             for (term, _), slices in together.items():
                 self.norm_terms.setdefault(term, []).append(Joined(slices))

@@ -56,10 +56,20 @@ def totals() -> Counts:
 def counted() -> Iterator[Counts]:
     """Yields counts that are filled in when the block ends. "temporary_bytes" is the most memory that it adds."""
     counts, before = Counts(), totals()
-    paddle.device.reset_max_memory_allocated()
-    resident = paddle.device.memory_allocated()
+    card = _card()
+    paddle.device.reset_max_memory_allocated(card)
+    resident = resident_bytes()
     yield counts
-    counts.update(totals() - before, temporary_bytes=paddle.device.max_memory_allocated() - resident)
+    counts.update(totals() - before, temporary_bytes=paddle.device.max_memory_allocated(card) - resident)
+
+
+def resident_bytes() -> int:
+    return paddle.device.memory_allocated(_card())
+
+
+def _card() -> int:
+    """Left to themselves, Paddle's memory statistics read card 0 on every rank."""
+    return int(paddle.get_device().partition(":")[2] or 0)
 
 
 _excused: list[int] = []

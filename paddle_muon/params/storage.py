@@ -1,0 +1,50 @@
+"""Where a tensor's elements lie on this rank. `group_sharded_parallel` at "p_g_os" leaves each rank a flat slice."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from paddle import Tensor
+
+from .. import internals
+
+
+@dataclass(frozen=True)
+class FlatSlice:
+    """This rank's equal part of a flattened parameter, after Paddle has filled that up with zeros."""
+
+    rank: int
+    ranks: int
+    length: int
+
+    @property
+    def start(self) -> int:
+        return self.rank * self.length
+
+
+def flat_slice(tensor: Tensor) -> FlatSlice | None:
+    return getattr(tensor, "muon_flat_slice", None)
+
+
+def storage(tensor: Tensor) -> Tensor:
+    """The tensor that has its memory now. Paddle moves a slice at every pass, and drops it while it has the whole."""
+    return tensor if flat_slice(tensor) is None or tensor.fw_storage is None else tensor.fw_storage
+
+
+def own_elements(tensor: Tensor) -> tuple[int, int]:
+    """Those that this rank answers for, without the padding. There may be none."""
+    size, cut = math.prod(tensor.shape), flat_slice(tensor)
+    return (0, size) if cut is None else (min(cut.start, size), min(cut.start + cut.length, size))
+
+
+def present_elements(tensor: Tensor) -> tuple[int, int]:
+    return (0, math.prod(tensor.shape)) if storage(tensor) is tensor else own_elements(tensor)
+
+
+def elements_of(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """A flat view, which may reach into the padding. Of a tensor that is not contiguous, it is a copy."""
+    cut, memory = flat_slice(tensor), storage(tensor)
+    return internals.memory_from(
+        internals.flat(memory), start - (cut.start if cut and memory is not tensor else 0), stop - start
+    )
