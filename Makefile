@@ -56,6 +56,7 @@ test-triton: .venv/.triton
 
 test-paddleformers: .venv-paddleformers/.ready
 	.venv-paddleformers/bin/pytest tests/formers tests/test_compat.py $(ARGS)
+	GLOG_minloglevel=1 .venv-paddleformers/bin/python tools/simulated_device pytest tests/formers/test_formers_cards.py
 
 # The oldest Paddle that the README supports, in an environment of its own.
 .venv-oldest/.ready: pyproject.toml

@@ -1,6 +1,6 @@
 """Small training runs whose saved state, and later weights, a release wrote into samples/.
 
-It uses the public API alone, so it runs under any release. To freeze the installed one:
+It uses the public API alone, and each release has its own copy. To freeze the installed one:
 
     python tests/frozen_runs.py tests/samples/<release>
     python -m paddle.distributed.launch --nproc_per_node 2 tests/frozen_runs.py tests/samples/<release> sharding
@@ -30,6 +30,7 @@ from paddle_muon import (
 
 BEFORE, AFTER = (0, 1), (2, 3)
 """The steps before the save, and after it."""
+EXTRA = {"epoch": 3, "order": np.arange(5, dtype=np.int16)}
 
 # A name's shape, its layout, and under tensor parallelism its axis and the number of parts that the ranks each share.
 TENSORS = {
@@ -46,6 +47,7 @@ TENSORS = {
 RUNS = {
     "bf16": {"dtype": "bfloat16"},
     "normuon": {"normuon_beta": 0.9, "weight_decay_mode": "cautious"},
+    "encoded": {"dtype": "bfloat16", "normuon_beta": 0.9, "momentum_dtype": "int8", "compact_master": True},
     "sharded": {"dtype": "bfloat16", "normuon_beta": 0.9},
     "tensor-parallel": {"dtype": "bfloat16", "normuon_beta": 0.9},
 }
@@ -104,7 +106,7 @@ class Run:
 def freeze(directory, name, run):
     rank = paddle.distributed.get_rank()
     run.train(BEFORE)
-    save_checkpoint(directory / name / "checkpoint", run.model, run.optimizer)
+    save_checkpoint(directory / name / "checkpoint", run.model, run.optimizer, extra=EXTRA)
     paddle.save(run.optimizer.state_dict(), str(directory / name / f"rank{rank}.pdopt"))
     np.savez_compressed(directory / name / f"saved-weights-rank{rank}.npz", **run.weights())
     run.train(AFTER)
@@ -114,7 +116,7 @@ def freeze(directory, name, run):
 
 def main(directory, parallelism=None):
     if parallelism is None:
-        for name in ("bf16", "normuon"):
+        for name in ("bf16", "normuon", "encoded"):
             freeze(Path(directory), name, Run(name))
         return
     strategy = fleet.DistributedStrategy()

@@ -2,14 +2,17 @@ import itertools
 import json
 import sys
 
+import paddle
 import plan_shards
 import pytest
+from helpers import parameter, randn, unit_muon
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from plan_shards import imbalance, items_of, ours, shares_of
 from shapes import DEFAULT_FILE, read_model
 
 from paddle_muon.distributed.assignment import Item, Load, assign, overlaps
+from paddle_muon.distributed.sharded_gradients import cut_buckets
 
 DENSE, SPARSE = ["gpt2-124m", "qwen3-0.6b", "llama3-8b"], ["qwen3-30b-a3b", "deepseek-v3"]
 
@@ -91,6 +94,44 @@ def test_every_unit_has_one_owner_who_has_one_stretch_of_each_item(items, ranks,
     shares = shares_of(items, plan, ranks)
     assert [(share.cost, share.state_bytes) for share in shares] == [(load.cost, load.state_bytes) for load in loads]
     assert max(load.cost for load in loads) == longest_first(items, ranks)
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.lists(st.tuples(st.integers(1, 90), st.integers(0, 3)), min_size=1, max_size=3)), st.integers(1, 150)
+)
+def test_gradient_buckets_keep_the_order_and_the_owners_and_no_message_is_over_the_limit(parameters, limit):
+    owners = {}
+    for name, parts in enumerate(parameters):
+        ends = itertools.accumulate(size for size, _ in parts)
+        owners[name] = [(end - size, end, owner) for (size, owner), end in zip(parts, ends)]
+    buckets = list(cut_buckets(owners, limit))
+    assert [name for names, _ in buckets for name in names] == list(owners)
+    sent = []
+    for names, messages in buckets:
+        assert len(names) == 1 or sum(owners[name][-1][1] for name in names) <= limit
+        for owner, pieces in messages:
+            assert sum(stop - start for _, start, stop in pieces) <= limit
+            sent += [(name, element, owner) for name, start, stop in pieces for element in range(start, stop)]
+    assert sorted(sent) == [(n, e, owner) for n in owners for lo, hi, owner in owners[n] for e in range(lo, hi)]
+
+
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize("momentum", list(plan_shards.MOMENTUM_BYTES))
+def test_the_tool_counts_the_bytes_that_the_optimizer_holds(momentum, compact):
+    encoding = plan_shards.Encoding(momentum, compact)
+    for shape, expected in (((32, 64), encoding.muon), ((2048,), encoding.adamw)):
+        optimizer = unit_muon([parameter(randn(*shape), "bfloat16")], momentum_dtype=momentum, compact_master=compact)
+        state = filter(paddle.is_tensor, optimizer.state_dict().values())
+        assert sum(tensor.numpy().nbytes for tensor in state) == 2048 * expected
+
+
+def test_the_tool_prints_memory_a_card_for_each_choice(monkeypatch, capsys, tmp_path):
+    (tmp_path / "shapes.json").write_text('{"m": [{"shape": [8192, 8192], "count": 16, "rule": "muon"}]}')
+    run_tool(monkeypatch, tmp_path / "shapes.json", "--model", "m", "--ranks", 4)
+    table = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["float32", "False", "8.00", "5.00"] in table  # The model has 2**30 elements.
+    assert ["int8", "True", "6.75", "3.75"] in table
 
 
 def run_tool(monkeypatch, *arguments):

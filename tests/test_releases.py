@@ -3,11 +3,13 @@
 import inspect
 import json
 import pydoc
+from pathlib import Path
 
 import numpy as np
+import paddle
 import pytest
-from frozen_runs import AFTER, Run
-from helpers import RELEASES, assert_frozen_results, tensors_of
+from frozen_runs import AFTER, BEFORE, EXTRA, Run
+from helpers import RELEASES, assert_frozen_results, assert_same, tensors_of
 
 import paddle_muon.compat  # noqa: F401
 from paddle_muon import load_checkpoint
@@ -51,3 +53,25 @@ class TestRelease:
                 assert kind != "POSITIONAL_OR_KEYWORD" or now[position].name == argument, name
             for added in found.keys() - {argument for argument, _, _ in released}:
                 assert found[added][2] is not None or found[added][1].startswith("VAR_"), f"{name} now needs {added}"
+
+
+FORMAT_2 = Path(__file__).parent / "samples/format-2"
+
+
+@pytest.mark.parametrize("saved_as", ["checkpoint", "state dict"])
+def test_format_2_goes_on_as_it_did(saved_as, backend):
+    run = Run("bf16", backend=backend)
+    run.load(FORMAT_2 / "bf16", saved_as)
+    assert run.optimizer.metrics()["step"] == len(BEFORE)
+    assert_frozen_results(run, FORMAT_2 / "bf16")
+
+
+@pytest.mark.parametrize("saved_as", ["checkpoint", "state dict"])
+def test_format_2_gives_back_encoded_state(saved_as):
+    run, saved = Run("encoded"), paddle.load(str(FORMAT_2 / "encoded/rank0.pdopt"))
+    run.load(FORMAT_2 / "encoded", saved_as)
+    assert_same(tensors_of(run.optimizer), {key: x.numpy() for key, x in saved.items() if paddle.is_tensor(x)})
+
+
+def test_format_2_gives_back_the_arrays_in_extra():
+    np.testing.assert_equal(load_checkpoint(FORMAT_2 / "bf16/checkpoint", Run("bf16").model), EXTRA)

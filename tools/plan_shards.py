@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import heapq
+import itertools
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -19,8 +20,27 @@ from paddle_muon.distributed.assignment import Assignment, Item, Load, assign, o
 from paddle_muon.ortho.cost import cheapest_method, method_cost
 from paddle_muon.ortho.schedules import make_schedule
 
-MUON_BYTES, ADAMW_BYTES = 8, 12  # The fp32 moments and master weight of a half-precision element.
 BUCKET_ELEMENTS = 256 << 18
+MOMENTUM_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1 + 4 / 256}
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The bytes of state for an element of a bf16 weight."""
+
+    momentum_dtype: str = "float32"
+    compact_master: bool = False
+
+    @property
+    def muon(self) -> float:
+        return MOMENTUM_BYTES[self.momentum_dtype] + (2 if self.compact_master else 4)
+
+    @property
+    def adamw(self) -> int:
+        return 8 + (2 if self.compact_master else 4)
+
+
+PLAIN = Encoding()
 
 
 @dataclass
@@ -30,8 +50,15 @@ class Share:
     cost: float = 0.0
 
     @property
-    def state_bytes(self) -> int:
-        return MUON_BYTES * self.muon_elements + ADAMW_BYTES * self.adamw_elements
+    def elements(self) -> int:
+        return self.muon_elements + self.adamw_elements
+
+    @property
+    def state_bytes(self) -> float:
+        return self.bytes_with(PLAIN)
+
+    def bytes_with(self, encoding: Encoding) -> float:
+        return encoding.muon * self.muon_elements + encoding.adamw * self.adamw_elements
 
     def take(self, item: Item, elements: int) -> None:
         if item.unit_cost:
@@ -41,17 +68,17 @@ class Share:
             self.adamw_elements += elements
 
 
-def items_of(rows: list[Row], device: str = "gpu") -> list[Item]:
+def items_of(rows: list[Row], device: str = "gpu", encoding: Encoding = PLAIN) -> list[Item]:
     schedule = make_schedule("quintic", None, None)
     rates, dtype = (Rates(), "float16") if device == "gpu" else (BlasBackend.rates, "float32")
     items = []
     for row in rows:
-        item = Item(row.size, 1, 0.0, ADAMW_BYTES)
+        item = Item(row.size, 1, 0.0, encoding.adamw)
         if row.rule == "muon":
             blocks = [(row.shape[-2], width) for width in row.widths]
             cost = sum(method_cost(cheapest_method(*b, schedule, rates, dtype), *b, schedule, rates) for b in blocks)
             unit = row.shape[-2] * row.shape[-1]
-            item = Item(row.size // unit, unit, cost, MUON_BYTES * unit)
+            item = Item(row.size // unit, unit, cost, round(encoding.muon * unit))
         items += [item] * row.count
     return items
 
@@ -95,6 +122,21 @@ def imbalance(values: list[float]) -> float:
     return max(values) * len(values) / sum(values) if any(values) else 1.0
 
 
+def card_bytes(shares: list[Share], encoding: Encoding, shard_gradients: bool) -> float:
+    """The fullest card's bf16 weights, fp32 gradients and state."""
+    total = sum(share.elements for share in shares)
+    return max(2 * total + 4 * (s.elements if shard_gradients else total) + s.bytes_with(encoding) for s in shares)
+
+
+def report_memory(rows: list[Row], device: str, ranks: int) -> None:
+    print("\nGiB on the fullest card: bf16 weights, fp32 gradients and state, without activations or temporaries")
+    print(f"{'momentum_dtype':16}{'compact_master':16}{'all gradients':>16}{'shard_gradients':>18}")
+    for encoding in itertools.starmap(Encoding, itertools.product(MOMENTUM_BYTES, (False, True))):
+        shares, _ = ours(items_of(rows, device, encoding), ranks)
+        whole, sharded = (card_bytes(shares, encoding, each) / 2**30 for each in (False, True))
+        print(f"{encoding.momentum_dtype:16}{encoding.compact_master!s:16}{whole:16,.2f}{sharded:18,.2f}")
+
+
 def report(items: list[Item], ranks: int) -> None:
     shares, plan = ours(items, ranks)
     print(f"{'rank':>6}{'Muon elements':>18}{'AdamW elements':>18}{'state MiB':>12}{'GFLOP':>12}")
@@ -121,13 +163,15 @@ def main() -> None:
     if args.ranks < 1:
         parser.error("--ranks must be positive")
     try:
-        items = items_of(read_model(args.shapes, args.model), args.device)
+        rows = read_model(args.shapes, args.model)
     except (OSError, ValueError) as error:
         parser.error(str(error))
+    items = items_of(rows, args.device)
     if args.json:
         print(json.dumps({"ranks": [asdict(share) for share in ours(items, args.ranks)[0]]}))
     else:
         report(items, args.ranks)
+        report_memory(rows, args.device, args.ranks)
 
 
 if __name__ == "__main__":

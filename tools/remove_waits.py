@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[1]
 # A wait for a collective or a stream becomes a call that only evaluates its arguments.
 _WAIT = re.compile(r"\.(wait|wait_event|synchronize)\(")
 _NO_WAIT = ".__class__ and (lambda *_: None)("
+_NOT_THE_DEVICE = "triton|^checkpoint/"  # The waits in checkpoint/ are for threads.
 _RANKS = "dist_tests/test_ranks.py"
 # The quickest tests that reach each file's waits.
 _TESTS = {
@@ -24,7 +25,12 @@ _TESTS = {
     "qk_clip.py": [[_RANKS, "-k", "qk_clip_scales"]],
     "step/limits.py": [[_RANKS, "-k", "hyperball_sees"]],
     "distributed/transport.py": [[_RANKS, "-k", "[sharding2-the_update_comes"]],
+    "step/metrics.py": [["tests/test_metrics.py"], [_RANKS, "-k", "[sharding2-each_level"]],
     "distributed/tensor_parallel.py": [[_RANKS, "-k", "[tensor2-every_layout and normuon"]],
+    "distributed/gathering.py": [[_RANKS, "-k", "[tensor2-every_layout and normuon"]],
+    "distributed/gradients.py": [[_RANKS, "-k", "[data2-sharding2- and (overlap_matches or any_order)"]],
+    "distributed/whole_gradients.py": [[_RANKS, "-k", "[sharding2- and (unused_weights or dropped or wrong_number)"]],
+    "distributed/sharded_gradients.py": [[_RANKS, "-k", "[sharding3- and any_order"]],
     "distributed/placement.py": [[_RANKS, "-k", "[sharding3-every_clip"]],
     "distributed/sharded_placement.py": [
         [_RANKS, "-k", "[sharding2- and (unused_weights or freed_weights or dropped or wrong_number)"],
@@ -46,7 +52,7 @@ def main(only: str = "") -> int:
 
         for path in sorted((copy / "paddle_muon").rglob("*.py")):
             name, source = path.relative_to(copy / "paddle_muon").as_posix(), path.read_text()
-            waits = list(_WAIT.finditer(source)) if only in name and "triton" not in name else []
+            waits = list(_WAIT.finditer(source)) if only in name and not re.search(_NOT_THE_DEVICE, name) else []
             waits = [wait for wait in waits if "`" not in source[wait.start() : source.index("\n", wait.start())]]
             if waits and not all(map(passes, _TESTS[name])):
                 sys.exit(f"The tests for {name} fail even with every wait.")

@@ -170,6 +170,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--offload", metavar="host|DIR", help="keep state in host memory, or on disk in DIR")
     parser.add_argument("--bf16", action="store_true", help="mixed precision, with amp.decorate and master_grad")
     parser.add_argument("--overlap", action="store_true", help="send gradients during the backward pass")
+    parser.add_argument("--shard-gradients", action="store_true", help="keep only the gradients that a rank owns")
     args = parser.parse_args()
     if args.bf16 and (paddle.get_device() == "cpu" or not paddle.amp.is_bfloat16_supported()):
         parser.error(f"--bf16 needs a card that has it: Paddle turns it off on {paddle.get_device()}")
@@ -177,7 +178,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--steps must be positive, and --batch a positive multiple of {dist.get_world_size()}")
     if not 0 <= args.dropout < 1 or (args.until is not None and args.until < 1):
         parser.error("--dropout must be in [0, 1), and --until positive")
-    for name in ("resume", "offload", "overlap", "backend", "momentum_dtype") if args.optimizer == "adamw" else ():
+    muon_only = ("resume", "offload", "overlap", "backend", "momentum_dtype", "shard_gradients")
+    for name in muon_only if args.optimizer == "adamw" else ():
         if getattr(args, name) != parser.get_default(name):
             parser.error(f"--{name.replace('_', '-')} needs --optimizer muon")
     return args
@@ -213,7 +215,9 @@ def main() -> None:
     if ranks > 1:
         trained = fleet.distributed_model(model)
         if args.optimizer == "muon":
-            optimizer = fleet.distributed_optimizer(MuonShardingOptimizer(optimizer))
+            optimizer = fleet.distributed_optimizer(
+                MuonShardingOptimizer(optimizer, shard_gradients=args.shard_gradients)
+            )
         else:
             optimizer = fleet.distributed_optimizer(optimizer)
     if args.optimizer == "muon":

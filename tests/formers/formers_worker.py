@@ -71,16 +71,13 @@ def cases(root):
         "fp32": lambda: run("fp32", make_model(), bf16=False, amp_master_grad=False, split_param=False),
         "data parallel": lambda: report(train(make_model(), root / "data parallel")),
         "upstream": upstream,
-        "stage2": lambda: run("stage2", make_model(), sharding="stage2"),
         "adamw installed": adamw,
         "mixin": mixin,
         "adamw uninstalled": adamw,
     }
 
 
-def main(root):
-    gloo_support.allow_model_parallel_layers()
-    paddle.device.synchronize = lambda *_: None  # The Trainer calls it when accumulating, and the CPU build raises.
+def run_cases(cases, root):
     results = {}
     for name, case in cases(root).items():
         try:
@@ -91,4 +88,6 @@ def main(root):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    gloo_support.allow_model_parallel_layers()
+    paddle.device.synchronize = lambda *_: None  # The Trainer calls it when accumulating, and the CPU build raises.
+    run_cases(cases, Path(sys.argv[1]))

@@ -19,7 +19,7 @@ SHORT = ["--context", "8", "--batch", "4"]
 def run(directory, *arguments):
     result = subprocess.run([sys.executable, *map(str, arguments)], cwd=directory, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout
+    return result.stdout + result.stderr  # The Trainer logs to the second.
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=["install", "mixin", "upstream"])

@@ -14,9 +14,9 @@ ROUNDING = 1e-3  # Two half batches sum in another order than one whole batch.
 
 
 class Job:
-    def __init__(self, root):
+    def __init__(self, root, worker="formers_worker.py"):
         self.root = root
-        code, logs = launch(2, Path(__file__).with_name("formers_worker.py"), [root], root, timeout=170)
+        code, logs = launch(2, Path(__file__).with_name(worker), [root], root, timeout=170)
         assert code == 0, "\n".join(log[-3000:] for log in logs)
         self.ranks = [pickle.loads((root / f"rank-{rank}.pickle").read_bytes()) for rank in range(2)]
 
@@ -73,10 +73,6 @@ def test_a_bf16_checkpoint_of_two_ranks_resumes_on_one(job, installed, tmp_path)
 
 def test_use_muon_sharding_makes_fleet_pick_our_sharder(job):
     assert job["upstream"] == [CHAIN] * 2
-
-
-def test_stage_two_is_refused(job):
-    assert all('NotImplementedError: sharding="stage2" slices matrices' in rank["stage2"] for rank in job.ranks)
 
 
 def test_sharded_adamw_runs_are_the_same_with_and_without_install(job):

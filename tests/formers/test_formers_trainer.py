@@ -214,6 +214,16 @@ def test_tensorwise_offload_is_our_offload_and_leaves_paddle_unpatched(installed
     assert_same(weights_of(resumed.model), by_default())
 
 
+def test_use_lowprecision_moment_keeps_the_momentum_in_bf16_and_resumes(installed, tmp_path):
+    whole = train(make_model(), tmp_path / "whole", use_lowprecision_moment=True, **SAVING)
+    resumed = train(
+        scrambled(make_model()), tmp_path, resume=tmp_path / "whole" / HALFWAY, use_lowprecision_moment=True
+    )
+    moments = {x.dtype for key, x in whole.optimizer.state_dict().items() if key.endswith("_proj.weight.moment1_0")}
+    assert moments == {paddle.bfloat16}
+    assert_same(weights_of(resumed.model), weights_of(whole.model))
+
+
 def test_lora_factors_take_muon_and_the_frozen_base_stays(installed, tmp_path):
     from paddleformers.peft import LoRAConfig, LoRAModel
 
