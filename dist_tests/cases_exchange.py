@@ -251,8 +251,6 @@ def unsupported_setups_are_refused_by_name(context):
 
     with pytest.raises(NotImplementedError, match="grad_clip is a Custom"):
         context.shard(make_muon(make_model(), grad_clip=Custom(1.0)))
-    with pytest.raises(NotImplementedError, match="next forward pass"):
-        context.shard(make_muon(make_model()))._set_broadcast_overlap(True, None)
     context.hcg.get_sep_parallel_world_size = lambda: 2
     try:
         with pytest.raises(NotImplementedError, match="sep parallelism"):

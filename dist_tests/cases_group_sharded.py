@@ -266,3 +266,44 @@ def adamw_is_left_alone_under_group_sharding(context, level):
         optimizer.step()
         optimizer.clear_grad()
     assert losses[1].item() < losses[0].item()
+
+
+@case("sharding2", on="card")
+def a_save_waits_for_the_weights_that_stage_2_sends_during_the_next_forward_pass(context):
+    def run(overlap):
+        model = Model()
+        model, optimizer, _ = wrap(context, model, make_muon(model), "os_g")
+        model._set_reduce_overlap(overlap)
+        if overlap:
+            optimizer._set_broadcast_overlap(True, model)
+        return train(context, (model, optimizer), range(2))
+
+    assert_same(run(True), run(False))
+
+
+@case("sharding2", on="card")
+def fp16_gradients_beside_fp32_ones_are_averaged_once_at_stage_2(context):
+    model = nn.ParameterList([parameter(randn(4, 4)), parameter(randn(4, 4), "float16")])
+    model.forward = lambda: (model[0] + model[1].astype("float32")).sum()
+    model, optimizer, _ = wrap(context, model, Muon(model=model), "os_g")
+    for _ in range(2):
+        model().backward()
+    optimizer.step()
+    assert optimizer.metrics()["grad_norm"] == pytest.approx(2 * 32**0.5)
+
+
+@case("sharding2", on="card", level=LEVELS[1:])
+def what_the_group_sharded_wrappers_would_get_wrong_stops_the_step(context, level):
+    model = Model()
+    model.spare = nn.Linear(13, 13)
+    model, optimizer, scaler = wrap(context, model, make_muon(model), level, scaler=make_scaler())
+    model(0).backward()
+    if level == "p_g_os":
+        with pytest.raises(NotImplementedError, match=r"Use scaler\.unscale_"):
+            scaler._unscale(optimizer)
+    with pytest.raises(RuntimeError, match=r"spare\.\w+ got no gradient"):
+        optimizer.step()
+    model = Model()
+    model, muon = paddle.amp.decorate(model, make_muon(model), "O2", "bfloat16", master_grad=True)
+    with pytest.raises(NotImplementedError, match="use MixPrecisionLayer"):
+        wrap(context, model, muon, level)

@@ -14,6 +14,7 @@ from cases_parity import assert_parity
 from helpers import ON_CARD, assert_same, make_scaler, parameter, randn, tensors_of, unit_muon, values
 from paddle import nn
 from paddle.distributed import fleet
+from paddle.distributed.fleet.utils import recompute
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer, MixPrecisionOptimizer
 from ranks import BACKENDS, alone_state, make_model, make_muon, small_buckets, whole_state
 from reference import relative_error
@@ -325,3 +326,47 @@ def what_cannot_work_with_sharded_gradients_is_refused_by_name(context):
         older._set_auxiliary_var("found_inf", False)
     with pytest.raises(RuntimeError, match="older MuonShardingOptimizer has sent"):
         unit_muon([weight]).step()
+
+
+@case("sharding3", reentrant=[False, True])
+def a_backward_pass_is_one_round_whatever_it_skips_so_a_script_may_make_collectives_after_it(context, reentrant):
+    layers, sent, reduce = [nn.Linear(16, 16) for _ in range(6)], [], Transport.reduce
+    with (
+        sharding_gradients(context),
+        mock.patch.object(Transport, "reduce", lambda *a: sent.append(a[1].shape[0]) or reduce(*a)),
+    ):
+        optimizer = context.shard(unit_muon(None, model=nn.LayerList(layers)))
+        for _ in range(2):
+            x = parameter(randn(2, 16))
+            for layer in [layers[1:], layers[::2], layers[3:4]][context.rank]:
+                x = recompute(layer, x) if reentrant else layer(x)
+            x.sum().backward()
+            assert not any(layer.weight.grad is not None for layer in layers)
+            dist.all_reduce(total := paddle.ones([1]), group=context.hcg.get_sharding_parallel_group())
+            assert total.item() == 3
+            optimizer.step()
+    assert sum(sent) == 2 * 6 * 17 * 16
+
+
+@case("sharding2", way=["optimizer", "model", "on one rank"])
+def a_backward_pass_can_be_dropped_under_sharded_gradients(context, way):
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+    with sharding_gradients(context):
+        optimizer = context.shard(unit_muon(None, model=model, momentum=0.0, adam_beta1=0.0))
+        for _ in range(2):
+            if context.rank or way != "on one rank":
+                sum(100 * param.sum() for param in model.parameters()).backward()
+            if way == "model":
+                with pytest.raises(NotImplementedError, match="only one layer's"):
+                    model[0].clear_gradients()
+            model.clear_gradients() if way == "model" else optimizer.clear_grad()
+            sum(param.sum() for param in model.parameters()).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            assert {value for moment in moments(context, optimizer).values() for value in moment} == {1}
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="some ranks dropped a backward pass"):
+            if context.rank:
+                model[0].weight.sum().backward()
+            optimizer.clear_grad()
+            optimizer.step()

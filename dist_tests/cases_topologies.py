@@ -42,7 +42,7 @@ def make_pipeline(context):
     return PipelineLayer(layers, topology=context.hcg.topology(), loss_fn=F.cross_entropy)
 
 
-@case("pipeline2-sharding2", "pipeline2-tensor2", way=["sharded", "overlapped", "sharded gradients", "bare"])
+@case("pipeline2-sharding2", "pipeline2-tensor2", way=["sharded", "overlapped", "forward", "sharded gradients", "bare"])
 def a_pipeline_with_tied_weights_matches_one_process(context, way):
     context.configure(way == "overlapped", accumulate_steps=2, shard_gradients=way == "sharded gradients")
     wrap = fleet.distributed_optimizer if way == "bare" else context.shard
@@ -50,6 +50,8 @@ def a_pipeline_with_tied_weights_matches_one_process(context, way):
     model = fleet.distributed_model(stages)
     with small_buckets():
         optimizer, alone = wrap(layer_muon(model)), layer_muon(twin)
+    if way == "forward":
+        optimizer._set_broadcast_overlap(True, model)
     before = {name: values(param) for name, param in twin.named_parameters()}
     for number in range(3):
         for replica in range(context.replicas):

@@ -21,6 +21,7 @@ MODULES = [
     "cases_parity",
     "cases_exchange",
     "cases_overlap",
+    "cases_forward_overlap",
     "cases_device",
     "cases_design",
     "cases_long_runs",

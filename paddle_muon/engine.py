@@ -77,6 +77,7 @@ class Engine:
         with self.working(), self.ortho.backend.session():
             self.require_whole()
             self.placement.require_current()
+            self.placement.wait_for_weights()
             backend, options, clip = self.ortho.backend, self.options, internals.plain_clip(clip)
             scheduled = options.scheduled_values(self.groups, self.state.counts.updates)
             self.last_step.begin()
@@ -95,6 +96,7 @@ class Engine:
                 self.state.counts.count(updated=False, nonfinite=verdict == "nonfinite")
             else:
                 unchanged = {batch for batch, changed in zip(watched, check.also_read) if not changed}
+                self.state.edits.count(batch for batch in watched if batch not in unchanged)
                 if options.metrics_every and (self.state.counts.updates + 1) % options.metrics_every == 0:
                     sample = TensorSample(backend)
                     sample.add_gradients(plan.slices, reader, self.placement)
@@ -119,6 +121,7 @@ class Engine:
     ) -> None:
         """Each batch borrows its state, takes its rule, and hands its weights on."""
         state, busy = self.state, plan.busy(edits)
+        limits.warn_if_momentum_cannot_fade(self.options.momentum_dtype, hyperparameters[:, 2])
         table = SettingsTable(plan, hyperparameters, state.powers, clipping.scale, clipping.labels, self.ortho.backend)
         if self._summed:
             self._take_tensor_sums(plan, clipping, table, unchanged)
@@ -401,6 +404,7 @@ class Engine:
         """The state of every trainable parameter, made now if need be."""
         with self.working():
             self.require_whole()
+            self.placement.wait_for_weights()
             self.place(self.trainable())
             self.state.allocate()
             self.state.take_in_edits()
@@ -423,6 +427,7 @@ class Engine:
         """
         was_interrupted = self._interrupted
         with self.working(), self.changing("A load"), world.together():
+            self.placement.wait_for_weights()
             if was_interrupted:  # Its gradients may be half reduced.
                 self.placement.clear_grad(self._params, set_to_zero=False)
             if restored is not None:

@@ -5,12 +5,15 @@ Unpatched it would run, and be wrong: it would clip by one rank's norm, and skip
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+import paddle
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_optimizer_stage2 import GroupShardedOptimizerStage2
+from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 
 from . import internals
@@ -28,6 +31,8 @@ _PASSED_ON = ("metrics", "summary", "sharded_state_dict", "load_adamw_state")
 def install() -> None:
     internals.wrap_method(GroupShardedOptimizerStage2, "__init__", _init_stage_2)
     internals.wrap_method(GroupShardedOptimizerStage2, "_step", step_and_send)
+    internals.wrap_method(GroupShardedStage2, "__init__", _init_stage_2_model)
+    internals.wrap_method(GroupShardedStage2, "_grad_scale", _before_stage_2_step)
     internals.wrap_method(GroupShardedStage3, "__init__", _init_stage_3)
     internals.wrap_method(GroupShardedStage3, "_clear_gradients", _clear_gradients)
     # These would give the optimizer stand-ins for its parameters.
@@ -59,6 +64,7 @@ def _checked_topology(engine: Engine, optimizer: Any, given: dict[str, Any], sli
                 'At level "p_g_os" a rank\'s slice cuts across blocks, which momentum_dtype="int8" must keep apart. '
                 'Use "bfloat16".'
             )
+        _refuse_master_grad(engine)
         for spec in engine.specs:
             color = getattr(spec.param, "color", None)
             if (
@@ -73,6 +79,35 @@ def _checked_topology(engine: Engine, optimizer: Any, given: dict[str, Any], sli
         limits.require_clip_fits(optimizer._grad_clip, topology, sharded=True)
     engine.drop_state()  # The wrappers put master weights of their own in `_master_weights`, which then keeps none.
     return topology
+
+
+def _refuse_master_grad(engine: Engine) -> None:
+    params = (spec.param for spec in engine.specs) if internals.uses_master_grad() else ()
+    if any(p.dtype in internals.HALF and not p.stop_gradient and not hasattr(p, "main_grad") for p in params):
+        raise NotImplementedError(
+            "group_sharded_parallel loses track of the gradients that amp.decorate(master_grad=True) replaces. For "
+            "fp32 gradients, use MixPrecisionLayer and MixPrecisionOptimizer instead."
+        )
+
+
+def _init_stage_2_model(original: Callable[..., None], self: Any, *arguments: Any, **options: Any) -> None:
+    """With fp16 and other weights together, it would average some gradients twice in the first step."""
+    original(self, *arguments, **options)
+    engine = engine_in(self._sharding_optimizers[0])
+    if engine and any(spec.param.dtype != paddle.float16 for spec in engine.specs if not spec.param.stop_gradient):
+        self.scale_in_opt = True
+
+
+def _before_stage_2_step(original: Callable[..., None], self: Any) -> None:
+    if engine := engine_in(self._sharding_optimizers[0]):
+        _refuse_master_grad(engine)
+        if any(each.params_checked_in and not each.all_checked_in for each in self._grad_storage_list):
+            unused = next(param for param, waits in zip(self._trainable_params, self._grad_reduced) if waits)
+            raise RuntimeError(
+                f"{getattr(engine.find_spec(unused), 'name', unused.name)} got no gradient, so group_sharded_parallel "
+                "has not reduced the others in its buffer. Nothing was updated. Pass buffer_max_size=0, or freeze it."
+            )
+    original(self)
 
 
 def _init_stage_2(original: Callable[..., None], self: Any, *arguments: Any, **options: Any) -> None:
@@ -111,8 +146,26 @@ def _init_stage_3(original: Callable[..., None], self: Any, *arguments: Any, **o
             )
     for spec in engine.specs:
         spec.flat_slice = getattr(spec.param, "muon_flat_slice", None)
-    engine.join(FlatSlicePlacement(topology, engine.specs, self._update_params))
+    engine.join(FlatSlicePlacement(topology, engine.specs, functools.partial(_finish_reduction, self, engine)))
+    optimizer.update_slice = _refuse_private_unscale
     vars(optimizer).pop("sharded_state_dict", None)  # The wrapper's own knows only AdamW's keys.
+
+
+def _finish_reduction(model: Any, engine: Engine) -> None:
+    _refuse_master_grad(engine)
+    for spec in () if model.use_main_grad else engine.trainable():
+        if spec.flat_slice and spec.param.bw_storage is None:
+            raise RuntimeError(
+                f'{spec.name} got no gradient, which level "p_g_os" allows only with main_grad. Nothing was updated. '
+                "Freeze it before wrapping the model, or use MixPrecisionLayer."
+            )
+    model._update_params()
+
+
+def _refuse_private_unscale() -> None:
+    raise NotImplementedError(
+        'scaler._unscale cannot reach Muon\'s gradients at level "p_g_os". Use scaler.unscale_ or scaler.step.'
+    )
 
 
 def _unless_muon(original: Callable[..., None], self: Any) -> None:

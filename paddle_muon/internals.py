@@ -17,6 +17,7 @@ from paddle.amp.grad_scaler import OptimizerState
 from paddle.base import core, framework
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer import HybridParallelClipGrad
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedClipGrad
+from paddle.jit.dy2static.program_translator import StaticFunction
 
 from .layout import Dims
 
@@ -359,6 +360,30 @@ def at_end_of_backward(hook: Callable[[], None]) -> None:
     core.eager._add_backward_final_hook(hook)
 
 
+_when_backward_returns: list[list[Callable[[], None]]] = []
+
+
+def follow_backward_calls() -> None:
+    """Paddle's own final hooks also run at the end of the inner pass of every reentrant recompute segment."""
+
+    def run_backward(original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        _when_backward_returns.append([])
+        try:
+            original(*arguments, **options)
+        finally:
+            hooks = _when_backward_returns.pop()
+        for hook in hooks:
+            hook()
+
+    wrap_method(core.eager, "run_backward", run_backward)
+
+
+def when_backward_returns(hook: Callable[[], None]) -> None:
+    """Calls it once, at the end of the outermost pass that is running. It needs `follow_backward_calls`."""
+    if _when_backward_returns and hook not in _when_backward_returns[0]:
+        _when_backward_returns[0].append(hook)
+
+
 def uses_master_grad() -> bool:
     """Whether `amp.decorate(master_grad=True)` will replace half-precision gradients after each backward pass."""
     return amp_global_state().use_master_grad
@@ -406,6 +431,37 @@ def clear_gradient(param: Tensor, set_to_zero: bool) -> None:
 def after_backward(param: Tensor, hook: Callable[[], None]) -> None:
     """Calls `hook` once in each backward pass that reaches `param`, after its gradient is accumulated."""
     param._register_backward_hook(hook)
+
+
+@contextlib.contextmanager
+def grouped_collectives(group: Any, tasks: Callable[[], list[Any]]) -> Iterator[None]:
+    """The asynchronous collectives in the block start together at its end. `tasks` must then give all of theirs."""
+    group.process_group._start_coalescing()
+    try:
+        yield
+    finally:
+        group.process_group._end_coalescing(tasks())
+
+
+def can_group_collectives(group: Any) -> bool:
+    """Paddle 3.3 takes the request for a plug-in too, and ignores it. XPU's groups may not take collectives."""
+    if group.backend.lower() == "nccl":  # That check waits for each collective, which within a group has not begun.
+        return not any(paddle.get_flags("FLAGS_enable_nccl_dynamic_check").values())
+    return group.backend.lower() == "xccl" and (int(paddle.version.major), int(paddle.version.minor)) >= (3, 3)
+
+
+def own_parameters(layer: Any) -> dict[str, Any]:
+    """The dict in which `layer.weight`, `parameters()` and `state_dict()` all look a layer's parameters up."""
+    return vars(layer)["_parameters"]
+
+
+def replace_own_parameters(layer: Any, parameters: dict[str, Any]) -> None:
+    vars(layer)["_parameters"] = parameters
+
+
+def is_compiled(layer: Any) -> bool:
+    """Whether `paddle.jit.to_static` has taken over its forward pass."""
+    return isinstance(vars(layer).get("forward"), StaticFunction)
 
 
 def release(tensor: Tensor) -> None:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
     DygraphShardingOptimizer,
@@ -27,6 +27,7 @@ from .distributed.sharded_placement import ShardedPlacement
 from .distributed.topology import Topology
 from .engine import Engine
 from .optimizer import Muon
+from .params.discovery import unwrap
 from .params.specs import ParamSpec
 from .state.encodings import MASTER
 from .step import limits
@@ -45,7 +46,7 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
         optimizer: A `Muon` that has not stepped or loaded state yet, bare or in a `MixPrecisionOptimizer`.
         hcg: Fleet's hybrid communicate group. By default the one that `fleet.init` made.
         shard_gradients: Each rank keeps only the gradients that it owns, as in ZeRO-2. Every backward pass sends the
-            others away and frees them, so `param.grad` and `param.main_grad` are None afterwards.
+            others away and frees them, so do not read or change `param.grad` or `param.main_grad`.
 
     Examples:
         >>> import paddle
@@ -94,6 +95,8 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
             engine.place(engine.trainable())
             self._placement.prepare()
         fleet_hook.install()
+        if settings.shard_gradients:
+            fleet_hook.install_for_sharded_gradients()
 
     def step(self) -> None:
         self.reset_param_storage()
@@ -132,6 +135,14 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
 
     def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
         return self._inner_opt.sharded_state_dict(model_sharded_state_dict)
+
+    def wait_for_weights(self) -> None:
+        """Waits for the weights that travel during the next forward pass, if that overlap is on.
+
+        Call it before you use a weight through a reference that you took before the step. Reading it from the model
+        waits by itself, and so does saving. It needs no other rank.
+        """
+        self._placement.wait_for_weights()
 
     def clear_param_storage(self, color: Any) -> None:
         """Frees some half-precision weights until `reset_param_storage`, or the next step.
@@ -182,7 +193,7 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
                 for each, position in batch.positions():
                     if each.spec in specs:
                         internals.write(each.weight(), batch.state_of(lent, position, each.units)[MASTER])
-            self._placement.send_weights_of(specs)
+            self._placement.weights.send_now(buffers)
 
     # What Paddle's wrappers call.
 
@@ -209,11 +220,19 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
         """Not for users: fleet calls it. The step also averages over data ranks, so nothing is left to reduce."""
         return []
 
-    def _set_broadcast_overlap(self, broadcast_overlap: bool, layers: Any = None) -> None:
-        if broadcast_overlap:
-            raise NotImplementedError("Weights cannot be sent during the next forward pass. Use comm_overlap.")
+    def _set_broadcast_overlap(self, broadcast_overlap: bool, layers: nn.Layer | None = None) -> None:
+        """Lets the new weights travel during the next forward pass of `layers`. Every rank must call it."""
+        with self._placement.topology.world.together():
+            if broadcast_overlap and not isinstance(layers, nn.Layer):
+                raise TypeError(f"layers must be the model whose forward pass is to overlap, not {layers!r}.")
+        if len(set(self._placement.topology.world.share(bool(broadcast_overlap)))) > 1:
+            raise ValueError("Some ranks turn the overlap with the forward pass on, and others off. Make them agree.")
+        self._placement.weights.overlap_with_forward(
+            unwrap(layers) if broadcast_overlap and layers is not None else None
+        )
 
-    _set_all_gather_overlap_forward = _set_broadcast_overlap
+    def _set_all_gather_overlap_forward(self, all_gather_overlap_forward: bool, layers: nn.Layer | None = None) -> None:
+        self._set_broadcast_overlap(all_gather_overlap_forward, layers)
 
     def _set_auxiliary_var(self, key: str, val: Any) -> None:
         if key == "found_inf" and self._placement.reducing_early and self._placement.hides_gradients:

@@ -226,3 +226,21 @@ def test_what_cannot_work_is_refused_by_name(monkeypatch):
     monkeypatch.setitem(vars(Device.default()), "rounds_to_nearest", False)
     with pytest.raises(NotImplementedError, match="round to nearest"):
         build(compact_master=True)
+
+
+@pytest.mark.parametrize("momentum", [0.995, lambda step: 0.995])
+def test_bf16_warns_of_a_momentum_that_it_would_keep_from_fading(momentum):
+    weight = parameter(randn(4, 4))
+    optimizer = Muon(1.0, [weight], momentum=momentum, momentum_dtype="bfloat16", muon_exclude_patterns=[])
+    with pytest.warns(UserWarning, match="momentum above 0.99"):
+        step(optimizer, [weight], [randn(4, 4)])
+
+
+def test_compact_masters_warn_of_edits_at_every_step_but_not_of_a_few(recwarn):
+    weight = parameter(randn(4, 4), "bfloat16")
+    optimizer = Muon(0.1, [weight], compact_master=True, muon_exclude_patterns=[])
+    for number in range(16):
+        if number % 5 or number > 10:
+            weight.set_value(weight * 2)
+        step(optimizer, [weight], [randn(4, 4)])
+        assert any("mask or clamp" in str(each.message) for each in recwarn) == (number == 15)

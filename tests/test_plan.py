@@ -8,10 +8,11 @@ import pytest
 from helpers import parameter, randn, unit_muon
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plan_shards import imbalance, items_of, ours, shares_of
 from shapes import DEFAULT_FILE, read_model
+from shard_plans import MOMENTUM_BYTES, Cards, Color, Encoding, imbalance, items_of, machine_shares, ours, shares_of
 
-from paddle_muon.distributed.assignment import Item, Load, assign, overlaps
+from paddle_muon.distributed.assignment import Item, Load, assign, overlaps, stretches
+from paddle_muon.distributed.buckets import make_buckets
 from paddle_muon.distributed.sharded_gradients import cut_buckets
 
 DENSE, SPARSE = ["gpt2-124m", "qwen3-0.6b", "llama3-8b"], ["qwen3-30b-a3b", "deepseek-v3"]
@@ -29,7 +30,7 @@ def longest_first(items, ranks):
 )
 def test_real_models_are_level_in_memory_and_work(model, ranks):
     items = items_of(read_model(DEFAULT_FILE, model))
-    shares, _ = ours(items, ranks)
+    shares = shares_of(ours(items, Cards(ranks, 8)), ranks)
     assert sum(share.muon_elements + share.adamw_elements for share in shares) == sum(item.size for item in items)
     assert imbalance([share.state_bytes for share in shares]) <= (1.07 if ranks == 256 else 1.05)
     costs = [share.cost for share in shares]
@@ -37,23 +38,44 @@ def test_real_models_are_level_in_memory_and_work(model, ranks):
     assert ranks > 8 or imbalance(costs) <= 1.03
 
 
+@pytest.mark.parametrize("ranks", [64, 256])
+@pytest.mark.parametrize("model", ["llama3-8b", "llama3-70b", *SPARSE])
+def test_machines_are_level_and_ranks_no_less_so(model, ranks):
+    items, cards = items_of(read_model(DEFAULT_FILE, model)), Cards(ranks, 8)
+    shares, on_one_machine = (shares_of(ours(items, each), ranks) for each in (cards, Cards(ranks)))
+    for measure in (lambda share: share.state_bytes, lambda share: share.elements):
+        assert imbalance(list(map(measure, machine_shares(shares, cards)))) <= 1.15
+    assert sorted(share.cost for share in shares) == sorted(share.cost for share in on_one_machine)
+    assert max(s.state_bytes for s in shares) <= 1.0001 * max(s.state_bytes for s in on_one_machine)
+
+
+@pytest.mark.parametrize("ranks", [3, 8, 24, 256])
+@pytest.mark.parametrize("model", DENSE + SPARSE)
+def test_every_range_of_a_real_model_starts_aligned_in_its_buffer_and_its_tensor(model, ranks):
+    (color,) = ours(items_of(read_model(DEFAULT_FILE, model)), Cards(ranks, 8))
+    for buffer in color.plan:
+        sizes = [color.items[member].size for member in buffer.members]
+        assert {each.start % 128 for each in buffer.ranges} == {0}
+        assert {start % 128 for _, start, _, _ in stretches(sizes, buffer.ranges, ranks)} == {0}
+
+
 @pytest.mark.parametrize("model", DENSE + SPARSE)
 def test_most_of_a_real_model_goes_by_reduce_scatter(model):
     items = items_of(read_model(DEFAULT_FILE, model))
-    _, plan = ours(items, 4)
+    plan = ours(items, Cards(4))[0].plan
     for muon in (True, False):
-        buckets = [b for buffer in plan if bool(items[buffer.members[0]].unit_cost) == muon for b in buffer.buckets]
+        buckets = [b for buffer in plan if bool(items[buffer.members[0]].unit_cost) == muon for b in buffer.ranges]
         assert sum(b.stop - b.start for b in buckets if b.owner is None) > 0.45 * sum(b.stop - b.start for b in buckets)
 
 
-def test_buckets_follow_bytes_and_not_tensors():
+def test_collectives_follow_bytes_and_not_tensors():
     distinct = [Item(1, 100 + n, 1000.0 + n, 800) for n in range(300)] + [Item(n, 1, 0.0, 12) for n in range(1, 300)]
-    assert sum(len(buffer.buckets) for buffer in assign(distinct, [Load() for _ in range(4)], 10**6)) <= 10
+    assert sum(len(buffer.ranges) for buffer in assign(distinct, [Load() for _ in range(4)], 10**6)) <= 10
 
 
 def test_loads_carry_over_from_one_colour_to_the_next():
     loads = [Load(), Load()]
-    owners = [assign([Item(1, 16, 5.0, 128)], loads, 100)[0].buckets[0].owner for _ in range(3)]
+    owners = [assign([Item(1, 16, 5.0, 128)], loads, 100)[0].ranges[0].owner for _ in range(3)]
     assign([Item(64, 1, 0.0, 8)], loads, 100)
     assert (owners, loads) == ([0, 1, 0], [Load(10, 448), Load(5, 448)])
 
@@ -67,33 +89,56 @@ matrices = st.builds(
     kinds,
 )
 vectors = st.builds(lambda n, kind: Item(n, 1, 0.0, 12, kind), st.integers(1, 700), kinds)
+models, machine_lists = (
+    st.lists(matrices | vectors, min_size=1, max_size=20),
+    st.lists(st.integers(0, 2), min_size=1, max_size=9),
+)
 
 
 @settings(max_examples=400)
-@given(st.lists(matrices | vectors, min_size=1, max_size=20), st.integers(1, 9), st.sampled_from([1, 50, 10**6]))
-def test_every_unit_has_one_owner_who_has_one_stretch_of_each_item(items, ranks, bucket_elements):
-    loads = [Load() for _ in range(ranks)]
-    plan = assign(items, loads, bucket_elements)
+@given(models, machine_lists, st.sampled_from([1, 50, 10**6]))
+def test_every_unit_has_one_owner_who_has_one_stretch_of_each_item(items, machines, bucket_elements):
+    ranks, loads = len(machines), [Load() for _ in machines]
+    plan = assign(items, loads, bucket_elements, machines)
     assert sorted(index for buffer in plan for index in buffer.members) == list(range(len(items)))
     for buffer in plan:
         sizes = [items[index].size for index in buffer.members]
         assert len({items[index].kind for index in buffer.members}) == 1
-        assert [b.start for b in buffer.buckets] + [sum(sizes)] == [0] + [b.stop for b in buffer.buckets]
-        assert all(
-            b.start < b.stop and (b.owner is not None or (b.stop - b.start) % ranks == 0) for b in buffer.buckets
-        )
+        assert [b.start for b in buffer.ranges] + [sum(sizes)] == [0] + [b.stop for b in buffer.ranges]
+        assert all(b.start < b.stop and (b.owner is not None or (b.stop - b.start) % ranks == 0) for b in buffer.ranges)
         for rank in range(ranks):
             reached = {}
-            for _, member, start, stop in overlaps(sizes, [b.owned(rank, ranks) for b in buffer.buckets]):
+            for _, member, start, stop in overlaps(sizes, [b.owned(rank, ranks) for b in buffer.ranges]):
                 unit = items[buffer.members[member]].unit_size
                 assert (start % unit, stop % unit, reached.get(member, start)) == (0, 0, start)
                 reached[member] = stop
         if not any(items[index].unit_cost and items[index].units > 1 for index in buffer.members):
             starts = itertools.accumulate(sizes, initial=0)
             assert all(start % min(size & -size, 128) == 0 for start, size in zip(starts, sizes))
-    shares = shares_of(items, plan, ranks)
+    shares = shares_of([Color(range(ranks), items, [], plan)], ranks)
     assert [(share.cost, share.state_bytes) for share in shares] == [(load.cost, load.state_bytes) for load in loads]
     assert max(load.cost for load in loads) == longest_first(items, ranks)
+
+
+@settings(max_examples=300)
+@given(models, machine_lists, st.sampled_from([None, 1, 200, 2000]), st.randoms())
+def test_buckets_carry_each_element_once_to_its_owner_and_by_its_turn(items, machines, limit, random):
+    plan = assign(items, [Load() for _ in machines], 50, machines)
+    order = random.sample(range(len(items)), len(items))
+    buckets = make_buckets(plan, {member: items[member].size for member in order}, machines, limit)
+
+    def owners(ranges):
+        owned = ((rank, each.owned(rank, len(machines))) for each in ranges for rank in range(len(machines)))
+        return sorted((element, rank) for rank, ends in owned for element in range(*ends))
+
+    for number, buffer in enumerate(plan):
+        messages = [message for bucket in buckets for message in bucket if message.buffer == number]
+        assert owners(message.range for message in messages) == owners(buffer.ranges)
+        for _, each, members in messages:
+            touched = overlaps([items[member].size for member in buffer.members], [(each.start, each.stop)])
+            assert members == tuple(buffer.members[member] for _, member, _, _ in touched)
+    needed = [min(order.index(member) for message in bucket for member in message.members) for bucket in buckets]
+    assert needed == sorted(needed) and (limit or len(buckets) == 1)
 
 
 @settings(max_examples=200)
@@ -117,9 +162,9 @@ def test_gradient_buckets_keep_the_order_and_the_owners_and_no_message_is_over_t
 
 
 @pytest.mark.parametrize("compact", [False, True])
-@pytest.mark.parametrize("momentum", list(plan_shards.MOMENTUM_BYTES))
+@pytest.mark.parametrize("momentum", list(MOMENTUM_BYTES))
 def test_the_tool_counts_the_bytes_that_the_optimizer_holds(momentum, compact):
-    encoding = plan_shards.Encoding(momentum, compact)
+    encoding = Encoding(momentum, compact)
     for shape, expected in (((32, 64), encoding.muon), ((2048,), encoding.adamw)):
         optimizer = unit_muon([parameter(randn(*shape), "bfloat16")], momentum_dtype=momentum, compact_master=compact)
         state = filter(paddle.is_tensor, optimizer.state_dict().values())

@@ -1,177 +1,142 @@
-"""Prints how a model's optimizer state and work would be sharded. It allocates no tensor.
+"""Prints how a model's optimizer would be sharded, with its memory, traffic and time. It allocates no tensor.
 
-python tools/plan_shards.py tools/model_shapes.json --model gpt2-124m --ranks 8
+python tools/plan_shards.py tools/model_shapes.json --model llama3-8b --ranks 64 --per-machine 8
 """
 
 from __future__ import annotations
 
 import argparse
-import heapq
 import itertools
 import json
-from dataclasses import asdict, dataclass
+import math
+from dataclasses import asdict, fields
 from pathlib import Path
 
-from shapes import Row, read_model
+from exchange_model import Call, Cluster, Estimate, calls_of, estimate, forward_seconds, traffic
+from shapes import Row, in_forward_order, read_model
+from shard_plans import (
+    MOMENTUM_BYTES,
+    Cards,
+    Encoding,
+    Share,
+    by_element_count,
+    card_bytes,
+    imbalance,
+    items_of,
+    machine_shares,
+    ours,
+    shares_of,
+    zero_1_adamw,
+)
 
-from paddle_muon.backends.base import Rates
-from paddle_muon.backends.blas import BlasBackend
-from paddle_muon.distributed.assignment import Assignment, Item, Load, assign, overlaps
-from paddle_muon.ortho.cost import cheapest_method, method_cost
-from paddle_muon.ortho.schedules import make_schedule
-
-BUCKET_ELEMENTS = 256 << 18
-MOMENTUM_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1 + 4 / 256}
-
-
-@dataclass(frozen=True)
-class Encoding:
-    """The bytes of state for an element of a bf16 weight."""
-
-    momentum_dtype: str = "float32"
-    compact_master: bool = False
-
-    @property
-    def muon(self) -> float:
-        return MOMENTUM_BYTES[self.momentum_dtype] + (2 if self.compact_master else 4)
-
-    @property
-    def adamw(self) -> int:
-        return 8 + (2 if self.compact_master else 4)
+OURS, ADAMW = "paddle_muon", "ZeRO-1 AdamW"
 
 
-PLAIN = Encoding()
+def report_shares(title: str, shares: list[Share]) -> None:
+    print(f"{title:>8}{'Muon elements':>18}{'AdamW elements':>18}{'state MiB':>12}{'GFLOP':>12}")
+    for n, s in enumerate(shares):
+        print(f"{n:8}{s.muon_elements:18,}{s.adamw_elements:18,}{s.state_bytes / 2**20:12,.1f}{s.cost / 1e9:12,.1f}")
+    print()
 
 
-@dataclass
-class Share:
-    muon_elements: int = 0
-    adamw_elements: int = 0
-    cost: float = 0.0
-
-    @property
-    def elements(self) -> int:
-        return self.muon_elements + self.adamw_elements
-
-    @property
-    def state_bytes(self) -> float:
-        return self.bytes_with(PLAIN)
-
-    def bytes_with(self, encoding: Encoding) -> float:
-        return encoding.muon * self.muon_elements + encoding.adamw * self.adamw_elements
-
-    def take(self, item: Item, elements: int) -> None:
-        if item.unit_cost:
-            self.muon_elements += elements
-            self.cost += elements // item.unit_size * item.unit_cost
-        else:
-            self.adamw_elements += elements
+def report_balance(plans: dict[str, list[Share]], cards: Cards) -> None:
+    print(f"{'plan':18}{'fullest rank, MiB':>20}{'fullest / mean':>16}{'busiest / mean':>16}{'machine / mean':>16}")
+    for name, each in plans.items():
+        sizes, costs = [s.state_bytes for s in each], [s.cost for s in each]
+        machines = imbalance([s.state_bytes for s in machine_shares(each, cards)])
+        print(f"{name:18}{max(sizes) / 2**20:20,.1f}{imbalance(sizes):16.3f}{imbalance(costs):16.3f}{machines:16.3f}")
 
 
-def items_of(rows: list[Row], device: str = "gpu", encoding: Encoding = PLAIN) -> list[Item]:
-    schedule = make_schedule("quintic", None, None)
-    rates, dtype = (Rates(), "float16") if device == "gpu" else (BlasBackend.rates, "float32")
-    items = []
-    for row in rows:
-        item = Item(row.size, 1, 0.0, encoding.adamw)
-        if row.rule == "muon":
-            blocks = [(row.shape[-2], width) for width in row.widths]
-            cost = sum(method_cost(cheapest_method(*b, schedule, rates, dtype), *b, schedule, rates) for b in blocks)
-            unit = row.shape[-2] * row.shape[-1]
-            item = Item(row.size // unit, unit, cost, round(encoding.muon * unit))
-        items += [item] * row.count
-    return items
-
-
-def shares_of(items: list[Item], plan: list[Assignment], ranks: int) -> list[Share]:
-    shares = [Share() for _ in range(ranks)]
-    for buffer in plan:
-        owned = [
-            (r, b.owned(r, ranks)) for b in buffer.buckets for r in (range(ranks) if b.owner is None else [b.owner])
-        ]
-        sizes = [items[index].size for index in buffer.members]
-        for number, member, start, stop in overlaps(sizes, [stretch for _, stretch in owned]):
-            shares[owned[number][0]].take(items[buffer.members[member]], stop - start)
-    return shares
-
-
-def ours(items: list[Item], ranks: int) -> tuple[list[Share], list[Assignment]]:
-    plan = assign(items, [Load() for _ in range(ranks)], BUCKET_ELEMENTS)
-    return shares_of(items, plan, ranks), plan
-
-
-def by_element_count(items: list[Item], ranks: int) -> list[Share]:
-    """Whole Muon tensors, largest first, to the rank with the fewest elements. AdamW's are split equally."""
-    adamw = sum(item.size for item in items if not item.unit_cost)
-    shares = [Share(adamw_elements=len(range(rank, adamw, ranks))) for rank in range(ranks)]
-    heap = [(0, rank) for rank in range(ranks)]
-    for item in sorted((item for item in items if item.unit_cost), key=lambda item: -item.size):
-        elements, rank = heap[0]
-        heapq.heapreplace(heap, (elements + item.size, rank))
-        shares[rank].take(item, item.size)
-    return shares
-
-
-def zero_1_adamw(items: list[Item], ranks: int) -> list[Share]:
-    total = sum(item.size for item in items)
-    return [Share(adamw_elements=len(range(rank, total, ranks))) for rank in range(ranks)]
-
-
-def imbalance(values: list[float]) -> float:
-    """The largest over the mean."""
-    return max(values) * len(values) / sum(values) if any(values) else 1.0
-
-
-def card_bytes(shares: list[Share], encoding: Encoding, shard_gradients: bool) -> float:
-    """The fullest card's bf16 weights, fp32 gradients and state."""
-    total = sum(share.elements for share in shares)
-    return max(2 * total + 4 * (s.elements if shard_gradients else total) + s.bytes_with(encoding) for s in shares)
-
-
-def report_memory(rows: list[Row], device: str, ranks: int) -> None:
+def report_memory(rows: list[Row], device: str, cards: Cards) -> None:
     print("\nGiB on the fullest card: bf16 weights, fp32 gradients and state, without activations or temporaries")
     print(f"{'momentum_dtype':16}{'compact_master':16}{'all gradients':>16}{'shard_gradients':>18}")
     for encoding in itertools.starmap(Encoding, itertools.product(MOMENTUM_BYTES, (False, True))):
-        shares, _ = ours(items_of(rows, device, encoding), ranks)
-        whole, sharded = (card_bytes(shares, encoding, each) / 2**30 for each in (False, True))
+        colors = ours(items_of(rows, device, encoding), cards)
+        whole, sharded = (card_bytes(colors, cards.count, encoding, each) / 2**30 for each in (False, True))
         print(f"{encoding.momentum_dtype:16}{encoding.compact_master!s:16}{whole:16,.2f}{sharded:18,.2f}")
 
 
-def report(items: list[Item], ranks: int) -> None:
-    shares, plan = ours(items, ranks)
-    print(f"{'rank':>6}{'Muon elements':>18}{'AdamW elements':>18}{'state MiB':>12}{'GFLOP':>12}")
-    for rank, s in enumerate(shares):
-        print(f"{rank:6}{s.muon_elements:18,}{s.adamw_elements:18,}{s.state_bytes / 2**20:12,.1f}{s.cost / 1e9:12,.1f}")
-    print(f"\n{'plan':18}{'fullest rank, MiB':>20}{'fullest / mean':>16}{'busiest / mean':>16}")
-    baselines = {"by element count": by_element_count(items, ranks), "ZeRO-1 AdamW": zero_1_adamw(items, ranks)}
-    for name, each in {"paddle_muon": shares, **baselines}.items():
-        sizes, costs = [s.state_bytes for s in each], [s.cost for s in each]
-        print(f"{name:18}{max(sizes) / 2**20:20,.1f}{imbalance(sizes):16.3f}{imbalance(costs):16.3f}")
-    buckets = [bucket for buffer in plan for bucket in buffer.buckets]
-    even = sum(b.stop - b.start for b in buckets if b.owner is None) / sum(item.size for item in items)
-    print(f"\n{len(buckets):,} buckets for {len(items):,} tensors; {even:.0%} of the elements go by reduce-scatter.")
+def exchange(
+    rows: list[Row], cards: Cards, cluster: Cluster, overlap: bool, device: str = "gpu"
+) -> dict[str, tuple[list[Call], Estimate]]:
+    items, reached, found = items_of(rows, device), forward_seconds(in_forward_order(rows), cluster), {}
+    for name, colors in ((OURS, ours(items, cards)), (ADAMW, zero_1_adamw(items, cards, overlap))):
+        calls = calls_of(colors, cards, overlap)
+        found[name] = calls, estimate(calls, shares_of(colors, cards.count), reached, cluster, overlap)
+    return found
 
 
-def main() -> None:
+def report_exchange(rows: list[Row], device: str, cards: Cards, cluster: Cluster) -> None:
+    print(
+        "\nThe exchange in one step. Its times come from a model (docs/exchange.md): milliseconds with no pass running"
+    )
+    heads = ("calls", "collectives", "GB", "one root", "gradients", "update", "weights", "exposed", "step", "/ AdamW")
+    print(f"{'plan':14}{'overlap':8}" + "".join(f"{head:>12}" for head in heads))
+    for overlap in (False, True):
+        found = exchange(rows, cards, cluster, overlap, device)
+        for name, (calls, time) in found.items():
+            counts = traffic(calls)
+            number, size = (
+                sum(n for key, n in counts.items() if key.startswith(x)) for x in ("collectives.", "bytes.")
+            )
+            rooted = counts["bytes.collectives.reduce"] + counts["bytes.collectives.broadcast"]
+            cells = [
+                f"{counts['collective_calls']:,}",
+                f"{number:,}",
+                f"{size / 1e9:,.1f}",
+                f"{rooted / (size or 1):.0%}",
+            ]
+            cells += [f"{1000 * x:,.1f}" for x in (time.gradients, time.update, time.weights, time.exposed, time.step)]
+            cells.append(f"{time.step / found[ADAMW][1].step:.3f}")
+            print(f"{name:14}{'on' if overlap else 'off':8}" + "".join(f"{cell:>12}" for cell in cells))
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[Row]]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", type=Path, help="a file in the format of tools/model_shapes.json")
     parser.add_argument("--model", required=True)
     parser.add_argument("--ranks", type=int, required=True)
+    parser.add_argument("--per-machine", type=int, help="ranks on each machine; by default all are on one")
+    parser.add_argument("--expert-parallel", type=int, default=1, help="the ranks that divide a stack of experts")
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu", help="whose cost model to use")
     parser.add_argument("--json", action="store_true")
+    for each in fields(Cluster):
+        flag, meaning = "--" + each.name.replace("_", "-"), f"{each.metadata['help']} (default %(default)s)"
+        parser.add_argument(flag, type=type(each.default), default=each.default, help=meaning)
     args = parser.parse_args()
-    if args.ranks < 1:
-        parser.error("--ranks must be positive")
+    for name, value in vars(args).items():
+        if type(value) in (int, float) and not 0 < value < math.inf:
+            parser.error(f"--{name.replace('_', '-')} must be positive")
     try:
         rows = read_model(args.shapes, args.model)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    items = items_of(rows, args.device)
+    stacks = [row.shape[0] for row in rows if row.rule == "muon" and len(row.shape) == 3]
+    if any(count % args.expert_parallel for count in [args.ranks, *(stacks or [1])]):
+        parser.error("--expert-parallel needs a model with experts, and must divide their number and --ranks")
+    return args, rows
+
+
+def main() -> None:
+    args, rows = parse_arguments()
+    cards, items = Cards(args.ranks, args.per_machine, args.expert_parallel), items_of(rows, args.device)
+    cluster = Cluster(**{each.name: getattr(args, each.name) for each in fields(Cluster)})
+    ranks = shares_of(ours(items, cards), cards.count)
+    machines = machine_shares(ranks, cards)
     if args.json:
-        print(json.dumps({"ranks": [asdict(share) for share in ours(items, args.ranks)[0]]}))
-    else:
-        report(items, args.ranks)
-        report_memory(rows, args.device, args.ranks)
+        result: dict[str, object] = {"ranks": list(map(asdict, ranks)), "machines": list(map(asdict, machines))}
+        for key, overlap in (("without_overlap", False), ("with_overlap", True)):
+            found = exchange(rows, cards, cluster, overlap, args.device).items()
+            result[key] = {name: {"traffic": traffic(calls), "seconds": asdict(time)} for name, (calls, time) in found}
+        print(json.dumps(result))
+        return
+    report_shares("rank", ranks)
+    if len(machines) > 1:
+        report_shares("machine", machines)
+    adamw = shares_of(zero_1_adamw(items, cards), cards.count)
+    report_balance({OURS: ranks, "by element count": by_element_count(items, cards.count), ADAMW: adamw}, cards)
+    report_memory(rows, args.device, cards)
+    report_exchange(rows, args.device, cards, cluster)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 DEFAULT_FILE = Path(__file__).with_name("model_shapes.json")
@@ -81,3 +81,13 @@ def decoder(width: int, layers: int, head: int | None = None) -> list[Row]:
     """The matrices of a GPT, with QKV split in three or, given `head`, into heads of that size."""
     qkv = Row("qkv", (width, 3 * width), column_blocks=(head or width,) * (3 * width // (head or width)))
     return [qkv, Row("o", (width, width)), Row("up", (width, 4 * width)), Row("down", (4 * width, width))] * layers
+
+
+def in_forward_order(rows: list[Row]) -> list[Row]:
+    """One row for each parameter. A row's are spread evenly; a single one is first, or last if named a head."""
+
+    def time(row: Row, number: int) -> float:
+        return (number + 0.5) / row.count if row.count > 1 else float("head" in row.name)
+
+    timed = [(time(row, number), replace(row, count=1)) for row in rows for number in range(row.count)]
+    return [row for _, row in sorted(timed, key=lambda each: each[0])]

@@ -8,6 +8,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import paddle
 import paddle.distributed as dist
 from paddle import Tensor, nn
 from paddle.distributed import fleet
@@ -47,6 +48,8 @@ def open_optimizer(model: nn.Layer, optimizer: Any) -> tuple[Engine, Topology, L
     for link in links:
         if hasattr(type(link), "reset_param_storage"):
             link.reset_param_storage()
+    if engine.placement.wrapped:  # Stage 2 may still be sending weights, and gives no other way to wait.
+        paddle.device.synchronize()
     rate, topology, hcg = links[-1]._learning_rate, engine.topology, getattr(fleet.fleet, "_hcg", None)
     if topology.world.size == 1 and hcg and any(tensor_split(*each) for each in model.named_parameters()):
         topology = Topology.of(hcg)  # Only frozen weights are split, so an unwrapped optimizer knows of no other rank.

@@ -104,9 +104,8 @@ def _read_header(topology: Topology, state: Mapping[str, Any]) -> dict[str, Any]
         if header["position"].get(kind, [rank, size]) != [rank, size]:
             raise ValueError(
                 "This state dict is the shard of {} rank {} of {}, but this is rank {} of {}. Load each rank's own "
-                "file, or use save_checkpoint and load_checkpoint, which work at any world size.".format(
-                    kind, *header["position"][kind], rank, size
-                )
+                "file, after wrapping the optimizer; or use save_checkpoint and load_checkpoint, which work at any "
+                "world size.".format(kind, *header["position"][kind], rank, size)
             )
     return header
 

@@ -88,13 +88,9 @@ def _patch_arguments(patches: Patches, module: ModuleType) -> None:
         if names(self.optim) != names.MUON:
             stock(self)
             return
-        if self.sharding_comm_group_call_opt:
-            raise NotImplementedError(
-                "paddle_muon does not support sharding_comm_group_call_opt. Turn it off: "
-                "sharding_comm_buffer_size_MB sets how much is sent at once."
-            )
-        # For Muon it would demand hybrid parallelism and split_param, which only upstream's needs.
-        self.optim = names.ADAMW
+        # For Muon it would demand hybrid parallelism and split_param, which only upstream's needs. Calls are always
+        # grouped, and no released Paddle has the setting for that.
+        self.optim, self.sharding_comm_group_call_opt = names.ADAMW, False
         try:
             stock(self)
         finally:

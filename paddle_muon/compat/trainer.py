@@ -26,8 +26,6 @@ _UNSUPPORTED = (
     "enable_zero_cost_checkpoint",
     "sharded_model_from_ema",
     "enable_auto_parallel",
-    "stage1_allgather_overlap",
-    "stage1_broadcast_overlap",
 )
 
 

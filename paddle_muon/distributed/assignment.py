@@ -1,7 +1,8 @@
 """Decides which rank owns what. It is pure: shapes in, owners out, the same on every rank.
 
 Matrices go whole to one rank each, the most expensive first, to the rank with the least work. AdamW parameters are then
-split by element, so that every rank holds the same number of bytes. Nothing is padded.
+split by element, so that every rank holds the same number of bytes. Nothing is padded. Where the ranks' shares must
+still differ, the large ones go to different machines.
 
 A rank owns at most one stretch of each parameter, because Paddle's distributed checkpoint can describe no more.
 """
@@ -10,8 +11,8 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 _ALIGNMENT = 128  # Elements. GPU kernels want a tensor to start on such a boundary if its size is a multiple.
 _SLACK = 0.01  # Memory that a rank may hold above the level, so that more elements go by reduce-scatter.
@@ -41,8 +42,8 @@ class Load:
 
 
 @dataclass(frozen=True)
-class BucketRange:
-    """Elements of a buffer that travel in one collective."""
+class OwnedRange:
+    """Consecutive elements of a buffer, which one collective can carry."""
 
     start: int
     stop: int
@@ -61,11 +62,13 @@ class Assignment:
     """The items that lie end to end in one flat buffer, and the ranks that own its parts."""
 
     members: tuple[int, ...]
-    buckets: tuple[BucketRange, ...]
+    ranges: tuple[OwnedRange, ...]
 
 
-def assign(items: Sequence[Item], loads: list[Load], bucket_elements: int) -> list[Assignment]:
-    """`loads` has each rank's load from earlier plans, and is updated."""
+def assign(
+    items: Sequence[Item], loads: list[Load], bucket_elements: int, machines: Sequence[Hashable] = ()
+) -> list[Assignment]:
+    """`loads` has each rank's load from earlier plans, and is updated. `machines` names each rank's, if they differ."""
     lanes: dict[tuple[object, ...], list[int]] = {}
     for index, item in enumerate(items):
         key = (
@@ -83,7 +86,14 @@ def assign(items: Sequence[Item], loads: list[Load], bucket_elements: int) -> li
     ranks = len(loads)
     buffers: list[Assignment] = []
     leftovers: dict[tuple[str, int], list[int]] = {}
-    for lane, counts in zip(matrices, _deal(items, matrices, loads)):
+    before = list(loads)
+    dealt = _deal(items, matrices, loads)
+    if len(set(machines)) > 1:
+        shares = _spread(
+            before, loads, sum(item.units * item.unit_bytes for item in items if not item.unit_cost), machines
+        )
+        loads[:], dealt = [loads[share] for share in shares], [[counts[share] for share in shares] for counts in dealt]
+    for lane, counts in zip(matrices, dealt):
         units = items[lane[0]].units
         totals = enumerate(itertools.accumulate((items[index].units for index in lane), initial=0))
         even, each = max(
@@ -120,12 +130,18 @@ def _element_buffers(
             room -= items[index].units
         else:
             ragged.append(index)
-    buffers = list(_even_buffers(items, _aligned(items, even), ranks, bucket_elements))
-    for bucket in (bucket for buffer in buffers for bucket in buffer.buckets):
+    # Ranges start where a GPU's vector loads can, unless there is so little to share that the ranks would be uneven.
+    grain = min(_ALIGNMENT, 1 << (sum(items[i].units for i in lane) // (ranks * 64)).bit_length())
+    buffers = list(_even_buffers(items, _aligned(items, even), ranks, bucket_elements, grain))
+    for each in (each for buffer in buffers for each in buffer.ranges):
         for rank, load in enumerate(loads):
-            start, stop = bucket.owned(rank, ranks)
+            start, stop = each.owned(rank, ranks)
             load.state_bytes += (stop - start) * unit_bytes
-    counts = _pour(sum(items[index].units for index in ragged), unit_bytes, loads)
+    grains, rest = divmod(sum(items[index].units for index in ragged), grain)
+    counts = [count * grain for count in _pour(grains, grain * unit_bytes, loads)]
+    last = max((rank for rank, count in enumerate(counts) if count), default=0)
+    counts[last] += rest
+    loads[last].state_bytes += rest * unit_bytes
     return [*buffers, *_ragged_buffers(items, _aligned(items, ragged), counts, bucket_elements)]
 
 
@@ -144,6 +160,27 @@ def _deal(items: Sequence[Item], lanes: list[list[int]], loads: list[Load]) -> l
     for cost, state_bytes, rank in heap:
         loads[rank] = Load(cost, state_bytes)
     return dealt
+
+
+def _spread(before: list[Load], after: list[Load], bytes_to_pour: int, machines: Sequence[Hashable]) -> list[int]:
+    """Whose share each rank takes over: the largest first, each to the machine that holds least.
+
+    Only ranks that had equal loads before trade shares, so the ranks stay as level as they were.
+    """
+    final = [replace(load) for load in after]
+    _pour(bytes_to_pour, 1, final)
+    free: dict[tuple[float, int], dict[Hashable, list[int]]] = {}
+    held = dict.fromkeys(machines, 0)
+    for rank, (load, machine) in enumerate(zip(before, machines)):
+        free.setdefault((load.cost, load.state_bytes), {}).setdefault(machine, []).append(rank)
+        held[machine] += load.state_bytes
+    shares = [0] * len(before)
+    for share in sorted(range(len(before)), key=lambda share: (-final[share].state_bytes, -final[share].cost)):
+        peers = free[before[share].cost, before[share].state_bytes]
+        machine = min((machine for machine, ranks in peers.items() if ranks), key=held.__getitem__)
+        shares[peers[machine].pop(0)] = share
+        held[machine] += final[share].state_bytes - before[share].state_bytes
+    return shares
 
 
 def _pour(units: int, unit_bytes: int, loads: list[Load]) -> list[int]:
@@ -170,7 +207,9 @@ def _aligned(items: Sequence[Item], members: Sequence[int]) -> list[int]:
     return sorted(members, key=lambda index: (-min(items[index].size & -items[index].size, _ALIGNMENT), index))
 
 
-def _even_buffers(items: Sequence[Item], lane: list[int], ranks: int, bucket_elements: int) -> Iterator[Assignment]:
+def _even_buffers(
+    items: Sequence[Item], lane: list[int], ranks: int, bucket_elements: int, grain: int = 1
+) -> Iterator[Assignment]:
     """Runs of whole items, each run shared equally. Elements that do not divide go to the last rank."""
     members: list[int] = []
     units = 0
@@ -180,9 +219,9 @@ def _even_buffers(items: Sequence[Item], lane: list[int], ranks: int, bucket_ele
         units += item.units
         full = following is None or units * item.unit_size + items[following].size > bucket_elements
         if full and not (item.unit_cost and units % ranks):
-            shared, end = units // ranks * ranks * item.unit_size, units * item.unit_size
-            buckets = (BucketRange(0, shared, None), BucketRange(shared, end, ranks - 1))
-            yield Assignment(tuple(members), tuple(bucket for bucket in buckets if bucket.start < bucket.stop))
+            shared, end = (units - units % (ranks * grain)) * item.unit_size, units * item.unit_size
+            ranges = (OwnedRange(0, shared, None), OwnedRange(shared, end, ranks - 1))
+            yield Assignment(tuple(members), tuple(each for each in ranges if each.start < each.stop))
             members, units = [], 0
 
 
@@ -192,20 +231,20 @@ def _ragged_buffers(
     """Each rank's units in turn."""
     remaining = iter(lane)
     members: list[int] = []
-    buckets: list[BucketRange] = []
+    ranges: list[OwnedRange] = []
     filled = length = 0
     for owner, count in enumerate(counts):
         while count:
             unit = items[lane[0]].unit_size
             units = min(count, max(1, bucket_elements // unit))
-            buckets.append(BucketRange(filled, filled + units * unit, owner))
+            ranges.append(OwnedRange(filled, filled + units * unit, owner))
             count, filled = count - units, filled + units * unit
             while length < filled:
                 members.append(next(remaining))
                 length += items[members[-1]].size
             if length == filled:  # Short buffers can be filled, and their sources freed, one at a time.
-                yield Assignment(tuple(members), tuple(buckets))
-                members, buckets, filled, length = [], [], 0, 0
+                yield Assignment(tuple(members), tuple(ranges))
+                members, ranges, filled, length = [], [], 0, 0
 
 
 def _owned_buffers(items: Sequence[Item], members: list[int], owner: int, bucket_elements: int) -> Iterator[Assignment]:
@@ -213,11 +252,18 @@ def _owned_buffers(items: Sequence[Item], members: list[int], owner: int, bucket
     length = 0
     for index in [*sorted(members), None]:
         if filling and (index is None or length + items[index].size > bucket_elements):
-            yield Assignment(tuple(_aligned(items, filling)), (BucketRange(0, length, owner),))
+            yield Assignment(tuple(_aligned(items, filling)), (OwnedRange(0, length, owner),))
             filling, length = [], 0
         if index is not None:
             filling.append(index)
             length += items[index].size
+
+
+def stretches(sizes: Sequence[int], ranges: Sequence[OwnedRange], ranks: int) -> Iterator[tuple[int, int, int, int]]:
+    """What every rank owns of a buffer, in its order: (member, start, stop within the member, owner)."""
+    owners = [(each, rank) for each in ranges for rank in (range(ranks) if each.owner is None else [each.owner])]
+    for number, member, start, stop in overlaps(sizes, [each.owned(rank, ranks) for each, rank in owners]):
+        yield member, start, stop, owners[number][1]
 
 
 def overlaps(sizes: Sequence[int], ranges: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int, int, int]]:

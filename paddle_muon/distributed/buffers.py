@@ -3,49 +3,48 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Sequence
 
 import paddle
 from paddle import Tensor
 
 from .. import internals
 from ..params.specs import ParamSlice, ParamSpec
-from .assignment import BucketRange, overlaps
-from .transport import Pending, Transport
+from .assignment import OwnedRange, overlaps, stretches
+from .transport import Transport
 
 
 class FlatBuffer:
     """Some parameters of one dtype, end to end, and their fp32 gradients likewise."""
 
-    def __init__(self, specs: list[ParamSpec], buckets: Sequence[BucketRange], transport: Transport) -> None:
-        self.specs = specs
-        self.transport = transport
+    def __init__(
+        self, specs: list[ParamSpec], ranges: Sequence[OwnedRange], transport: Transport, color: Hashable
+    ) -> None:
+        self.specs, self.ranges = specs, tuple(ranges)
+        self.transport, self.color = transport, color
         sizes = [spec.size for spec in specs]
         self._length = sum(sizes)
         self._offsets = dict(zip(specs, itertools.accumulate(sizes, initial=0)))
         self._weights: Tensor | None = None
         self._grads: Tensor | None = None
         self._attached = False
-        self.buckets = [CommBucket(self, bucket) for bucket in buckets]
-        for number, member, _, _ in overlaps(sizes, [(bucket.start, bucket.stop) for bucket in buckets]):
-            self.buckets[number].specs.append(specs[member])
-        for number, member, start, stop in overlaps(sizes, [bucket.owned for bucket in self.buckets]):
-            unit = specs[member].layout.unit_size
-            self.buckets[number].slices.append(ParamSlice(specs[member], start // unit, stop // unit))
+        self._owned = [each.owned(transport.rank, transport.size) for each in ranges]
+        self.slices: list[ParamSlice] = []
+        """This rank's, at most one of each parameter."""
+        for _, member, start, stop in overlaps(sizes, self._owned):
+            spec, unit = specs[member], specs[member].layout.unit_size
+            first = self.slices.pop().first if self.slices and self.slices[-1].spec is spec else start // unit
+            self.slices.append(ParamSlice(spec, first, stop // unit))
 
     def _home(self, vector: Tensor, spec: ParamSpec) -> Tensor:
         return internals.span(vector, self._offsets[spec], self._offsets[spec] + spec.size)
 
     def stretches(self) -> Iterator[tuple[ParamSpec, int, int, int]]:
         """What every rank owns, in the buffer's order: a parameter, its elements' start and stop, and the owner."""
-        ranks = self.transport.size
-        owners = [
-            (b.range, r) for b in self.buckets for r in (range(ranks) if b.range.owner is None else [b.range.owner])
-        ]
-        ranges = [bucket.owned(rank, ranks) for bucket, rank in owners]
-        for number, member, start, stop in overlaps([spec.size for spec in self.specs], ranges):
-            yield self.specs[member], start, stop, owners[number][1]
+        for member, start, stop, owner in stretches(
+            [spec.size for spec in self.specs], self.ranges, self.transport.size
+        ):
+            yield self.specs[member], start, stop, owner
 
     def _is_home(self, tensor: Tensor, vector: Tensor | None, spec: ParamSpec) -> bool:
         if vector is None or tensor.is_selected_rows() or not tensor.is_contiguous():
@@ -81,6 +80,9 @@ class FlatBuffer:
     def gradient(self, spec: ParamSpec) -> Tensor:
         return internals.shaped(self._home(self.grads, spec), spec.shape)
 
+    def owned_gradients(self) -> list[Tensor]:
+        return [internals.span(self.grads, start, stop) for start, stop in self._owned if start < stop]
+
     def take_gradient(self, spec: ParamSpec, grad: Tensor | None) -> None:
         """Puts this rank's gradient, or zeros, in the buffer."""
         if grad is None:
@@ -111,43 +113,14 @@ class FlatBuffer:
         if not self._attached:
             self._grads = None
             return
-        for bucket in self.buckets:
-            start, stop = bucket.owned
-            # A reduction leaves this rank's own share, or partial sums, in the parts that others own.
-            for lo, hi in ((bucket.range.start, start), (stop, bucket.range.stop)):
-                if lo < hi:
-                    internals.span(self.grads, lo, hi).zero_()
+        # A reduction leaves this rank's own share, or partial sums, in the parts that others own.
+        edges = [0, *(edge for start, stop in self._owned if start < stop for edge in (start, stop)), self._length]
+        for start, stop in zip(edges[::2], edges[1::2]):
+            if start < stop:
+                internals.span(self.grads, start, stop).zero_()
 
     def clear_gradients(self, set_to_zero: bool) -> None:
         if not set_to_zero:
             self._grads, self._attached = None, False
         elif self._grads is not None:
             self._grads.zero_()
-
-
-@dataclass(eq=False)
-class CommBucket:
-    """A stretch of a flat buffer that travels in one collective."""
-
-    buffer: FlatBuffer
-    range: BucketRange
-    specs: list[ParamSpec] = field(default_factory=list)
-    slices: list[ParamSlice] = field(default_factory=list)
-    """This rank's."""
-
-    @property
-    def owned(self) -> tuple[int, int]:
-        return self.range.owned(self.buffer.transport.rank, self.buffer.transport.size)
-
-    def owned_gradient(self) -> Tensor:
-        return internals.span(self.buffer.grads, *self.owned)
-
-    def reduce_gradients(self) -> Pending:
-        transport, owner = self.buffer.transport, self.range.owner
-        vector = internals.span(self.buffer.grads, self.range.start, self.range.stop)
-        return transport.reduce_scatter(vector) if owner is None else transport.reduce(vector, owner)
-
-    def send_weights(self) -> Pending:
-        transport, owner = self.buffer.transport, self.range.owner
-        vector = internals.span(self.buffer.weights, self.range.start, self.range.stop)
-        return transport.all_gather(vector) if owner is None else transport.broadcast(vector, owner)

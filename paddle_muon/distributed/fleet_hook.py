@@ -15,9 +15,12 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding
     DygraphShardingOptimizer,
 )
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptimizer
+from paddle.nn import Layer
 
 from .. import internals
+from ..device import Device
 from ..interrupts import signals_deferred
+from .placement import SHARDERS
 
 USE_OUR_SHARDER = "Use fleet.distributed_optimizer(MuonShardingOptimizer(Muon(...))) instead."
 
@@ -62,6 +65,31 @@ def _clear_main_grads(original: Callable[..., None], self: Any, set_to_zero: boo
         original(self, set_to_zero)
 
 
+def _clear_layer_gradients(original: Callable[..., None], self: Layer, set_to_zero: bool = True) -> None:
+    """It too would miss the gradients that `shard_gradients` has taken away."""
+    sharders = {each for each in SHARDERS.values() if each.hides_gradients and each.reducing_early}
+    params = {id(param): param for param in self.parameters()} if sharders else {}
+    for sharder in sharders:
+        inside = {id(spec.param) in params for spec in sharder.buffers}
+        if len(inside) > 1:
+            raise NotImplementedError(
+                "With shard_gradients, clear_gradients() cannot drop only one layer's gradients. Call the optimizer's "
+                "clear_grad(), or set stop_gradient before the backward pass."
+            )
+        if True in inside:
+            with Device.of(next(iter(sharder.buffers)).param).plain_arithmetic():
+                sharder.clear_grad([spec.param for spec in sharder.buffers], set_to_zero)
+    original(self, set_to_zero)
+
+
+def _set_forward_overlap(original: Callable[..., None], self: Any, *arguments: Any, **options: Any) -> None:
+    """Fleet's wrapper passes on only the calls that turn it on."""
+    original(self, *arguments, **options)
+    ours = _find_ours(self)
+    if hasattr(type(ours), original.__name__) and not getattr(self, original.__name__.removeprefix("_set")):
+        getattr(ours, original.__name__)(False)
+
+
 def step_and_send(original: Callable[..., Any], self: Any) -> Any:
     """For a sharder of Paddle's. It sends the new weights after Muon's own step, so signals must wait for that too."""
     with signals_deferred() if _find_ours(self) is not None else contextlib.nullcontext():
@@ -70,5 +98,12 @@ def step_and_send(original: Callable[..., Any], self: Any) -> Any:
 
 def install() -> None:
     internals.wrap_method(HybridParallelOptimizer, "__init__", _init_hybrid)
+    for name in ("_set_broadcast_overlap", "_set_all_gather_overlap_forward"):
+        if hasattr(HybridParallelOptimizer, name):
+            internals.wrap_method(HybridParallelOptimizer, name, _set_forward_overlap)
     internals.wrap_method(MixPrecisionOptimizer, "clear_grad", _clear_main_grads)
     internals.wrap_method(DygraphShardingOptimizer, "step", step_and_send)
+
+
+def install_for_sharded_gradients() -> None:
+    internals.wrap_method(Layer, "clear_gradients", _clear_layer_gradients)

@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 
 from ..params.specs import ParamSpec
-from .buffers import CommBucket, FlatBuffer
+from .buffers import FlatBuffer
 from .placement import Gradients
 from .topology import Topology
 from .transport import Pending
@@ -34,19 +34,14 @@ class ExchangeSettings:
         return self.comm_overlap or self.shard_gradients
 
 
-def is_late(spec: ParamSpec) -> bool:
-    """The pipeline sums a tied weight's gradient over stages after the last backward pass."""
-    return spec.pipeline_copy is not None
-
-
 class GradientExchange(ABC):
     def __init__(self, topology: Topology, settings: ExchangeSettings) -> None:
         self.topology, self.settings = topology, settings
         self.buffers: dict[ParamSpec, FlatBuffer] = {}
 
     @abstractmethod
-    def add(self, buckets: Sequence[CommBucket]) -> None:
-        """Takes on the parameters whose weights travel in these buckets. It needs no other rank."""
+    def add(self, buffers: Sequence[FlatBuffer]) -> None:
+        """Takes on these buffers' parameters. It needs no other rank."""
 
     def prepare(self) -> None:  # noqa: B027
         """Gets ready to send what was added during a backward pass. Every rank must call it."""

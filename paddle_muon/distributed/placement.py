@@ -125,6 +125,8 @@ class Placement:
         """
         for spec in specs:
             other = SHARDERS.get(id(spec.param))
+            if other is not None:
+                other.wait_for_weights()
             if other is not None and other.reducing_early:
                 other.retire()
                 raise RuntimeError(
@@ -150,7 +152,10 @@ class Placement:
         """Hears that these slices have their new weights."""
 
     def finish(self, stepped: bool) -> None:
-        """Ends the step. Afterwards every rank has all the weights."""
+        """Ends the step. Afterwards every rank has all the weights, or `wait_for_weights` brings them."""
+
+    def wait_for_weights(self) -> None:
+        """For those that the last step has left in flight."""
 
     def clear_grad(self, params: Sequence[Tensor], set_to_zero: bool) -> None:
         for param in params:

@@ -1,9 +1,10 @@
 """A rank keeps only the gradients that it owns. Every backward pass sends the others away, bucket by bucket.
 
-The ranks go through the buckets in one order, once for each *round*. A round usually is one backward pass, but nothing
-relies on that: a gradient that misses its bucket waits for the next round. Each round opens with an all-reduce that
-says which buckets it takes. A backward pass asks for all that it can finish, and never reads the answer. In the step a
-rank asks for what it has left, and joins any round that another rank has opened, until no rank asks for anything.
+The ranks go through the buckets in one order, once for each *round*. A backward pass usually is one round, and finishes
+it before it returns. But nothing relies on that: a gradient that misses its bucket waits for the next round. Each round
+opens with an all-reduce that says which buckets it takes. A backward pass asks for all that it can finish, and never
+reads the answer. In the step a rank asks for what it has left, and joins any round that another rank has opened, until
+no rank asks for anything.
 """
 
 from __future__ import annotations
@@ -19,17 +20,20 @@ import paddle
 from paddle import Tensor
 
 from .. import internals
+from ..device import Device
 from ..params.specs import ParamSpec
-from .buffers import CommBucket
-from .gradients import ExchangeSettings, GradientExchange, is_late
+from .buckets import fill
+from .buffers import FlatBuffer
+from .gradients import ExchangeSettings, GradientExchange
 from .placement import Gradients, Stretch
+from .schedule import is_late, lanes
 from .topology import Topology
 from .transport import Pending, Transport
 
 _PATIENCE = 3  # A bucket leaves without its missing gradients once so many others are waiting.
 # The entries of a round's all-reduce. Ranks may hold different experts, so it names buckets by their time.
 _TIMES = 256
-_LATE, _ALL, _OUT_OF_ORDER = range(_TIMES, _TIMES + 3)
+_LATE, _ALL, _OUT_OF_ORDER, _STEPPING, _DROPPING, _ENTRIES = range(_TIMES, _TIMES + 6)
 
 
 class Piece(NamedTuple):
@@ -53,7 +57,7 @@ class GradientBucket:
 
     @property
     def entry(self) -> int:
-        return _LATE if _stays_until_the_step(self.specs[0]) else int(self.time * _TIMES)
+        return _LATE if _stays_until_the_step(self.specs[0]) else int(self.time * (_TIMES - 1))
 
 
 def _stays_until_the_step(spec: ParamSpec) -> bool:
@@ -68,16 +72,9 @@ def cut_buckets(
 
     A bucket has at most `limit` elements, or one parameter. No message has more.
     """
-    groups: list[list[Any]] = []
-    room = 0
-    for spec, stretches in owners.items():
-        size = sum(stop - start for start, stop, _ in stretches)
-        if size > room:
-            groups.append([])
-            room = limit
-        groups[-1].append(spec)
-        room -= size
-    for specs in groups:
+    sizes = [sum(stop - start for start, stop, _ in stretches) for stretches in owners.values()]
+    for _, group in itertools.groupby(zip(fill(sizes, limit), owners), lambda each: each[0]):
+        specs = [spec for _, spec in group]
         by_owner: dict[int, list[Piece]] = {}
         for spec in specs:
             for start, stop, owner in owners[spec]:
@@ -89,7 +86,30 @@ def cut_buckets(
             yield specs, list(by_owner.items())
 
 
+def _length(pieces: list[Piece]) -> int:
+    return sum(stop - start for _, start, stop in pieces)
+
+
+def _calls(messages: list[tuple[int, list[Piece]]], limit: int) -> Iterator[list[tuple[int, list[Piece]]]]:
+    sizes = [_length(pieces) for _, pieces in messages]
+    for _, call in itertools.groupby(zip(fill(sizes, limit), messages), lambda each: each[0]):
+        yield [message for _, message in call]
+
+
+def _joined(pieces: list[Piece], vectors: Mapping[ParamSpec, Tensor | None]) -> Tensor:
+    """A copy, since a reduction writes to it, and Paddle lets gradients share memory."""
+    parts = [
+        paddle.zeros([stop - start], "float32")
+        if (vector := vectors[spec]) is None
+        else internals.fp32(internals.span(vector, start, stop))
+        for spec, start, stop in pieces
+    ]
+    return paddle.concat(parts) if len(parts) > 1 else parts[0].clone()
+
+
 class ShardedGradients(GradientExchange):
+    _device: Device
+
     def __init__(self, topology: Topology, settings: ExchangeSettings) -> None:
         super().__init__(topology, settings)
         self._owners: dict[ParamSpec, list[tuple[int, int, int]]] = {}
@@ -101,20 +121,23 @@ class ShardedGradients(GradientExchange):
         """Those that a backward pass sends."""
         self._next = 0
         self._waiting: dict[GradientBucket, set[ParamSpec]] = {}
-        self._in_flight: deque[tuple[Pending, Tensor, list[Piece]]] = deque()
+        self._in_flight: deque[tuple[Pending, int, list[tuple[Tensor, list[Piece]]]]] = deque()
         self._elements_in_flight = 0
         self._present: set[ParamSpec] = set()
         self._present_before: set[ParamSpec] = set()
         self._arrivals: dict[ParamSpec, None] = {}
         """The order in which gradients first came."""
         self._passed_over: set[ParamSpec] = set()
-        self._begun = self._added_to = self._out_of_order = self._order_learned = False
+        self._begun = self._sent_in_pass = self._added_to = self._out_of_order = self._order_learned = False
+        self._just_met = False
+        """Whether the ranks have met in a step since the last `clear`, so that clearing needs no other rank."""
+        internals.follow_backward_calls()
 
     # The plan.
 
-    def add(self, buckets: Sequence[CommBucket]) -> None:
+    def add(self, buffers: Sequence[FlatBuffer]) -> None:
         own: dict[ParamSpec, tuple[int, int]] = {}
-        for buffer in dict.fromkeys(bucket.buffer for bucket in buckets):
+        for buffer in buffers:
             for spec, start, stop, owner in buffer.stretches():
                 self._owners.setdefault(spec, []).append((start, stop, owner))
                 if owner == buffer.transport.rank:
@@ -131,19 +154,13 @@ class ShardedGradients(GradientExchange):
 
     def _cut(self) -> None:
         """In the order in which gradients came, once that is known to differ from the last parameter first."""
-        order = sorted(self._owners, key=lambda spec: -spec.index)
-        order = list(dict.fromkeys([*self._arrivals, *order])) if self._order_learned else order
-        times = {spec: number / len(order) for number, spec in enumerate(order)}
-        groups: dict[Transport, list[ParamSpec]] = {}
-        for spec, buffer in self.buffers.items():
-            groups.setdefault(buffer.transport, []).append(spec)
-        buckets, limit = [], self.settings.bucket_elements
-        for transport in sorted(groups, key=lambda each: (each.size, each.ranks)):
-            agreed = dict(zip(groups[transport], transport.share([times[spec] for spec in groups[transport]])[0]))
+        missed = sorted(self._owners.keys() - self._arrivals, key=lambda spec: spec.index)
+        seen, buckets = [*missed, *reversed(self._arrivals)] if self._order_learned else None, []
+        for transport, _, times in lanes(dict.fromkeys(self.buffers.values()), seen):
             for late in (False, True):
-                specs = sorted((spec for spec in agreed if _stays_until_the_step(spec) == late), key=agreed.__getitem__)
-                for own, messages in cut_buckets({spec: self._owners[spec] for spec in specs}, limit):
-                    buckets.append(GradientBucket(own, transport, agreed[own[-1]], messages))
+                owners = {spec: self._owners[spec] for spec in reversed(times) if _stays_until_the_step(spec) == late}
+                for own, messages in cut_buckets(owners, self.settings.bucket_elements):
+                    buckets.append(GradientBucket(own, transport, 1 - times[own[-1]], messages))
         self._bucket_of = {spec: bucket for bucket in buckets for spec in bucket.specs}
         shared = (bucket for bucket in buckets if bucket.transport.size > 1)
         self._buckets = sorted(shared, key=lambda bucket: (bucket.time, bucket.transport.ranks))
@@ -161,22 +178,32 @@ class ShardedGradients(GradientExchange):
             self._keep(spec, internals.gradient(spec.param))
             return
         self._waiting.setdefault(bucket, set()).add(spec)
+        self._device = Device.of(spec.param)
+        internals.when_backward_returns(self._end_pass)
         while self._waiting:
             head = self._queue[self._next]
             finished = len(self._waiting.get(head, ())) == len(head.specs)
             if not finished and len(self._waiting) - (head in self._waiting) < _PATIENCE:
                 break
-            if self._next == 0:
-                self._in_flight.append((*self._open_round([_ALL]), []))
             self._send_next(lambda member: internals.gradient(member.param))
 
+    def _end_pass(self) -> None:
+        """So that ranks which used different parameters have made the same collectives before the script makes any."""
+        with self._device.plain_arithmetic():
+            while self._next or (self._waiting and not self._sent_in_pass):
+                self._send_next(lambda member: internals.gradient(member.param))
+        self._sent_in_pass = False
+
     def _open_round(self, entries: list[int]) -> tuple[Pending, Tensor]:
-        asked = np.zeros(_OUT_OF_ORDER + 1, np.int32)
+        asked = np.zeros(_ENTRIES, np.int32)
         asked[entries] = 1
         vector = paddle.assign(asked)
         return self.topology.sharding.all_reduce(vector, maximum=True), vector
 
     def _send_next(self, gradient: Callable[[ParamSpec], Tensor | None]) -> None:
+        if self._next == 0:
+            self._in_flight.append((self._open_round([_ALL])[0], 0, []))
+        self._sent_in_pass = True
         self._send(self._queue[self._next], gradient)
         self._next = (self._next + 1) % len(self._queue)
 
@@ -198,29 +225,24 @@ class ShardedGradients(GradientExchange):
     def _send(self, bucket: GradientBucket, gradient: Callable[[ParamSpec], Tensor | None]) -> None:
         self._waiting.pop(bucket, None)
         vectors = {spec: self._take(spec, gradient(spec)) for spec in bucket.specs}
-        for owner, pieces in bucket.messages:
-            elements = sum(stop - start for _, start, stop in pieces)
+        for call in _calls(bucket.messages, self.settings.bucket_elements):
+            elements = sum(_length(pieces) for _, pieces in call)
             self._receive(until=self.settings.bucket_elements - elements)
-            parts = [
-                paddle.zeros([stop - start], "float32")
-                if (vector := vectors[spec]) is None
-                else internals.fp32(internals.span(vector, start, stop))
-                for spec, start, stop in pieces
-            ]
-            message = paddle.concat(parts) if len(parts) > 1 else parts[0].clone()
-            own = pieces if owner == bucket.transport.rank else []
-            self._in_flight.append((bucket.transport.reduce(message, owner), message, own))
+            parts = [(_joined(pieces, vectors), owner) for owner, pieces in call]
+            own = [(x, pieces) for (x, owner), (_, pieces) in zip(parts, call) if owner == bucket.transport.rank]
+            self._in_flight.append((bucket.transport.reduce_to_owners(parts), elements, own))
             self._elements_in_flight += elements
 
     def _receive(self, until: int = -1) -> None:
-        """Waits for the oldest messages, and so frees them, until at most so many elements are in flight."""
+        """Waits for the oldest calls, and so frees their messages, until at most so many elements are in flight."""
         while self._in_flight and self._elements_in_flight > until:
-            pending, message, own = self._in_flight.popleft()
+            pending, elements, own = self._in_flight.popleft()
             pending.wait()
-            self._elements_in_flight -= message.shape[0] * (message.dtype == paddle.float32)
-            at = 0
-            for spec, start, stop in own:
-                self._homes[spec].part(start, stop).add_(internals.span(message, at, at := at + stop - start))
+            self._elements_in_flight -= elements
+            for message, pieces in own:
+                at = 0
+                for spec, start, stop in pieces:
+                    self._homes[spec].part(start, stop).add_(internals.span(message, at, at := at + stop - start))
 
     # In the step.
 
@@ -228,7 +250,7 @@ class ShardedGradients(GradientExchange):
     def has_begun(self) -> bool:
         return self._begun
 
-    def send_rest(self, given: Gradients) -> None:
+    def send_rest(self, given: Gradients, purpose: int = _STEPPING) -> None:
         def gradient(spec: ParamSpec) -> Tensor | None:
             return given.pop(spec, None)
 
@@ -238,7 +260,7 @@ class ShardedGradients(GradientExchange):
             self._keep(spec, gradient(spec))
         while True:
             left = {self._bucket_of[spec].entry for spec in given if spec in self._bucket_of}
-            pending, vector = self._open_round([*left, *[_OUT_OF_ORDER] * self._out_of_order])
+            pending, vector = self._open_round([purpose, *left, *[_OUT_OF_ORDER] * self._out_of_order])
             pending.wait()
             asked = vector.tolist()
             if not any(asked[:_OUT_OF_ORDER]):
@@ -246,8 +268,15 @@ class ShardedGradients(GradientExchange):
             for bucket in self._queue if asked[_ALL] else (each for each in self._buckets if asked[each.entry]):
                 self._send(bucket, gradient)
         self._receive()
-        self._added_to = True
-        self._waiting, self._passed_over, self._begun, self._out_of_order = {}, set(), False, False
+        self._added_to = self._just_met = True
+        self._waiting, self._passed_over = {}, set()
+        self._begun = self._sent_in_pass = self._out_of_order = False
+        if asked[_STEPPING] and asked[_DROPPING]:
+            self._zero()
+            raise RuntimeError(
+                "With shard_gradients, some ranks dropped a backward pass that others did not make, so the ranks' "
+                "gradients were mixed. Nothing was updated. Call clear_grad() on every rank after each step too."
+            )
         if asked[_OUT_OF_ORDER] and not self._order_learned:
             self._order_learned = True
             self._cut()
@@ -266,13 +295,13 @@ class ShardedGradients(GradientExchange):
         return self._sums
 
     def end_step(self) -> None:
-        """The step uses the gradients up, since `model.clear_gradients()` could not reach them."""
+        """The step uses the gradients up, since a script that clears each parameter's would not reach them."""
         self._present, self._present_before = set(), self._present
         self._zero()
 
     def abandon(self) -> None:
-        if self._begun:
-            self.send_rest({})
+        if self._begun or not self._just_met:  # Other ranks may have made a backward pass, where this one made none.
+            self.send_rest({}, _DROPPING)
 
     def clear(self, params: Sequence[Tensor], set_to_zero: bool) -> None:
         held = {spec for spec in self._owners if internals.gradient(spec.param) is not None}
@@ -281,7 +310,7 @@ class ShardedGradients(GradientExchange):
         self._zero()
         # Zeros count as a gradient.
         self._present = self._present | self._present_before | held if set_to_zero else set()
-        self._present_before = set()
+        self._present_before, self._just_met = set(), False
 
     def _zero(self) -> None:
         for vector in self._sums if self._added_to else ():

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paddle import Tensor
@@ -14,14 +13,16 @@ from paddle import Tensor
 from .. import internals
 from ..device import Device
 from ..params.specs import ParamSlice, ParamSpec
-from .assignment import BucketRange, Item, Load, assign
-from .buffers import CommBucket, FlatBuffer
+from .assignment import Item, Load, OwnedRange, assign
+from .buffers import FlatBuffer
 from .colors import Color, by_color
-from .gradients import ExchangeSettings, is_late
+from .gradients import ExchangeSettings
 from .placement import SHARDERS, Gradients, Placement
+from .schedule import is_late
 from .sharded_gradients import ShardedGradients
 from .topology import Topology
-from .transport import Pending, Transport
+from .transport import Transport
+from .weights import WeightExchange
 from .whole_gradients import WholeGradients
 
 _NUMBERS = itertools.count()  # The order in which placements were made, which is the same on every rank.
@@ -41,6 +42,7 @@ class ShardedPlacement(Placement):
         self.hides_gradients = settings.shard_gradients
         self._retired, self._number = False, next(_NUMBERS)
         self._older: weakref.WeakSet[ShardedPlacement] = weakref.WeakSet()
+        self.weights = WeightExchange(topology, settings)
         self.forget()
 
     def __reduce__(self) -> Any:
@@ -55,17 +57,13 @@ class ShardedPlacement(Placement):
     def forget(self) -> None:
         self._gradients = (ShardedGradients if self.hides_gradients else WholeGradients)(self.topology, self.settings)
         self.buffers = self._gradients.buffers
-        self.buckets: list[CommBucket] = []
-        """In the order in which backward passes finish them, which is the order of collectives on every rank."""
+        self.weights.forget()
         self._loads = [Load() for _ in self.topology.sharding.ranks]
         self._new_round()
 
     def _new_round(self) -> None:
-        self._sending = 0
         self._may_overlap: bool | None = None
-        self._pending = Pending()
         self._reduced: Gradients | None = None
-        self._stale: Counter[ParamSpec] = Counter()
 
     # Who owns what.
 
@@ -75,32 +73,19 @@ class ShardedPlacement(Placement):
         followed, self._followed = self._followed, None
         colors = by_color(specs, self.topology)
         buffers = self._repeat(followed, colors) if followed else self._assign(colors, unit_loads)
-        buckets = [bucket for buffer in buffers for bucket in buffer.buckets]
-        position = {spec: (color, i) for color, group in enumerate(colors) for i, spec in enumerate(group.specs)}
-        # Within a colour, last layers first. Positions are comparable between ranks only within a colour.
-        buckets.sort(
-            key=lambda p: (
-                is_late(p.specs[0]),
-                position[p.specs[0]][0],
-                -min(position[e][1] for e in p.specs),
-            )
-        )
-        self.buckets += buckets
         for buffer in buffers:
             buffer.gather_weights()
             self.buffers |= dict.fromkeys(buffer.specs, buffer)
-        self._gradients.add(buckets)
+        self._gradients.add(buffers)
+        self.weights.add(buffers)
+        slices = sorted((each for buffer in buffers for each in buffer.slices), key=lambda each: each.spec.index)
         if followed:
-            slices = [(each.units, unit_loads[each.spec]) for bucket in self.buckets for each in bucket.slices]
-            load = Load(sum(n * unit.cost for n, unit in slices), sum(n * unit.state_bytes for n, unit in slices))
+            units = [(each.units, unit_loads[each.spec]) for each in slices]
+            load = Load(sum(n * unit.cost for n, unit in units), sum(n * unit.state_bytes for n, unit in units))
             self._loads = self.topology.sharding.share(load)
         if self.settings.during_backward:
             self._hook(specs)
-        stretches: dict[ParamSpec, ParamSlice] = {}
-        for each in (each for bucket in buckets for each in bucket.slices):
-            other = stretches.get(each.spec, each)
-            stretches[each.spec] = ParamSlice(each.spec, min(each.first, other.first), max(each.last, other.last))
-        return list(stretches.values())
+        return slices
 
     def prepare(self) -> None:
         self._gradients.prepare()
@@ -114,6 +99,7 @@ class ShardedPlacement(Placement):
                 self._older |= {other, *other._older}
             SHARDERS[id(spec.param)] = self
         for other in sorted(self._older, key=lambda each: each._number):
+            other.wait_for_weights()
             if self.settings.during_backward or other.settings.during_backward:
                 other.retire()
 
@@ -140,8 +126,10 @@ class ShardedPlacement(Placement):
                 items.append(Item(spec.layout.units, spec.layout.unit_size, load.cost, load.state_bytes, kind))
             positions = [sharding.ranks.index(rank) for rank in transport.ranks]
             loads = [self._loads[i] for i in positions] if known else transport.share(self._loads[sharding.rank])
-            for planned in assign(items, loads, self.settings.bucket_elements):
-                buffers.append(FlatBuffer([color.specs[i] for i in planned.members], planned.buckets, transport))
+            for planned in assign(items, loads, self.settings.bucket_elements, transport.machines):
+                buffers.append(
+                    FlatBuffer([color.specs[i] for i in planned.members], planned.ranges, transport, color.key)
+                )
             for position, load in zip(positions, loads):
                 self._loads[position] = load
             known = transport.size == sharding.size
@@ -150,18 +138,19 @@ class ShardedPlacement(Placement):
         return buffers
 
     def _repeat(self, description: Any, colors: Sequence[Color]) -> list[FlatBuffer]:
-        found = {spec.key: (spec, color.transport) for color in colors for spec in color.specs}
-        return [
-            FlatBuffer([found[key][0] for key in keys], [BucketRange(*bucket) for bucket in buckets], found[keys[0]][1])
-            for keys, _, buckets in description
-        ]
+        found = {spec.key: (spec, color) for color in colors for spec in color.specs}
+        buffers = []
+        for keys, _, ranges in description:
+            specs, color = [found[key][0] for key in keys], found[keys[0]][1]
+            buffers.append(FlatBuffer(specs, [OwnedRange(*each) for each in ranges], color.transport, color.key))
+        return buffers
 
     def describe(self) -> Any:
         return [
             [
                 [spec.key for spec in buffer.specs],
                 [buffer.transport.rank, buffer.transport.size, internals.dtype_name(buffer.weights.dtype)],
-                [[p.range.start, p.range.stop, p.range.owner] for p in buffer.buckets],
+                [[each.start, each.stop, each.owner] for each in buffer.ranges],
             ]
             for buffer in self.flat_buffers()
         ]
@@ -240,14 +229,11 @@ class ShardedPlacement(Placement):
         reduced = self._reduce(given)
         for buffer in self.flat_buffers():
             buffer.gather_weights()
-        self._stale = Counter()
-        for bucket in self.buckets:
-            self._stale.update({each.spec: each.units for each in bucket.slices})
+        self.weights.begin_step()
         return reduced
 
     def _abandon_round(self) -> None:
         self._gradients.abandon()
-        self._pending.wait()
         self._new_round()
 
     def clear_grad(self, params: Sequence[Tensor], set_to_zero: bool) -> None:
@@ -258,33 +244,17 @@ class ShardedPlacement(Placement):
     # Weights out.
 
     def updated(self, slices: Sequence[ParamSlice]) -> None:
-        if not self.settings.comm_overlap:
-            return
-        for each in slices:
-            self._stale[each.spec] -= each.units
-        while self._sending < len(self.buckets):
-            if any(self._stale[each.spec] for each in self.buckets[self._sending].slices):
-                break
-            self._send_next()
-
-    def _send_next(self) -> None:
-        self._pending.add(self.buckets[self._sending].send_weights())
-        self._sending += 1
-
-    def send_weights_of(self, specs: Container[ParamSpec]) -> None:
-        """Outside a step."""
-        pending = Pending()
-        for bucket in self.buckets:
-            if bucket.specs[0] in specs:
-                pending.add(bucket.send_weights())
-        pending.wait()
+        self.weights.updated(slices)
 
     def finish(self, stepped: bool) -> None:
-        while stepped and self._sending < len(self.buckets):
-            self._send_next()
+        if stepped:
+            self.weights.send_rest()
         self._gradients.end_step()
-        self._pending.wait()
+        self.weights.end_step()
         self._new_round()
+
+    def wait_for_weights(self) -> None:
+        self.weights.wait()
 
 
 def _call_hook(placement: weakref.ref[ShardedPlacement], spec: weakref.ref[ParamSpec]) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import paddle
@@ -23,6 +24,9 @@ class Pending:
 
     def add(self, other: Pending) -> None:
         self._calls += other._calls
+
+    def tasks(self) -> list[Any]:
+        return [task for task, _ in self._calls]
 
     def wait(self) -> None:
         calls, self._calls = self._calls, []
@@ -77,6 +81,38 @@ class Transport:
     def all_gather(self, vector: Tensor) -> Pending:
         """`broadcast` of each rank's equal part from that rank."""
         return self._start(dist.stream.all_gather, vector, self.part(vector, self.rank))
+
+    def reduce_to_owners(self, parts: Sequence[tuple[Tensor, int | None]]) -> Pending:
+        """For each (vector, owner) a `reduce`, or with None for the owner a `reduce_scatter`, all in one call."""
+        return self._in_one_call(parts, self.reduce, self.reduce_scatter)
+
+    def send_from_owners(self, parts: Sequence[tuple[Tensor, int | None]]) -> Pending:
+        """Likewise with `broadcast` and `all_gather`."""
+        return self._in_one_call(parts, self.broadcast, self.all_gather)
+
+    def _in_one_call(
+        self,
+        parts: Sequence[tuple[Tensor, int | None]],
+        owned: Callable[[Tensor, int], Pending],
+        shared: Callable[[Tensor], Pending],
+    ) -> Pending:
+        """A back end that cannot group collectives makes them one after another."""
+        pending = Pending()
+        grouped = len(parts) > 1 and self._can_group
+        with internals.grouped_collectives(self._group, pending.tasks) if grouped else contextlib.nullcontext():
+            for vector, owner in parts:
+                pending.add(shared(vector) if owner is None else owned(vector, owner))
+        return pending
+
+    @functools.cached_property
+    def _can_group(self) -> bool:
+        return self._group is not None and internals.can_group_collectives(self._group)
+
+    @property
+    def machines(self) -> list[str]:
+        """The address of each rank's machine, as the launcher gave it."""
+        endpoints = dist.ParallelEnv().trainer_endpoints
+        return [endpoints[rank].rpartition(":")[0] if rank < len(endpoints) else "" for rank in self.ranks]
 
     def all_reduce(self, tensor: Tensor, *, maximum: bool = False) -> Pending:
         return self._start(dist.stream.all_reduce, tensor, op=dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM)

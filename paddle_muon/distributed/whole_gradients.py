@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import paddle
 from paddle import Tensor
 
 from .. import internals
 from ..params.specs import ParamSpec
-from .buffers import CommBucket
-from .gradients import ExchangeSettings, GradientExchange, is_late
+from .buffers import FlatBuffer
+from .gradients import ExchangeSettings, GradientExchange
 from .placement import Gradients
+from .schedule import CommBucket, is_late, schedule
 from .topology import Topology
 from .transport import Pending
 
@@ -23,7 +24,7 @@ class WholeGradients(GradientExchange):
     def __init__(self, topology: Topology, settings: ExchangeSettings) -> None:
         super().__init__(topology, settings)
         self._buckets: list[CommBucket] = []
-        self._pass_open = False
+        self._pass_open = self._order_learned = False
         self._new_round()
 
     def _new_round(self) -> None:
@@ -33,8 +34,21 @@ class WholeGradients(GradientExchange):
         self._reducing = self._passes_ended = 0
         self._pending = Pending()
 
-    def add(self, buckets: Sequence[CommBucket]) -> None:
-        self._buckets += buckets
+    def add(self, buffers: Sequence[FlatBuffer]) -> None:
+        self._buckets += self._in_backward_order(buffers)
+        self._order_learned = False
+
+    def _in_backward_order(
+        self, buffers: Iterable[FlatBuffer], seen: list[ParamSpec] | None = None
+    ) -> list[CommBucket]:
+        return schedule(buffers, self.settings.bucket_elements if self.settings.comm_overlap else None, seen)[::-1]
+
+    def _learn_order(self) -> None:
+        """From the first backward pass. A parameter that it missed goes last, where it holds up no other."""
+        missed = [spec for spec in self.buffers if spec not in self._backward_passes]
+        seen = [*sorted(missed, key=lambda spec: spec.index), *reversed(self._backward_passes)]
+        self._buckets = self._in_backward_order(dict.fromkeys(self.buffers.values()), seen)
+        self._reducing, self._order_learned = len(self._buckets), True
 
     def after_backward(self, spec: ParamSpec) -> None:
         if not self._pass_open:
@@ -52,10 +66,10 @@ class WholeGradients(GradientExchange):
     def _reduce_next(self, gradient: Callable[[ParamSpec], Tensor | None]) -> None:
         bucket = self._buckets[self._reducing]
         self._reducing += 1
-        for spec in bucket.specs:
+        for spec, buffer in bucket.specs.items():
             if spec not in self._taken:
                 grad = gradient(spec)
-                bucket.buffer.take_gradient(spec, grad)
+                buffer.take_gradient(spec, grad)
                 self._taken[spec] = None if grad is None else _address(spec)
         self._pending.add(bucket.reduce_gradients())
 
@@ -74,17 +88,18 @@ class WholeGradients(GradientExchange):
         self._pending.wait()
         self._average_over_data_ranks()
         present = self._agree_on_presence({spec for spec, address in self._taken.items() if address is not None})
-        if self.settings.comm_overlap:
-            self._require_backward_passes(replaced)
+        if self.settings.comm_overlap and self._require_backward_passes(replaced) and not self._order_learned:
+            self._learn_order()
         for spec in present:
             if self._taken[spec] is None:
                 self.buffers[spec].attach(spec)
         return {spec: self.buffers[spec].gradient(spec) for spec in present}
 
     def owned_vectors(self) -> list[Tensor]:
-        return [bucket.owned_gradient() for bucket in self._buckets if bucket.slices]
+        return [vector for buffer in dict.fromkeys(self.buffers.values()) for vector in buffer.owned_gradients()]
 
-    def _require_backward_passes(self, replaced: list[ParamSpec]) -> None:
+    def _require_backward_passes(self, replaced: list[ParamSpec]) -> int:
+        """Returns their number, which is the same on every rank."""
         wanted, counts = self.settings.accumulate_steps, self._backward_passes
         most = max(counts.values(), default=0)
         # If no parameter is in every micro-batch, nothing has left early, and the passes themselves are counted.
@@ -95,7 +110,7 @@ class WholeGradients(GradientExchange):
         self.topology.world.all_reduce(worst, maximum=True).wait()
         passes, replacements, any_repeated = worst.tolist()
         if passes in (0, wanted) and not replacements:
-            return
+            return passes
         self._new_round()
         shared = (
             "A weight gets its gradient more than once in a backward pass if several reentrant recompute segments "

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import paddle
 from paddle import Tensor
 
 from .. import internals
 from ..params.specs import ParamSlice
+from ..validation import warn
 from .batches import Batch
 from .encodings import MASTER
 from .store import State
+
+_OFTEN = 5
 
 
 class EditWatch:
@@ -21,6 +24,18 @@ class EditWatch:
         self._checksums: dict[Batch, Tensor] = {}
         self._loaded: dict[ParamSlice, Tensor] = {}
         """Checksums of the weights whose masters were loaded apart from them, and may not round to them."""
+        self._steps_with_edits = 0
+
+    def count(self, edited: Iterable[Batch]) -> None:
+        """Hears which batches were edited before a step."""
+        compact = next((batch for batch in edited if batch.has_compact_master), None)
+        self._steps_with_edits = self._steps_with_edits + 1 if compact else 0
+        if compact and self._steps_with_edits == _OFTEN:
+            warn(
+                f"Weights were edited before each of the last {_OFTEN} steps. With compact_master every edit rounds "
+                f"the masters of all that are updated together, here {compact.slices[0].spec.name} and its like, so "
+                "small updates to them are lost. Leave out compact_master if you mask or clamp weights."
+            )
 
     def remember(
         self, batch: Batch, weights: Sequence[Tensor] | None, updated: Sequence[tuple[ParamSlice, int]] = ()

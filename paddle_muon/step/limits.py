@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import nn
 
@@ -15,6 +16,14 @@ from ..distributed.topology import Topology
 from ..params.specs import ParamSpec, require_usable
 from ..validation import warn
 from .clipping import is_custom
+
+
+def warn_if_momentum_cannot_fade(momentum_dtype: str, momenta: np.ndarray) -> None:
+    if momentum_dtype == "bfloat16" and momenta.max(initial=0) > 0.99:
+        warn(
+            'With a momentum above 0.99, momentum_dtype="bfloat16" rounds much of each step\'s change away, and old '
+            'gradients hardly fade. Use a lower momentum, or "float32".'
+        )
 
 
 def require_steppable(specs: Sequence[ParamSpec]) -> None:

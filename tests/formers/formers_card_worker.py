@@ -5,7 +5,10 @@ from pathlib import Path
 
 import paddle
 from formers_worker import report, run_cases
+from simulated_device.counters import ACTIVE, totals
 from tiny import HALFWAY, SAVING, make_model, scrambled, train
+
+from paddle_muon import internals
 
 
 def cases(root):
@@ -14,7 +17,8 @@ def cases(root):
         trainer = train(model, root / name, **settings | changes)
         if stage == "stage3":
             trainer.model_wrapped.get_all_parameters()
-        return report(trainer)
+        watched = type(internals.own_parameters(trainer.model)).__name__ != "OrderedDict"
+        return report(trainer) | {"overlapped": watched, "races": totals()["races"] if ACTIVE else 0}
 
     def ways(stage):
         return {
@@ -23,7 +27,16 @@ def cases(root):
             f"{stage} bf16": lambda: run("bf16", make_model(), stage, **BF16),
         }
 
-    return ways("stage2") | ways("stage3")
+    def overlapped(name, **changes):
+        result = run(name, make_model(), "stage1", **BF16 | SAVING | changes)
+        return result | {"saved": run("on", scrambled(make_model()), "stage1", resume=root / name / HALFWAY, **BF16)}
+
+    overlaps = {
+        "stage1": lambda: overlapped("stage1"),
+        "broadcast": lambda: overlapped("broadcast", stage1_broadcast_overlap=True, sharding_comm_group_call_opt=True),
+        "allgather": lambda: overlapped("allgather", stage1_allgather_overlap=True, split_param=True),
+    }
+    return ways("stage2") | ways("stage3") | overlaps
 
 
 BF16 = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True, "gradient_accumulation_steps": 2}

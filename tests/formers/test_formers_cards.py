@@ -39,3 +39,10 @@ def test_each_stage_trains_in_bf16_with_master_gradients(job, alone, stage):
     start, end, norms = alone
     assert worst_difference(job.weights(f"{stage} bf16"), end, start) < 0.3
     np.testing.assert_allclose(job[f"{stage} bf16"][0]["norms"], norms, rtol=0.03)
+
+
+@pytest.mark.parametrize("way", ["broadcast", "allgather"])
+def test_weights_that_travel_during_the_forward_pass_change_no_bit_of_a_run_or_its_checkpoint(job, way):
+    assert [(result["overlapped"], result["races"]) for result in job[way]] == [(True, 0)] * 2
+    assert_same(job.weights(way), job.weights("stage1"))
+    assert_same(job[way][0]["saved"]["weights"], job.weights("stage1"))

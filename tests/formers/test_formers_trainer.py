@@ -279,8 +279,6 @@ def test_the_mixin_passes_on_keywords_that_the_arguments_lack(tmp_path):
         ("save_checkpoint_format", "unified_checkpoint"),
         ("load_checkpoint_format", "sharding_io"),
         ("sharded_model_from_ema", True),
-        ("stage1_allgather_overlap", True),
-        ("sharding_comm_group_call_opt", True),
     ],
 )
 def test_unsupported_arguments_are_refused_by_name(installed, tmp_path, name, value):
