@@ -284,7 +284,8 @@ def a_save_waits_for_the_weights_that_stage_2_sends_during_the_next_forward_pass
 @case("sharding2", on="card")
 def fp16_gradients_beside_fp32_ones_are_averaged_once_at_stage_2(context):
     model = nn.ParameterList([parameter(randn(4, 4)), parameter(randn(4, 4), "float16")])
-    model.forward = lambda: (model[0] + model[1].astype("float32")).sum()
+    wide, half = model
+    model.forward = lambda: (wide + half.astype("float32")).sum()
     model, optimizer, _ = wrap(context, model, Muon(model=model), "os_g")
     for _ in range(2):
         model().backward()

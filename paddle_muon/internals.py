@@ -294,6 +294,18 @@ def row_norms(matrix: Tensor, order: float) -> Tensor:
     return paddle._C_ops.p_norm(matrix, order, 1, 0.0, False, False)
 
 
+def subtract_multiple(x: Tensor, other: Tensor, factor: float) -> None:
+    """x -= factor other, on fp32 tensors, in the one pass of Paddle's SGD kernel."""
+    paddle._C_ops.sgd_(x, paddle.full([1], factor, "float32"), other, None, False)
+
+
+def advance_and_look_ahead(moment: Tensor, fresh: Tensor, momentum: float) -> None:
+    """moment = momentum moment + fresh, then fresh += momentum moment, in the one pass of Paddle's momentum kernel."""
+    rate = paddle.full([1], -momentum, "float32")
+    # After the momentum: Nesterov, the regulariser and its factor, multi_precision, rescale_grad.
+    paddle._C_ops.momentum_(fresh, fresh, moment, rate, None, momentum, False, "", 0.0, False, 1.0)
+
+
 def fused_adamw(
     weight: Tensor,
     grad: Tensor,

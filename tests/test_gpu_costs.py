@@ -1,5 +1,7 @@
 """What a GPU would feel in a step on the "paddle" backend, as the simulated device counts it."""
 
+import math
+
 import pytest
 from helpers import parameter, randn, set_grad
 from paddle import nn
@@ -59,3 +61,10 @@ def test_temporary_memory_is_bounded_by_the_group_size(shapes, dtype):
     limit = 8 * 4 * 64 * 64
     options = {"dtype": dtype, "grad_clip": nn.ClipGradByGlobalNorm(1.0), "muon_max_group_bytes": limit}
     assert count_step(shapes, **options)["temporary_bytes"] <= 10 * limit
+
+
+@pytest.mark.parametrize(("shapes", "most"), [([(16, 65536)], 111), ([(65536, 16)], 111), ([(16, 16384)] * 4, 127)])
+def test_the_bytes_moved_for_each_element_outside_products(shapes, most):
+    """docs/performance.md has where they go."""
+    counts = count_step(shapes, dtype="bfloat16", grad_clip=nn.ClipGradByGlobalNorm(1.0))
+    assert counts["bytes"] / sum(map(math.prod, shapes)) <= most

@@ -70,7 +70,7 @@ def measure(args: argparse.Namespace, threads: int) -> dict[str, Any]:
     torch.set_num_threads(threads)
     paddle.base.core.set_num_threads(threads)
     kernels = sorted({pool["architecture"] for pool in threadpool_info() if "architecture" in pool})
-    result: dict[str, Any] = {"threads": threads, "device": paddle.get_device(), "openblas": kernels}
+    result: dict[str, Any] = {"threads": threads, "device": paddle.get_device(), "openblas": kernels, "left_out": {}}
 
     def muons(rows: list[Row]) -> dict[str, Any]:
         return {OURS: c.Ours(rows), STANDARD: c.TorchBatched(rows, False), GRAM: c.TorchBatched(rows, True)}
@@ -79,18 +79,27 @@ def measure(args: argparse.Namespace, threads: int) -> dict[str, Any]:
         model = shapes.read_model(args.shapes, args.model)
         rows, layer = shapes.matrices(model, args.layers), shapes.matrices(model, 1)
         # These two can crawl, and take one matrix at a time. So they run one layer, and their time is scaled up.
-        entrants = muons(rows) | {LOOP: c.PaddleLoop(layer), SHIPPED: c.TorchMuon(layer)}
-        if c.ON_GPU:  # Ours multiplies in fp16 there, so this is its fair peer.
-            entrants["PyTorch bf16 standard"] = c.TorchBatched(rows, False, bf16=True)
+        entrants = muons(rows)
+        for name, make in ((LOOP, c.PaddleLoop), (SHIPPED, c.TorchMuon)):
+            if c.ON_GPU or (seconds := c.expected_seconds(make, layer)) < args.budget:
+                entrants[name] = make(layer)
+            else:
+                result["left_out"][name] = seconds
+        for dtype in ("float16", "bfloat16") if c.ON_GPU else ():  # Ours multiplies in fp16 there.
+            entrants[f"PyTorch {dtype} standard"] = c.TorchBatched(rows, False, dtype=dtype)
         entrants |= {"Paddle AdamW": c.PaddleAdamW(rows), "paddle_muon's AdamW rule": c.OurAdamW(rows)}
-        result["model"] = c.race(entrants, args.repeats, lambda name: print(f"  {name}", file=sys.stderr))
-        for name in (LOOP, SHIPPED):
+        result["model"] = c.race(entrants, args.repeats, lambda name: print(f"  {name}", file=sys.stderr), args.budget)
+        for name in entrants.keys() & {LOOP, SHIPPED}:
             result["model"][name]["seconds"] *= sum(row.size for row in rows) / sum(row.size for row in layer)
         result["peak"] = matmul_peak()
         result["share_of_peak"] = executed_flops(entrants[OURS]) / result["model"][OURS]["seconds"] / result["peak"]
     if "classes" in args.suite:
         result["classes"] = {
-            name: c.race(muons(rows) | {UNSTACKED: c.TorchBatched(rows, False, stacked=False)}, 3 * args.repeats)
+            name: c.race(
+                muons(rows) | {UNSTACKED: c.TorchBatched(rows, False, stacked=False)},
+                3 * args.repeats,
+                budget=args.budget,
+            )
             for name, rows in CLASSES.items()
         }
     return result
@@ -104,6 +113,8 @@ def report(result: dict[str, Any], title: str) -> None:
             error = "" if row["error"] is None else f"{row['error']:.1e}"
             ratio = row["seconds"] / result["model"][OURS]["seconds"]
             print(f"{name:28}{row['seconds']:9.3f}{ratio:9.2f}{error:>10}")
+        for name, seconds in result["left_out"].items():
+            print(f"{name} is left out: one layer would take about {seconds:.0f} s, which is over --budget.")
         print(f"Ours runs at {result['share_of_peak']:.0%} of the matmul peak, {result['peak'] / 1e9:.0f} GFLOP/s.")
     if "classes" in result:
         print(f"{'shape class':28}{'ours, ms':>9}   PyTorch fp32 / ours: one at a time, stacked, stacked Gram")
@@ -117,12 +128,17 @@ def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.5 * len(results) + 1, 2.6), layout="constrained")
-    names = [OURS, GRAM, STANDARD, LOOP]  # Not the bf16 one, which mostly shows whether the CPU has bf16 units.
+    # Not the bf16 one, which mostly shows whether the CPU has bf16 units.
+    names = [name for name in (OURS, GRAM, STANDARD, LOOP) if all(name in each["model"] for each in results)]
     for axes, result in zip(figure.subplots(1, len(results), sharey=True, squeeze=False)[0], results):
         rows = [result["model"][name] for name in names]
         bars = axes.barh(names, [row["seconds"] for row in rows], color=["#d95f02"] + ["#8c96a3"] * 3)
         axes.bar_label(bars, [f"{row['seconds']:.2f} s, error {row['error']:.0e}" for row in rows], padding=3, size=8)
-        axes.set(title=f"{title}, {result['threads']} thread(s)", xlabel="seconds for one step", ylim=(3.6, -0.6))
+        axes.set(
+            title=f"{title}, {result['threads']} thread(s)",
+            xlabel="seconds for one step",
+            ylim=(len(names) - 0.4, -0.6),
+        )
         axes.set_xlim(0, 1.55 * max(row["seconds"] for row in rows))
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
@@ -135,12 +151,17 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4, help="how many of the model's layers (default 4)")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--budget", type=float, default=30, help="seconds for each contender (default 30)")
     parser.add_argument("--suite", nargs="+", choices=["model", "classes"], default=["model", "classes"])
     parser.add_argument("--plot", type=Path, help="writes a PNG of the model suite")
     parser.add_argument("--child", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if min(args.layers, args.repeats, *args.threads) < 1 or (args.plot and "model" not in args.suite):
-        parser.error("--layers, --repeats and --threads must be positive, and --plot needs the model suite")
+    if (
+        min(args.layers, args.repeats, *args.threads) < 1
+        or not args.budget > 0
+        or (args.plot and "model" not in args.suite)
+    ):
+        parser.error("--layers, --repeats, --threads and --budget must be positive, and --plot needs the model suite")
     try:
         shapes.read_model(args.shapes, args.model)
     except (OSError, ValueError) as error:

@@ -1,7 +1,7 @@
-"""Times whole Muon steps through the Triton kernels or, with --check, tests them against float64.
+"""Times whole Muon steps on a GPU, through the Triton kernels and through the default backend's algorithm.
 
 It needs a CUDA device, PyTorch and Triton, but not Paddle: the package's own kernels and iterations run on
-PyTorch tensors. docs/gpu-kernels.md explains the figures.
+PyTorch tensors. --all runs everything that docs/gpu-kernels.md lists, and that page explains the figures.
 """
 
 from __future__ import annotations
@@ -10,8 +10,12 @@ import argparse
 import functools
 import itertools
 import json
+import shutil
 import statistics
+import subprocess
 import sys
+import tempfile
+import time
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +32,9 @@ if "paddle_muon" not in sys.modules:
     sys.modules["paddle_muon"] = types.ModuleType("paddle_muon")
     sys.modules["paddle_muon"].__path__ = [str(TOOLS.parent / "paddle_muon")]
 
-from paddle_muon.backends.base import TINY, BlockOperands, Operands, Rates  # noqa: E402
+from torch_backend import Torch, view  # noqa: E402
+
+from paddle_muon.backends.base import BlockOperands, Operands, Rates  # noqa: E402
 from paddle_muon.backends.triton.framework import RATES  # noqa: E402
 from paddle_muon.backends.triton.primitives import Primitives  # noqa: E402
 from paddle_muon.layout import BlockView  # noqa: E402
@@ -38,70 +44,6 @@ from paddle_muon.ortho.schedules import PRESETS, Schedule, make_schedule  # noqa
 MOMENTUM, KEEP = 0.95, 0.99
 SIMPLE = make_schedule("simple", None, None)  # The only preset that torch.optim.Muon can run.
 Step = Callable[[], object]
-
-
-class Torch:
-    """PyTorch as the kernels' `Framework`, and as a backend that does what backend="paddle" does."""
-
-    name = "torch"
-    rates = Rates()
-    product_dtypes = ("float16", "float32", "bfloat16")
-
-    device = staticmethod(torch.cuda.current_device)
-    capability = staticmethod(torch.cuda.get_device_capability)
-    synchronize = staticmethod(torch.cuda.synchronize)
-
-    def stream(self, device: int) -> int:
-        return torch._C._cuda_getCurrentRawStream(device)
-
-    def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device="cuda")
-
-    def dtype(self, x: Tensor) -> str:
-        return str(x.dtype).removeprefix("torch.")
-
-    def cast(self, x: Tensor, dtype: str) -> Tensor:
-        return x.to(getattr(torch, dtype))
-
-    def sum(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-        return x.sum(axes, keepdim=True)
-
-    def at_least(self, x: Tensor, floor: float) -> Tensor:
-        return x.clamp_min(floor)
-
-    def normalize(self, x: Tensor, dtype: str, norms: Any = None, fade: None = None) -> Tensor:
-        x /= x.abs().amax((1, 2), keepdim=True).clamp_min(TINY)
-        return self.cast(x.mul_(self.sum(x * x, (1, 2)).clamp_min(TINY).rsqrt()), dtype)
-
-    def gram(self, x: Tensor) -> Tensor:
-        return x.mT @ x if x.shape[1] > x.shape[2] else x @ x.mT
-
-    def symmetric(self, a: Tensor, b: Tensor, alpha: float, c: Tensor, beta: float) -> Tensor:
-        return torch.baddbmm(c, a, b, beta=beta, alpha=alpha)
-
-    def apply(self, q: Tensor, x: Tensor, beta: float = 0.0) -> Tensor:
-        a, b = (x, q) if x.shape[1] > x.shape[2] else (q, x)
-        return torch.baddbmm(x, a, b, beta=beta) if beta else a @ b
-
-    def add_identity(self, z: Tensor, value: float) -> Tensor:
-        return z + (torch.eye(z.shape[1], device=z.device) * value).to(z.dtype)
-
-    def directions(
-        self, parts: Sequence[BlockOperands], momentum: float, nesterov: bool, _: None
-    ) -> tuple[Tensor, None]:
-        blocks = []
-        for operands, stack in parts:
-            fresh, moment = view(operands.grad, stack) * (1 - momentum), view(operands.moment1, stack)
-            advanced = (moment * momentum).add_(fresh)
-            moment.copy_(advanced)
-            blocks.append((advanced.mul_(momentum).add_(fresh) if nesterov else advanced).reshape(stack.shape))
-        return blocks[0] if len(blocks) == 1 else torch.cat(blocks), None
-
-    def descend(self, parts: Sequence[BlockOperands], update: Tensor, keep: float, rate: float) -> None:
-        steps = update.float().mul_(-rate).split([stack.shape[0] for _, stack in parts])
-        for (operands, stack), step in zip(parts, steps):
-            weight = view(operands.weight, stack)
-            weight.copy_(step.reshape(weight.shape).add_(weight * keep))
 
 
 @functools.cache
@@ -114,11 +56,6 @@ def fused(every_shape: bool = False) -> Any:
         setattr(backend, name, getattr(kernels, name))
     backend.normalize = lambda x, dtype, norms=None, fade=None: kernels.normalize(x, dtype, norms)
     return backend
-
-
-def view(vector: Tensor, stack: BlockView) -> Tensor:
-    sizes, strides = zip(*stack.dims)
-    return vector.as_strided(sizes, strides, vector.storage_offset() + stack.offset)
 
 
 def exact(x: Tensor, schedule: Schedule) -> Tensor:
@@ -152,11 +89,11 @@ def blocks_of(parts: Sequence[BlockOperands], field: str) -> Tensor:
 
 
 @torch.compile(dynamic=False, fullgraph=True)
-def compiled_step(grad: Tensor, moment: Tensor, weight: Tensor, accumulate: bool) -> None:
+def compiled_step(grad: Tensor, moment: Tensor, weight: Tensor, accumulate: bool, dtype: torch.dtype) -> None:
     moment.lerp_(grad, 1 - MOMENTUM)
     tall = grad.shape[1] > grad.shape[2]
-    x = grad.lerp(moment, MOMENTUM).bfloat16()
-    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    x = grad.lerp(moment, MOMENTUM)
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)
     for a, b, c in SIMPLE.steps:
         r = x.mT @ x if tall else x @ x.mT
         z = torch.baddbmm(r, r, r, beta=b, alpha=c) if accumulate else b * r + c * (r @ r)
@@ -165,11 +102,11 @@ def compiled_step(grad: Tensor, moment: Tensor, weight: Tensor, accumulate: bool
     weight.mul_(KEEP).sub_(x)
 
 
-def compiled(accumulate: bool, parts: Sequence[BlockOperands]) -> tuple[Step, Callable[[], Tensor]]:
+def compiled(accumulate: bool, dtype: torch.dtype, parts: Sequence[BlockOperands]) -> tuple[Step, Callable[[], Tensor]]:
     """Its state is stacked beforehand, so it pays for no cutting or joining."""
     grad = blocks_of(parts, "grad")
     moment, weight = torch.zeros_like(grad), torch.zeros_like(grad)
-    return lambda: compiled_step(grad, moment, weight, accumulate), lambda: weight[0]
+    return lambda: compiled_step(grad, moment, weight, accumulate, dtype), lambda: weight[0]
 
 
 def torch_muon(parts: Sequence[BlockOperands]) -> tuple[Step, Callable[[], Tensor]]:
@@ -214,15 +151,22 @@ def milliseconds(steps: Sequence[Step]) -> list[float]:
     return times[len(times) // 3 :]
 
 
-def benchmark(model: str, layers: int) -> None:
+def benchmark(model: str, layers: int, kernels_only: bool) -> None:
+    untiled = Torch()
+    untiled.rates = Rates()
     contenders: dict[str, Callable[[Sequence[BlockOperands]], Any]] = {
         "kernels, fp16": functools.partial(ours, fused(), "float16"),
-        "kernels, bf16": functools.partial(ours, fused(), "bfloat16"),
-        "our iteration on cuBLAS, fp16": functools.partial(ours, Torch(), "float16"),
-        "compiled cuBLAS, baddbmm": functools.partial(compiled, True),
-        "compiled cuBLAS, bmm": functools.partial(compiled, False),
         "torch.optim.Muon": torch_muon,
     }
+    if not kernels_only:
+        contenders |= {
+            "kernels, bf16": functools.partial(ours, fused(), "bfloat16"),
+            "default backend, fp16": functools.partial(ours, Torch(), "float16"),
+            "default backend, no tiles": functools.partial(ours, untiled, "float16"),
+            "compiled cuBLAS, bf16 baddbmm": functools.partial(compiled, True, torch.bfloat16),
+            "compiled cuBLAS, bf16 bmm": functools.partial(compiled, False, torch.bfloat16),
+            "compiled cuBLAS, fp16 baddbmm": functools.partial(compiled, True, torch.float16),
+        }
     times: dict[str, list[float]] = defaultdict(list)
     errors = {}
     # Twice round, so that no contender always meets a cooler card.
@@ -235,7 +179,7 @@ def benchmark(model: str, layers: int) -> None:
         errors[name] = max(error(-read(), first) for read, first in zip(readers, firsts))
         times[name] += milliseconds(steps)
     medians = {name: statistics.median(values) for name, values in times.items()}
-    baseline = min(value for name, value in medians.items() if name.startswith("compiled"))
+    baseline = min(value for name, value in medians.items() if name.startswith(("compiled", "torch")))
     print(f"\n{f'{model}, {layers} layers':32}{'ms':>8}{'range':>16}{'speed-up':>10}{'error':>10}")
     for name, value in medians.items():
         spread = f"{min(times[name]):.1f}-{max(times[name]):.1f}"
@@ -286,18 +230,51 @@ def check_steps() -> Iterator[tuple[str, float, float]]:
         yield "  rounded weight differs", float(not torch.equal(rounded, weight.bfloat16())), 0
 
 
+def with_tma_stores(directory: str) -> Path:
+    """This script in a copy of the checkout whose product kernel writes its tiles with Hopper's copy engine."""
+    for name in ("paddle_muon", "tools"):
+        shutil.copytree(TOOLS.parent / name, Path(directory, name))
+    subprocess.run(["git", "apply", TOOLS / "tma_stores.patch"], cwd=directory, check=True)
+    return Path(directory, "tools", Path(__file__).name)
+
+
+def run_everything(layers: int) -> int:
+    """Each part has a process and a time limit of its own, so that one that fails or crawls costs no other."""
+    failures = 0
+    with tempfile.TemporaryDirectory() as directory:
+        parts = {
+            "timings": (250, __file__),
+            "checks": (220, __file__, "--check"),
+            "timings with TMA stores": (100, with_tma_stores(directory), "--kernels-only"),
+        }
+        for name, (limit, *command) in parts.items():
+            print(f"\n== {name}", flush=True)
+            start = time.perf_counter()
+            try:
+                code = subprocess.run([sys.executable, "-u", *command, f"--layers={layers}"], timeout=limit).returncode
+            except subprocess.TimeoutExpired:
+                code = "its time limit"
+            failures += code != 0
+            print(f"== {name} ended with {code} after {time.perf_counter() - start:.0f} s")
+    return int(failures > 0)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="test accuracy and stability, in 50 GB")
+    parser.add_argument("--all", action="store_true", help="the timings, the checks and TMA stores, in ten minutes")
+    parser.add_argument("--kernels-only", action="store_true", help="time them beside torch.optim.Muon alone")
     parser.add_argument("--layers", type=int, default=4, help="how many Llama-3-8B layers share a step")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("PyTorch finds no CUDA device.")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, Triton {triton.__version__}")
+    if args.all:
+        return run_everything(args.layers)
     if not args.check:
         torch._dynamo.config.recompile_limit = 64
-        benchmark("llama3-8b", args.layers)
-        benchmark("gpt2-124m", 12)
+        benchmark("llama3-8b", args.layers, args.kernels_only)
+        benchmark("gpt2-124m", 12, args.kernels_only)
         return 0
     torch.manual_seed(0)
     failures = 0

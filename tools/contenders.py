@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,8 @@ from paddle.base.framework import EagerParamBase
 from shapes import Row
 
 from paddle_muon import Blocks, Muon
+from paddle_muon.backends.base import Rates
+from paddle_muon.ortho.cost import method_cost
 from paddle_muon.ortho.exact import exact, relative_error
 from paddle_muon.ortho.schedules import Schedule, make_schedule
 
@@ -158,9 +161,9 @@ class TorchContender(Contender):
 class TorchBatched(TorchContender):
     """PyTorch at its best: equal blocks stacked once (or not), batched products, fused accumulation."""
 
-    def __init__(self, rows: Sequence[Row], gram: bool, stacked: bool = True, bf16: bool = False) -> None:
+    def __init__(self, rows: Sequence[Row], gram: bool, stacked: bool = True, dtype: str = "float32") -> None:
         super().__init__(rows)
-        self.gram, self.bf16, self.batches, self.places = gram, bf16, [], {}
+        self.gram, self.dtype, self.batches, self.places = gram, getattr(self.torch, dtype), [], {}
         by_shape: dict[tuple[int, ...], list[tuple[int, int, np.ndarray]]] = {}
         for index, row in enumerate(rows):
             for number, block in enumerate(blocks_of(row, gradient(row.shape))):
@@ -182,7 +185,7 @@ class TorchBatched(TorchContender):
             x = grad.lerp(moment.lerp_(grad, 1 - MOMENTUM), MOMENTUM)
             x /= x.norm(dim=(1, 2), keepdim=True) + 1e-9
             tall = x.shape[1] > x.shape[2]
-            x = (x.mT if tall else x).to(self.torch.bfloat16 if self.bf16 else self.torch.float32)
+            x = (x.mT if tall else x).to(self.dtype)
             x = self._gram(x) if self.gram and x.shape[2] > 1.5 * x.shape[1] else self._standard(x)
             weight.mul_(1 - LR * DECAY).add_(x.mT if tall else x, alpha=-LR * scale(x))
 
@@ -230,16 +233,35 @@ class TorchMuon(TorchContender):
 
 
 def race(
-    contenders: dict[str, Contender], repeats: int, progress: Callable[[str], None] = lambda _: None
+    contenders: dict[str, Contender],
+    repeats: int,
+    progress: Callable[[str], None] = lambda _: None,
+    budget: float = math.inf,
 ) -> dict[str, Any]:
-    """Each one's error and median seconds. They take turns, so that a slow spell of the machine hits all."""
-    errors, times = {}, {name: [] for name in contenders}
+    """Each one's error and median seconds. They take turns, so that a slow spell of the machine hits all.
+
+    One that has used up its `budget` of seconds takes no more turns. If its warm-up did, that is its time.
+    """
+    errors, warm_ups, times = {}, {}, {name: [] for name in contenders}
     for name, contender in contenders.items():
         progress(name)
-        contender.timed_step()  # Also the warm-up.
-        errors[name] = contender.error()
+        warm_ups[name], errors[name] = contender.timed_step(), contender.error()
     for _ in range(repeats):
         for name, contender in contenders.items():
-            time.sleep(0.25)  # Paddle's OpenMP threads spin for 0.2 s, and would take a core from the next in line.
-            times[name].append(contender.timed_step())
-    return {name: {"seconds": float(np.median(times[name])), "error": errors[name]} for name in contenders}
+            if warm_ups[name] + sum(times[name]) < budget:
+                time.sleep(0.25)  # Paddle's OpenMP threads spin for 0.2 s, and would take a core from the next in line.
+                times[name].append(contender.timed_step())
+    return {
+        name: {"seconds": float(np.median(times[name] or warm_ups[name])), "error": errors[name]} for name in contenders
+    }
+
+
+def expected_seconds(make: Callable[[Sequence[Row]], Contender], rows: Sequence[Row]) -> float:
+    """For one step, from the rate on one small block. A step cannot be stopped, and bf16 may be 100 times slower."""
+
+    def flops(some: Sequence[Row]) -> float:
+        blocks = [(row.shape[-2], width, math.prod(row.shape[:-2])) for row in some for width in row.widths]
+        return sum(count * method_cost("standard", *shape, QUINTIC, Rates()) for *shape, count in blocks)
+
+    probe = make([Row("probe", (256, 256))])
+    return min(probe.timed_step() for _ in range(2)) * flops(rows) / flops(probe.rows)

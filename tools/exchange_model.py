@@ -18,7 +18,7 @@ from paddle_muon.distributed.buckets import make_buckets, overlapped_elements
 GRADIENT_BYTES, WEIGHT_BYTES = 4, 2
 CHUNK_BYTES = 512 << 10  # What a rank passes on at a time, on one channel: an eighth of NCCL's 4 MiB buffer.
 LAUNCH_SECONDS = 8.4e-6  # NCCL's own figure for a ring.
-MUON_TRAFFIC, ADAMW_TRAFFIC = 170, 38  # Bytes of memory that an update moves for each element, outside its products.
+MUON_TRAFFIC, ADAMW_TRAFFIC = 126, 38  # Bytes of memory that an update moves for each element, outside its products.
 
 
 def _option(default: float, meaning: str) -> Any:

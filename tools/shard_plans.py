@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from shapes import Row, in_forward_order
 
-from paddle_muon.backends.base import Rates
 from paddle_muon.backends.blas import BlasBackend
+from paddle_muon.backends.paddle_ops import PaddleBackend
 from paddle_muon.distributed.assignment import Assignment, Item, Load, OwnedRange, assign, stretches
 from paddle_muon.distributed.buckets import fill, overlapped_elements
 from paddle_muon.ortho.cost import cheapest_method, method_cost
@@ -92,7 +92,7 @@ class Color:
 def items_of(rows: list[Row], device: str = "gpu", encoding: Encoding = PLAIN) -> list[Item]:
     """In forward order."""
     schedule = make_schedule("quintic", None, None)
-    rates, dtype = (Rates(), "float16") if device == "gpu" else (BlasBackend.rates, "float32")
+    rates, dtype = (PaddleBackend.rates, "float16") if device == "gpu" else (BlasBackend.rates, "float32")
 
     @functools.cache
     def item(row: Row) -> Item:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..layout import BlockView
+from .tiles import Kind, Tiling
 
 Array = Any
 Coefficient = Any
@@ -24,6 +25,10 @@ TINY = 1e-37
 """The least divisor. It is just above fp32's smallest normal number, so it only keeps 0 / 0 at zero."""
 
 
+def is_per_block(x: Any) -> bool:
+    return len(getattr(x, "shape", ())) == 3
+
+
 @dataclass(frozen=True)
 class Rates:
     """What a backend's primitives cost, relative to a plain matrix product of the same size."""
@@ -31,6 +36,11 @@ class Rates:
     symmetric: float = 1.0
     polynomial: tuple[float, float] | None = None
     """(a, b) where that of an fp32 n x n matrix costs a + (b / n)^2 products; None where it never pays."""
+    tiling: Tiling | None = None
+    """How it builds large symmetric products from plain ones, if it does. That then replaces `symmetric`."""
+
+    def strips(self, kind: Kind, n: int, inner: int) -> int:
+        return self.tiling.cut(kind, n, inner).strips if self.tiling else 1
 
 
 @dataclass(frozen=True)
@@ -120,13 +130,17 @@ class Backend(ABC):
     def norms(self, x: Array) -> Array:
         """Each block's Frobenius norm, as [blocks, 1, 1]. It may overflow or underflow."""
 
+    def measure(self, x: Array, hint: Any) -> tuple[Array, Any]:
+        """`norms`, and a new hint for `normalize`, which must come next. It may scale each block of `x`."""
+        return self.norms(x), hint
+
     # Linear algebra on [blocks, rows, cols]. A block is *tall* if rows > cols, and n is its shorter side.
 
     @abstractmethod
     def normalize(self, x: Array, dtype: str, norms: Any = None, fade: Array | None = None) -> Array:
         """Each fp32 block over its Frobenius norm, at any magnitude, cast to `dtype`. May overwrite `x`.
 
-        `norms` is whatever `directions` returned beside `x`, or None. `fade` is a further factor for each block.
+        `norms` is the hint from `directions` or `measure`, or None. `fade` is a further factor for each block.
         """
 
     @abstractmethod

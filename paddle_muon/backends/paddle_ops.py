@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -13,7 +14,8 @@ from paddle import Tensor
 from .. import internals
 from ..device import Device
 from ..layout import BlockView
-from .base import TINY, AdamCoefficients, Backend, BlockOperands, Coefficient, Operands
+from . import tiles
+from .base import TINY, AdamCoefficients, Backend, BlockOperands, Coefficient, Operands, Rates, is_per_block
 
 _CHECKSUM_WIDTH = 1021  # A prime, so that the rows of its grid line up with those of no matrix.
 
@@ -29,6 +31,28 @@ def read_blocks(vector: Tensor, view: BlockView) -> Tensor:
 def write_blocks(vector: Tensor, view: BlockView, blocks: Tensor) -> None:
     target = internals.strided(vector, view.offset, view.dims)
     paddle.assign(internals.shaped(blocks, target.shape), target)
+
+
+@contextlib.contextmanager
+def _editing(vector: Tensor, view: BlockView) -> Iterator[Tensor]:
+    """The blocks of an fp32 vector, to change in place. If they had to be copied out, they are copied back."""
+    blocks = read_blocks(vector, view)
+    yield blocks
+    if not internals.share_memory(blocks, vector):
+        write_blocks(vector, view, blocks)
+
+
+class _Matrices:
+    """Paddle as `tiles.Matrices`."""
+
+    def part(self, x: Tensor, block: int, rows: range, cols: range, transposed: bool = False) -> Tensor:
+        _, height, width = x.shape
+        dims = ((len(rows), width), (len(cols), 1))[:: -1 if transposed else 1]
+        view = BlockView((block * height + rows.start) * width + cols.start, (), dims[:1], dims[1:])
+        return internals.shaped(internals.strided(internals.flat(x), view.offset, view.dims).contiguous(), view.shape)
+
+    def join(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        return paddle.concat(parts, axis)
 
 
 def _with_own_blocks(parts: Sequence[BlockOperands], *values: Any) -> Iterator[tuple[Any, ...]]:
@@ -49,10 +73,6 @@ def _block_norms(x: Tensor, order: float) -> Tensor:
 
 def largest_gradients(parts: Sequence[BlockOperands]) -> Tensor:
     return internals.joined([_block_norms(read_blocks(operands.grad, view), math.inf) for operands, view in parts])
-
-
-def is_per_block(x: Any) -> bool:
-    return isinstance(x, Tensor) and len(x.shape) == 3
 
 
 def _multiply_in_place(x: Tensor, factor: Coefficient) -> Tensor:
@@ -78,6 +98,7 @@ def adamw(operands: Operands, c: AdamCoefficients, keep: float, rate: float, gra
 
 class PaddleBackend(Backend):
     name = "paddle"
+    rates = Rates(tiling=tiles.Tiling())
 
     def __init__(self) -> None:
         """It is for the default device."""
@@ -86,6 +107,7 @@ class PaddleBackend(Backend):
         self._without_baddbmm = {
             getattr(paddle, dtype) for dtype in self.product_dtypes if not device.has_kernel("baddbmm", dtype)
         }
+        self._has_momentum, self._has_sgd = (device.has_kernel(name, "float32") for name in ("momentum", "sgd"))
 
     def per_block(self, values: Any) -> Tensor:
         return paddle.assign(values.astype(np.float32).reshape(-1, 1, 1))
@@ -105,18 +127,33 @@ class PaddleBackend(Backend):
     def norms(self, x: Tensor) -> Tensor:
         return _block_norms(x, 2.0)
 
-    def normalize(self, x: Tensor, dtype: str, norms: Any = None, fade: Tensor | None = None) -> Tensor:
+    def measure(self, x: Tensor, hint: Any) -> tuple[Tensor, Tensor]:
         # Dividing by the largest entry first keeps the squares inside fp32's range.
-        x.divide_(self.at_least(_block_norms(x, math.inf), TINY))
-        scales = self.at_least(self.sum(self.sum(x * x, (2,)), (1,)), TINY).rsqrt()
+        largest = self.at_least(_block_norms(x, math.inf), TINY)
+        blocks, rows, cols = x.divide_(largest).shape
+        # In two stages, since a long fp32 sum drifts.
+        vectors = internals.row_norms(internals.shaped(x, [blocks * min(rows, cols), max(rows, cols)]), 2.0)
+        scaled = _block_norms(internals.shaped(vectors, [blocks, min(rows, cols), 1]), 2.0)
+        return scaled * largest, scaled
+
+    def normalize(self, x: Tensor, dtype: str, norms: Any = None, fade: Tensor | None = None) -> Tensor:
+        scales = self.at_least(self.measure(x, None)[1] if norms is None else norms, TINY).reciprocal()
         return self.cast(x.multiply_(scales if fade is None else scales * fade), dtype)
 
     def gram(self, x: Tensor) -> Tensor:
         tall = x.shape[1] > x.shape[2]
-        return paddle.matmul(x, x, transpose_x=tall, transpose_y=not tall)
+
+        def product(left: Tensor, right: Tensor) -> Tensor:
+            return paddle.matmul(left, right, transpose_x=tall, transpose_y=not tall)
+
+        strips = self.rates.strips("tall" if tall else "wide", *sorted(x.shape[1:]))
+        return product(x, x) if strips == 1 else tiles.gram(_Matrices(), x, strips, product)
 
     def symmetric(self, a: Tensor, b: Tensor, alpha: float, c: Tensor, beta: float) -> Tensor:
-        return self._product_plus(a, b, alpha, c, beta)
+        strips = self.rates.strips("square", *a.shape[1:])
+        if strips == 1 or a.dtype in self._without_baddbmm:
+            return self._product_plus(a, b, alpha, c, beta)
+        return tiles.symmetric(_Matrices(), a, b, c, strips, lambda a, b, c: paddle.baddbmm(c, a, b, beta, alpha))
 
     def _product_plus(self, a: Tensor, b: Tensor, alpha: float, c: Tensor, beta: float) -> Tensor:
         """alpha A B + beta C. C is one factor, and the other is square."""
@@ -164,19 +201,27 @@ class PaddleBackend(Backend):
             largest.append(_block_norms(grad, math.inf))
             fresh = grad * added
             del grad
-            advanced = (read_blocks(operands.moment1, view) * kept).add_(fresh)
-            write_blocks(operands.moment1, view, advanced)
-            blocks.append(_multiply_in_place(advanced, kept).add_(fresh) if nesterov else advanced)
+            with _editing(operands.moment1, view) as moment:
+                if nesterov and self._has_momentum and not isinstance(kept, Tensor):
+                    internals.advance_and_look_ahead(moment, fresh, kept)
+                    blocks.append(fresh)
+                else:
+                    _multiply_in_place(moment, kept).add_(fresh)
+                    blocks.append(fresh.add_(moment * kept) if nesterov else moment.clone())
         return internals.joined(blocks), None, internals.joined(largest)
 
     def weights(self, parts: Sequence[BlockOperands]) -> Tensor:
         return internals.joined([read_blocks(operands.weight, view) for operands, view in parts])
 
     def descend(self, parts: Sequence[BlockOperands], update: Tensor, keep: Coefficient, rate: Coefficient) -> None:
-        steps = _multiply_in_place(self.cast(update, "float32"), -rate)
-        for operands, view, kept, step in _with_own_blocks(parts, keep, steps):
-            weight = (read_blocks(operands.weight, view) * kept).add_(step)
-            write_blocks(operands.weight, view, weight)
+        for operands, view, kept, taken, step in _with_own_blocks(parts, keep, rate, self.cast(update, "float32")):
+            with _editing(operands.weight, view) as weight:
+                if isinstance(kept, Tensor) or kept != 1:
+                    _multiply_in_place(weight, kept)
+                if self._has_sgd and not isinstance(taken, Tensor):
+                    internals.subtract_multiple(weight, step, taken)
+                else:
+                    weight.add_(_multiply_in_place(step, -taken))
             if operands.rounded is not None:
                 write_blocks(operands.rounded, view, weight.astype(operands.rounded.dtype))
 
@@ -190,8 +235,16 @@ class PaddleBackend(Backend):
 
     def checksum(self, tensors: Sequence[Tensor]) -> Tensor:
         """The exact row and column sums of their bits, laid out in a grid. Moving an element changes those too."""
-        length = sum(tensor.shape[0] for tensor in tensors)
-        width = min(_CHECKSUM_WIDTH, length // 2 + 1)
-        padding = paddle.zeros([2 * width - length % (2 * width)], tensors[0].dtype)
-        grid = internals.bits(paddle.concat([*tensors, padding])).reshape([-1, width])
-        return paddle.concat([grid.sum(0, "int64"), grid.sum(1, "int64")])
+        vector = internals.joined(tensors)
+        if vector.data_ptr() % 4:  # It is read as integers of 4 bytes.
+            vector = vector.clone()
+        length = vector.shape[0]
+        width = min(_CHECKSUM_WIDTH, length // 2)
+        # The grid is the weights' own memory. Only what is left after its last whole row is copied.
+        stop = length - length % (2 * width) if width else 0
+        rest = [internals.span(vector, stop, length)] if stop < length else []
+        sums = [internals.bits(paddle.concat([*rest, paddle.zeros([2 - length % 2], vector.dtype)])).astype("int64")]
+        if stop:
+            grid = internals.bits(internals.span(vector, 0, stop)).reshape([-1, width])
+            sums += [grid.sum(0, "int64"), grid.sum(1, "int64")]
+        return paddle.concat(sums)

@@ -54,19 +54,21 @@ class MuonRule(Rule):
             job, settings = task
             parts, split = [(operands[each.segment], each.view) for each in job.ranges], job.ranges[0].view.split
             total = work.peers.total if split else unshared
-            update, norms, active = backend.directions(
+            update, hint, active = backend.directions(
                 parts, settings.momentum, self.options.nesterov, settings.grad_scale
             )
             if layout.callback:
                 fade, update = None, self._by_callback(update, parts[0], layout.callback)
             elif split:
-                fade = self._fade(
-                    update, backend.per_block(np.ones(len(job.params))) if active is None else active, total
-                )
+                active = backend.per_block(np.ones(len(job.params))) if active is None else active
+                fade = self._fade(backend.norms(update), active, total)
                 update = work.peers.orthogonalize(update, split, fade)
+            elif active is None:
+                fade, update = None, self.ortho(update, hint)
             else:
-                fade = None if active is None else self._fade(update, active, total)
-                update = self.ortho(update, norms, fade)
+                norms, hint = backend.measure(update, hint)
+                fade = self._fade(norms, active, total)
+                update = self.ortho(update, hint, fade)
             update = self.refine(update, job, work)
             if work.sample:
                 work.sample.add_block_updates(job.params, update, job.scale)
@@ -93,10 +95,10 @@ class MuonRule(Rule):
         """Where a variant changes the orthogonalised blocks."""
         return update
 
-    def _fade(self, direction: Array, active: Array, total: Callable[[Array], Array]) -> Array:
+    def _fade(self, norms: Array, active: Array, total: Callable[[Array], Array]) -> Array:
         """1 for a block that has a gradient, however small. For another, its norm over `IDLE_NORM`, at most 1."""
         backend = self.backend
-        norms = backend.at_most(backend.norms(direction), IDLE_NORM) * (1 / IDLE_NORM)
+        norms = backend.at_most(norms, IDLE_NORM) * (1 / IDLE_NORM)
         return backend.at_most(total(norms * norms + backend.cast(active > 0, "float32")), 1.0) ** 0.5
 
     def _step_on_sphere(
@@ -131,7 +133,7 @@ class MuonRule(Rule):
 
         def ortho_fn(matrix: Any) -> Any:
             blocks = blocks_of(matrix)
-            update = self.ortho(blocks, None, self._fade(blocks, active.pop(0), unshared))
+            update = self.ortho(blocks, None, self._fade(backend.norms(blocks), active.pop(0), unshared))
             update = backend.cast(update, "float32") * self.options.shape_scale(*matrix.shape[-2:])
             return backend.tensor(update).reshape(matrix.shape)
 

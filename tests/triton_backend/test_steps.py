@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from helpers import parameter, randn, step, values
 from layout_cases import CASES
+from paddle import nn
 from reference import MuonReference, newton_schulz, relative_error
 
 from paddle_muon import Muon
@@ -105,3 +106,13 @@ def test_an_idle_block_fades_out_beside_a_faint_one(dtype):
         (change,) = step(optimizer, [param], [grad])
         for got, want in zip(change, reference.step(grad, 0.05)):
             assert relative_error(got, want) < TOLERANCE[dtype]
+
+
+def test_each_tensors_own_clip_factor_reaches_the_kernels():
+    params = [parameter(randn(9, 15, seed=seed)) for seed in (8, 9)]
+    references = [MuonReference(values(param)) for param in params]
+    optimizer = Muon(0.05, params, backend="triton", muon_exclude_patterns=[], grad_clip=nn.ClipGradByNorm(1.0))
+    for seed, sizes in enumerate([(1, 100), (100, 1)]):
+        grads = [randn(9, 15, seed=seed) * size for size in sizes]
+        for change, reference, grad in zip(step(optimizer, params, grads), references, grads):
+            assert relative_error(change, reference.step(grad / np.linalg.norm(grad), 0.05)) < 1e-4

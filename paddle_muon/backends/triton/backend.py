@@ -11,7 +11,7 @@ from paddle import Tensor
 from ... import internals
 from ...device import Device
 from ..base import BlockOperands, Coefficient
-from ..paddle_ops import PaddleBackend, is_per_block, largest_gradients
+from ..paddle_ops import PaddleBackend, largest_gradients
 from .agreement import require_agreement
 from .framework import RATES
 
@@ -90,11 +90,15 @@ class TritonBackend(PaddleBackend):
             self._agreed = True
         return self._kernels
 
+    def measure(self, x: Tensor, hint: Any) -> tuple[Tensor, Any]:
+        """The hint is from `directions`, whose kernel has added up the squares already."""
+        return internals.shaped(hint.sum(1).sqrt().astype("float32"), [x.shape[0], 1, 1]), hint
+
     def normalize(self, x: Tensor, dtype: str, norms: Any = None, fade: Tensor | None = None) -> Tensor:
         if fade is None:
             return self._fused.normalize(x, dtype, norms)
         if norms is None:
-            return super().normalize(x, dtype, None, fade)
+            return super().normalize(x, dtype, super().measure(x, None)[1], fade)
         # The kernel divides by the root of these squares, so that is where the factor goes.
         return self._fused.normalize(x, dtype, norms / self.at_least(fade, 1e-30).astype("float64")[:, 0] ** 2)
 
@@ -113,13 +117,8 @@ class TritonBackend(PaddleBackend):
     def directions(
         self, parts: Sequence[BlockOperands], momentum: Coefficient, nesterov: bool, grad_scale: Any
     ) -> tuple[Tensor, Any, Tensor | None]:
-        if is_per_block(momentum) or is_per_block(grad_scale):  # The kernels take scalars.
-            return super().directions(parts, momentum, nesterov, grad_scale)
         u, norms = self._fused.directions(parts, momentum, nesterov, grad_scale)
         return u, norms, largest_gradients(parts)
 
     def descend(self, parts: Sequence[BlockOperands], update: Tensor, keep: Coefficient, rate: Coefficient) -> None:
-        if is_per_block(keep) or is_per_block(rate):
-            super().descend(parts, update, keep, rate)
-        else:
-            self._fused.descend(parts, update, keep, rate)
+        self._fused.descend(parts, update, keep, rate)

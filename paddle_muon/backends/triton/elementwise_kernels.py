@@ -28,12 +28,18 @@ def _tile(
     down: tl.constexpr = (SHAPE[0] + TILE[0] - 1) // TILE[0]
     across: tl.constexpr = (SHAPE[1] + TILE[1] - 1) // TILE[1]
     program = tl.program_id(0)
-    block = program // (down * across)
+    block = _block(SHAPE, TILE)
     i = program // across % down * TILE[0] + tl.arange(0, TILE[0])
     j = program % across * TILE[1] + tl.arange(0, TILE[1])
     strided = _offset(block, BATCH) + _offset(i, ROWS)[:, None] + _offset(j, COLS)[None, :]
     packed = (block.to(tl.int64) * SHAPE[0] + i[:, None]) * SHAPE[1] + j[None, :]
     return strided, packed, (i[:, None] < SHAPE[0]) & (j[None, :] < SHAPE[1])
+
+
+@triton.jit
+def _block(SHAPE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """The number of this program's block."""
+    return tl.program_id(0) // (((SHAPE[0] + TILE[0] - 1) // TILE[0]) * ((SHAPE[1] + TILE[1] - 1) // TILE[1]))
 
 
 @triton.jit
@@ -50,8 +56,10 @@ def advance(
     direction: tl.tensor,
     squares: tl.tensor,
     grad_scale: tl.tensor,
+    momenta: tl.tensor,
     momentum: tl.float32,
     complement: tl.float32,
+    SCALE_STRIDE: tl.constexpr,
     NESTEROV: tl.constexpr,
     BATCH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -61,11 +69,15 @@ def advance(
 ) -> None:
     """Advances the momentum, and writes the direction and each tile's sum of its squares.
 
-    `complement` is 1 - momentum, subtracted before rounding to fp32. `grad_scale` may be None.
+    `complement` is 1 - momentum, subtracted before rounding to fp32. `momenta`, unless None, replaces both block by
+    block. `grad_scale` may be None, and its SCALE_STRIDE is 0 if all blocks have one value.
     """
     strided, packed, inside = _tile(BATCH, ROWS, COLS, SHAPE, TILE)
+    if momenta is not None:
+        momentum = tl.load(momenta + _block(SHAPE, TILE))
+        complement = 1.0 - momentum
     if grad_scale is not None:
-        complement *= tl.load(grad_scale)
+        complement *= tl.load(grad_scale + _block(SHAPE, TILE) * SCALE_STRIDE)
     fresh = tl.load(grad + strided, inside, 0.0).to(tl.float32) * complement
     # Explicit fma: left to itself, the compiler may fuse differently for different layouts.
     u = tl.fma(tl.load(moment + strided, inside, 0.0), momentum, fresh)
@@ -81,7 +93,9 @@ def descend(
     weight: tl.tensor,
     rounded: tl.tensor,
     update: tl.tensor,
+    keeps: tl.tensor,
     keep: tl.float32,
+    rates: tl.tensor,
     rate: tl.float32,
     BATCH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -89,8 +103,15 @@ def descend(
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """W = keep W - rate update, and its half-precision copy unless `rounded` is None."""
+    """W = keep W - rate update, and its half-precision copy unless `rounded` is None.
+
+    `keeps` and `rates`, unless None, have a value for each block.
+    """
     strided, packed, inside = _tile(BATCH, ROWS, COLS, SHAPE, TILE)
+    if keeps is not None:
+        keep = tl.load(keeps + _block(SHAPE, TILE))
+    if rates is not None:
+        rate = tl.load(rates + _block(SHAPE, TILE))
     step = tl.load(update + packed, inside).to(tl.float32) * -rate
     w = tl.fma(tl.load(weight + strided, inside), keep, step)
     tl.store(weight + strided, w, inside)

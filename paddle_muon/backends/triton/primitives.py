@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...layout import BlockView, Dims, compact
-from ..base import TINY, Array, Backend, BlockOperands
+from ..base import TINY, Array, Backend, BlockOperands, Coefficient, is_per_block
 from . import elementwise_kernels as kernels
 from .framework import Framework
 from .launch import Launcher, interpreting
@@ -88,16 +88,17 @@ class Primitives:
         return out
 
     def directions(
-        self, parts: Sequence[BlockOperands], momentum: float, nesterov: bool, grad_scale: Any
+        self, parts: Sequence[BlockOperands], momentum: Coefficient, nesterov: bool, grad_scale: Any
     ) -> tuple[Array, Any]:
         pointer = self._launch.pointer
         _, rows, cols = parts[0][1].shape
         blocks, tiles = sum(_tiling(view)[0] for _, view in parts), _tiling(parts[0][1])[1]
         u = self._framework.empty((blocks, rows, cols), "float32")
         squares = self._framework.empty((blocks, tiles), "float64")
-        first = 0
+        first, scale_stride = 0, int(is_per_block(grad_scale))
         for operands, view in parts:
             count, _, layout = _tiling(view)
+            momenta, kept = self._coefficient(momentum, first)
             self._launch(
                 kernels.advance,
                 count * tiles,
@@ -105,18 +106,20 @@ class Primitives:
                 pointer(operands.moment1, view.offset),
                 pointer(u, first * rows * cols),
                 pointer(squares, first * tiles),
-                pointer(grad_scale),
-                float(momentum),
-                1.0 - momentum,
+                pointer(grad_scale, first * scale_stride),
+                momenta,
+                kept,
+                1.0 - kept,
+                scale_stride,
                 bool(nesterov),
                 *layout,
             )
             first += count
         return u, squares
 
-    def descend(self, parts: Sequence[BlockOperands], update: Array, keep: float, rate: float) -> None:
+    def descend(self, parts: Sequence[BlockOperands], update: Array, keep: Coefficient, rate: Coefficient) -> None:
         pointer = self._launch.pointer
-        update, start = update.contiguous(), 0
+        update, first = update.contiguous(), 0
         for operands, view in parts:
             count, tiles, layout = _tiling(view)
             self._launch(
@@ -124,12 +127,16 @@ class Primitives:
                 count * tiles,
                 pointer(operands.weight, view.offset),
                 pointer(operands.rounded, view.offset),
-                pointer(update, start),
-                float(keep),
-                float(rate),
+                pointer(update, first * update.shape[1] * update.shape[2]),
+                *self._coefficient(keep, first),
+                *self._coefficient(rate, first),
                 *layout,
             )
-            start += view.size
+            first += count
+
+    def _coefficient(self, value: Coefficient, first: int) -> tuple[Any, float]:
+        """As the kernels take it: its values from block `first` on, or else None and the number."""
+        return (self._launch.pointer(value, first), 0.0) if is_per_block(value) else (None, float(value))
 
 
 def _runs(size: int) -> int:
