@@ -199,7 +199,7 @@ print(paddle.get_device(), *Device.default().product_dtypes, counts["kernels.bad
     ("name", "lacks", "answer"),
     [
         ("iluvatar_gpu", "", "iluvatar_gpu:0 float16 float32 bfloat16 True 0"),
-        ("gpu_like", "baddbmm,matmul:bfloat16", "gpu_like:0 float16 float32 False 0"),
+        ("gpu_like", "baddbmm,matmul:bfloat16,sgd,momentum", "gpu_like:0 float16 float32 False 0"),
         ("npu", "matmul:float16,matmul:bfloat16", "npu:0 float32 True 0"),
     ],
 )
