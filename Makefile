@@ -7,12 +7,12 @@ RANKS := $(if $(filter gpu,$(PADDLE)),,--nproc_per_node 2)
 LAUNCHER := $(BIN)/python -m paddle.distributed.launch $(LOOPBACK) --log_level ERROR
 LAUNCH := GLOO_SOCKET_IFNAME=lo $(LAUNCHER) $(RANKS)
 SIMULATED := GLOG_minloglevel=1 $(BIN)/python tools/simulated_device
-SEPARATE := --ignore tests/triton_backend --ignore tests/formers
+SEPARATE := --ignore tests/triton_backend --ignore tests/formers --ignore tests/suites
 # Every job on real cards takes the first few, so there the tests take turns.
 PARALLEL := $(if $(filter gpu,$(PADDLE)),,-n 2 --dist loadgroup)
 CORE := $(patsubst %,tests/test_%.py,internals muon_rule adamw_rule step layouts state_dict checkpoint offload)
 
-.PHONY: demo demo-device test test-device test-waits test-slow test-install test-triton test-paddleformers test-oldest coverage soak bench lint clean
+.PHONY: demo demo-device test test-device test-waits test-slow test-install test-triton test-paddleformers test-suites test-oldest coverage soak bench lint clean
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -56,7 +56,16 @@ test-triton: .venv/.triton
 
 test-paddleformers: .venv-paddleformers/.ready
 	.venv-paddleformers/bin/pytest tests/formers tests/test_compat.py $(ARGS)
-	GLOG_minloglevel=1 .venv-paddleformers/bin/python tools/simulated_device pytest tests/formers/test_formers_cards.py
+	GLOG_minloglevel=1 .venv-paddleformers/bin/python tools/simulated_device pytest tests/formers -m card
+
+.venv-suites/.ready: pyproject.toml tests/suites/requirements.txt
+	$(PYTHON) -m venv .venv-suites
+	.venv-suites/bin/pip install --quiet -e ".[cpu]" pytest hypothesis -r tests/suites/requirements.txt
+	.venv-suites/bin/pip install --quiet --no-deps paddledet==2.6.0 paddleseg==2.8.0 paddlesci==1.4.0
+	touch $@
+
+test-suites: .venv-suites/.ready
+	.venv-suites/bin/pytest tests/suites $(ARGS)
 
 # The oldest Paddle that the README supports, in an environment of its own.
 .venv-oldest/.ready: pyproject.toml

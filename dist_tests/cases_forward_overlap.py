@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import types
 import weakref
 from unittest import mock
 
@@ -24,6 +25,12 @@ from simulated_device.counters import counted, races_excused, totals
 from paddle_muon import internals, load_checkpoint, save_checkpoint
 from paddle_muon.distributed.transport import Pending, Transport
 
+ASIDE = types.SimpleNamespace()
+
+
+def _from_a_global():
+    return ASIDE.weight
+
 
 class Chain(nn.Layer):
     """Its layers run in another order than they were made in. `way` is how else the last of them is read, earlier."""
@@ -36,6 +43,11 @@ class Chain(nn.Layer):
         last = self.layers[0].weight
         self.tied = last if way == "tied" else None
         self.aside = {"list": [last], "closure": lambda: last}.get(way)
+        ASIDE.weight = last if way == "helper" else None
+
+    def _view(self):
+        self.aside = self.layers[0].weight.detach() if self.aside is None else self.aside
+        return self.aside
 
     def forward(self, seed):
         x = paddle.to_tensor(randn(4, 16, seed=seed))
@@ -44,6 +56,8 @@ class Chain(nn.Layer):
             "tied": lambda: self.tied,
             "list": lambda: self.aside[0],
             "closure": lambda: self.aside(),
+            "view": self._view,
+            "helper": _from_a_global,
             "parameters": lambda: self.layers.parameters()[0],
             "sometimes": lambda: self.layers[0].weight if seed >= 20 else None,
         }.get(self.way, lambda: None)()
@@ -74,7 +88,18 @@ def everything(run):
     return {name: values(param) for name, param in run[0].state_dict().items()} | tensors_of(run[1])
 
 
-WAYS = ["own layer", "by the parent", "tied", "list", "closure", "parameters", "sometimes", "recompute"]
+WAYS = [
+    "own layer",
+    "by the parent",
+    "tied",
+    "list",
+    "closure",
+    "parameters",
+    "sometimes",
+    "recompute",
+    "view",
+    "helper",
+]
 
 
 @case("sharding2", way=WAYS)
@@ -82,6 +107,27 @@ def forward_overlap_changes_no_bit_however_a_weight_is_read(context, way):
     with small_buckets():
         want, got = (train(context, run := build(context, Chain(way), on)) | everything(run) for on in (False, True))
     assert_same(got, want)
+
+
+class Indexed(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList([parameter(randn(16, 16, seed=seed) / 4) for seed in range(3)])
+
+    def forward(self, x):
+        return ((x @ self.weights[0]).tanh() @ self.weights[1] @ self.weights[2]).square().sum()
+
+
+@case("sharding2")
+def a_model_that_is_compiled_after_the_first_step_waits_for_its_weights(context):
+    def run(overlap):
+        model, optimizer = build(context, Indexed(), overlap)
+        built = (lambda seed: model(paddle.to_tensor(randn(4, 16, seed=seed))), optimizer)
+        train(context, built, [0])
+        paddle.jit.to_static(model, full_graph=True, backend=None)
+        return train(context, built, range(1, 4)) | everything((model, optimizer))
+
+    assert_same(run(True), run(False))
 
 
 @case("sharding3", "data2-sharding2", mode=["plain", "comm_overlap", "shard_gradients"])

@@ -9,6 +9,8 @@ from cases_parity import assert_parity
 from helpers import assert_same, make_scaler, parameter, randn, set_grad, step, tensors_of, unit_muon, values
 from paddle import nn
 from paddle.distributed import fleet
+from paddle.distributed.fleet.utils import recompute
+from paddle.regularizer import L1Decay, L2Decay
 from ranks import make_model, make_muon, small_buckets
 from registry import case
 from simulated_device.counters import counted, races_excused, totals
@@ -177,8 +179,8 @@ def freed_weights_come_back_with_their_values(context, offload):
         return
     for _ in range(2):  # Before the first step, and after one.
         before = [values(param) for param in params]
-        optimizer.clear_param_storage("experts")
-        optimizer.clear_param_storage("experts")
+        for color in ("experts", "experts", "a colour that this model lacks"):
+            optimizer.clear_param_storage(color)
         assert [bool(p._is_initialized() and p._holder_size()) for p in params] == [False, False, True, True]
         optimizer.reset_param_storage()
         np.testing.assert_equal([values(param) for param in params], before)
@@ -189,3 +191,54 @@ def freed_weights_come_back_with_their_values(context, offload):
     context.assert_identical(params)
     with pytest.raises(ValueError, match="No parameter of colour 'full' has a master"):
         optimizer.clear_param_storage("full")
+
+
+@case("sharding2", color=["dense_weight_no_hook", "moe_weight_no_hook"], shard_gradients=[False, True])
+def a_weight_of_a_no_hook_colour_may_get_its_gradient_several_times_in_a_pass(context, color, shard_gradients):
+    def run(overlap):
+        context.configure(overlap, shard_gradients=overlap and shard_gradients)
+        shared, other = (nn.Linear(8, 8, nn.initializer.Assign(randn(8, 8, seed=seed)), False) for seed in (1, 2))
+        shared.weight.color = {"color": color}
+        optimizer = context.shard(unit_muon([shared.weight, other.weight], 0.1))
+        for number in range(2):
+            x = other(paddle.to_tensor(randn(4, 8, seed=10 * number + context.rank)))
+            recompute(shared, recompute(shared, x).tanh()).square().sum().backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        return np.array([values(shared.weight), values(other.weight)])
+
+    np.testing.assert_allclose(run(True), run(False), atol=1e-5)
+
+
+@case("sharding3", shard_gradients=[False, True])
+def regularizers_and_a_groups_betas_give_the_update_of_one_process(context, shard_gradients):
+    def run(wrap, grad_of):
+        params = [parameter(randn(*shape)) for shape in ((6, 6), (4, 5), (301,), (7,))]
+        params[0].regularizer, params[2].regularizer = L2Decay(0.2), L1Decay(0.1)
+        groups = [{"params": params[:3]}, {"params": params[3:], "beta1": 0.5}]
+        optimizer = wrap(unit_muon(groups, 0.1, grad_clip=nn.ClipGradByGlobalNorm(1.0), amsgrad=True))
+        for number in range(3):
+            step(optimizer, params, [grad_of(param.shape, 10 * number + 1) for param in params])
+        return np.concatenate([values(param).ravel() for param in params])
+
+    context.configure(shard_gradients=shard_gradients)
+    got = run(context.shard, lambda shape, seed: randn(*shape, seed=seed + context.rank))
+    want = run(lambda muon: muon, lambda shape, seed: np.mean([randn(*shape, seed=seed + n) for n in range(3)], 0))
+    np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+@case("sharding2", mode=["comm_overlap", "shard_gradients"])
+def a_trainer_may_scale_the_gradients_that_have_left(context, mode):
+    def norm(factor):
+        model = make_model()
+        optimizer = context.shard(make_muon(model))
+        model(context.rank).backward()
+        optimizer.muon_engine.placement.wait_for_gradients()
+        for grad in filter(lambda grad: grad is not None, internals.gradients(model.parameters())):
+            grad.scale_(factor)
+        optimizer.muon_engine.placement.scale_hidden_gradients(lambda param: factor)
+        optimizer.step()
+        return optimizer.metrics()["grad_norm"]
+
+    context.configure(**{mode: True})
+    assert norm(0.25) == pytest.approx(norm(1.0) / 4)

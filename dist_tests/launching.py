@@ -16,7 +16,7 @@ ROOT = Path(__file__).parent.parent
 PATHS = os.pathsep.join(str(ROOT / folder) for folder in (".", "dist_tests", "tests", "tools"))
 
 
-def _free_ports():
+def free_ports():
     """The first of 100 free ports, below the range that the system hands out."""
     # Each pytest-xdist worker has its own share: a port looks free until the job that chose it has started.
     worker, workers = os.environ.get("PYTEST_XDIST_WORKER", "gw0"), os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")
@@ -41,7 +41,7 @@ def launch(ranks, script, arguments, directory, timeout=900, python=sys.executab
     devices = ["--devices", ",".join(map(str, range(ranks)))] if cards else ["--nproc_per_node", str(ranks)]
     logs = Path(directory) / f"logs-{len(os.listdir(directory))}"
     command = [python, "-m", "paddle.distributed.launch", *devices, "--host", "127.0.0.1", "--ips", "127.0.0.1"]
-    command += ["--start_port", str(_free_ports()), "--log_dir", str(logs), str(script), *map(str, arguments)]
+    command += ["--start_port", str(free_ports()), "--log_dir", str(logs), str(script), *map(str, arguments)]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(command, env=environment, cwd=directory, start_new_session=True, **quiet) as launcher:
         try:

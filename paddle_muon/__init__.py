@@ -1,6 +1,7 @@
 """The Muon optimizer for PaddlePaddle."""
 
 import importlib.util
+import os
 import sys
 import warnings
 
@@ -13,8 +14,9 @@ if importlib.util.find_spec("paddle") is None:
         'From a checkout, pip install ".[cpu]" or ".[gpu]" does the same.'
     )
 
-if sys.argv[:1] == ["-m"] and __name__ in sys.orig_argv:  # Paddle's import would bury a command's one-line error.
-    warnings.filterwarnings("ignore", "No ccache found")
+if sys.argv[:1] == ["-m"] and __name__ in sys.orig_argv:
+    warnings.filterwarnings("ignore", "No ccache found")  # It would bury a command's one-line error.
+    environment_before_paddle = dict(os.environ)  # For `run`. Importing Paddle sets OMP_NUM_THREADS=1, among others.
 
 from .checkpoint.load import load_checkpoint
 from .checkpoint.save import save_checkpoint

@@ -68,7 +68,6 @@ class AdamWAttributes:
     _apply_decay_param_fun = _option("apply_decay_param_fun")
 
     regularization = _always("regularization", None, "Set _weight_decay.")
-    _amsgrad = _always("_amsgrad", False, "Use paddle.optimizer.AdamW for those parameters.")
     _lazy_mode = _always("_lazy_mode", False, "Use paddle.optimizer.AdamW for sparse embeddings.")
     _use_lowprecision_moment = _always("_use_lowprecision_moment", False, 'Pass momentum_dtype="bfloat16".')
     _use_fusion_storage = _always("_use_fusion_storage", False, "Its state is in flat buffers already.")
@@ -77,6 +76,15 @@ class AdamWAttributes:
     _master_weights = _state_elsewhere(
         "_master_weights", lambda engine: any(MASTER in b.slots for b in engine.state.batches)
     )
+
+    @property
+    def _amsgrad(self) -> bool:
+        return self.muon_engine.options.amsgrad
+
+    @_amsgrad.setter
+    def _amsgrad(self, value: bool) -> None:
+        if value not in (self._amsgrad, None):
+            raise NotImplementedError(f"_amsgrad decides the state, so it cannot change. Pass amsgrad={value} to Muon.")
 
     @property
     def _multi_precision(self) -> bool:

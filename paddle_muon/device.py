@@ -79,7 +79,7 @@ class Device:
                 weight, first, second = (paddle.zeros([1], "float32") for _ in range(3))
                 try:
                     rate, betas = paddle.full([1], 0.25, dtype), (0.5, 0.5)
-                    internals.fused_adamw(weight, weight + 1, (first, second), betas, betas, 1e-8, rate, 0.0)
+                    internals.fused_adamw(weight, weight + 1, (first, second, None), betas, betas, 1e-8, rate, 0.0)
                 except (ValueError, TypeError, RuntimeError, OSError) as error:
                     problems.append(f"with a {dtype} rate, {error}")
                     continue

@@ -141,7 +141,7 @@ class Engine:
                 if planned.half_weights:  # A step that reads nothing back can use a checksum only on the device.
                     useful = self.options.on_nonfinite != "ignore" or batch.has_compact_master
                     state.edits.remember(batch, planned.half_weights() if useful else None, planned.members)
-            state.powers[self._counted] *= state.betas
+            state.powers[self._counted] *= table.betas(self._counted)
             state.counts.count(updated=True)
             self.placement.finish(stepped=True)
         if sample:
@@ -229,6 +229,8 @@ class Engine:
                 limits.require_ties_known(clip, trainable, topology, overlap=False)
                 limits.require_nonzero_for_hyperball(trainable, topology)
             self.state.allocate()
+        if not (self.state.started or self.state.views.ever_handed_out):  # A group's betas may have been edited.
+            self._restart_powers()
         self._has_stepped, self._clip = True, clip
         self.state.start()
         self.placement.pack([batch.slices for batch in self.state.batches])
@@ -272,7 +274,7 @@ class Engine:
         self._params = [spec.param for spec in self.specs]
         self.groups = list({id(spec.group): spec.group for spec in self.specs}.values())
         vars(self).pop("_specs_by_id", None)
-        self.state.count_steps_of(len(self.specs))
+        self.state.count_steps_of(self.specs)
 
     def join(self, placement: Placement) -> None:
         """Settles the topology. This is the only place that changes it, and it does so once."""
@@ -298,7 +300,10 @@ class Engine:
     def set_option(self, name: str, value: Any) -> None:
         setattr(self.options, name, getattr(dataclasses.replace(self.options, **{name: value}), name))
         if name in ("adam_beta1", "adam_beta2") and not self.has_values():
-            self.state.powers[:] = self.state.betas
+            self._restart_powers()
+
+    def _restart_powers(self) -> None:
+        self.state.powers[:] = [self.state.betas(spec) for spec in self.specs]
 
     def _use_device(self, device: Device) -> None:
         given = self._device_options
@@ -317,7 +322,7 @@ class Engine:
         if store is None:
             store = self.state.store
             store.clear()
-        self.state = OptimizerState(store, self.options, len(self.specs))
+        self.state = OptimizerState(store, self.options, self.specs)
         self.placement.forget()
         self._seen = self._plan = None
 

@@ -17,12 +17,14 @@ from paddle.amp.grad_scaler import OptimizerState
 from paddle.base import core, framework
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer import HybridParallelClipGrad
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedClipGrad
-from paddle.jit.dy2static.program_translator import StaticFunction
+from paddle.jit.dy2static import program_translator
 
 from .layout import Dims
 
 GeneratorState = core.GeneratorState
 """What `paddle.get_rng_state()` lists."""
+StaticFunction = program_translator.StaticFunction
+"""What `paddle.jit.to_static` makes of a function."""
 HALF = (paddle.float16, paddle.bfloat16)
 CAN_RELEASE = hasattr(Tensor, "_clear_to_zero_allocation")
 """Paddle 3.0 can only free a tensor in a way that crashes the process if it is then used."""
@@ -309,20 +311,20 @@ def advance_and_look_ahead(moment: Tensor, fresh: Tensor, momentum: float) -> No
 def fused_adamw(
     weight: Tensor,
     grad: Tensor,
-    moments: tuple[Tensor, Tensor],
+    moments: tuple[Tensor, Tensor, Tensor | None],
     betas: tuple[float, float],
     powers: tuple[float, float],
     epsilon: float,
     rate: Tensor,
     decay: float,
 ) -> None:
-    """Paddle's own AdamW kernel, in place on fp32 vectors."""
+    """Paddle's own AdamW kernel, in place on fp32 vectors. A third moment, the largest second one, is AMSGrad's."""
     pow1, pow2 = (paddle.full([1], value, "float32") for value in powers)
     # After epsilon: lr_ratio, decay, with_decay, lazy_mode, min_row_size, multi_precision,
     # use_global_beta_pow (which leaves the powers to us), amsgrad.
     paddle._C_ops.adamw_(
-        weight, grad, rate, *moments, None, pow1, pow2, None, None, *betas, epsilon,
-        1.0, decay, decay != 0, False, 1000, False, True, False,
+        weight, grad, rate, *moments, pow1, pow2, None, None, *betas, epsilon,
+        1.0, decay, decay != 0, False, 1000, False, True, moments[2] is not None,
     )  # fmt: skip
 
 
@@ -471,11 +473,6 @@ def replace_own_parameters(layer: Any, parameters: dict[str, Any]) -> None:
     vars(layer)["_parameters"] = parameters
 
 
-def is_compiled(layer: Any) -> bool:
-    """Whether `paddle.jit.to_static` has taken over its forward pass."""
-    return isinstance(vars(layer).get("forward"), StaticFunction)
-
-
 def release(tensor: Tensor) -> None:
     """Frees a tensor's memory and keeps its shape."""
     tensor._clear_to_zero_allocation()
@@ -508,6 +505,11 @@ def wrapped_optimizers(optimizer: Any) -> Iterator[Any]:
         attributes = getattr(optimizer, "__dict__", {})
         inner = attributes.get("_inner_opt", attributes.get("_optim"))
         optimizer = None if inner is optimizer else inner  # Stage 3 makes an optimizer its own `_optim`.
+
+
+def coefficient(regularizer: Any) -> float:
+    """Of an `L1Decay` or an `L2Decay`. Zero for None."""
+    return 0.0 if regularizer is None else regularizer._coeff
 
 
 def plain_clip(clip: Any) -> Any:

@@ -10,6 +10,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.distributed import fleet
 from paddle.optimizer.lr import LRScheduler
+from paddle.regularizer import L2Decay
 
 from . import group_sharded, internals, scaler_guard
 from .adamw_attributes import AdamWAttributes
@@ -22,8 +23,8 @@ from .distributed.topology import Topology
 from .engine import DeviceOptions, Engine
 from .options import Options
 from .ortho.schedules import make_schedule
-from .params.discovery import unwrap
 from .params.groups import GroupWatch, read_group, read_groups
+from .params.models import OneOrMoreModels, as_model, unwrap
 from .params.specs import make_specs
 from .params.summary import summarize
 from .validation import require_choice, require_number, warn
@@ -45,12 +46,14 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
     Args:
         learning_rate: A number or an `LRScheduler`, for both Muon and AdamW.
         parameters: Parameters, or groups of them. A group is a dict with `params`, and optionally `learning_rate` (a
-            multiplier), `weight_decay`, `momentum` and `use_muon`. By default, the model's trainable parameters.
-        model: The model. Its layer types, names and config tell which parameter takes Muon, and how fused ones are cut.
+            multiplier), `weight_decay`, `momentum`, `use_muon`, `name`, and AdamW's `beta1`, `beta2` and `epsilon`.
+            By default, the model's trainable parameters.
+        model: The model, or a list or a dict of several. Its layer types, names and config tell which parameter takes
+            Muon, and how fused ones are cut.
         momentum: The factor of Muon's moving average of gradients. It may be a function that takes the number of
             updates made so far, from 0. So may `weight_decay`, `adam_weight_decay`, and a group's settings of them.
         nesterov: Whether to orthogonalise Nesterov's look-ahead U, or the momentum M itself.
-        weight_decay: Decoupled, as in AdamW.
+        weight_decay: Decoupled, as in AdamW. An `L2Decay` stands for its coefficient.
         apply_decay_param_fun: Takes a `param.name`, and says whether that parameter decays.
         lr_ratio: Takes a parameter, and returns a multiplier for its rate.
         grad_clip: `ClipGradByGlobalNorm`, `ClipGradByNorm` or `ClipGradByValue`. With no sharding and no model
@@ -95,6 +98,7 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         momentum_dtype: How Muon's momentum rests between steps: "float32", "bfloat16", or "int8" with a scale for
             every 256 elements. The arithmetic stays fp32, and so do AdamW's moments.
         compact_master: Keeps a bf16 weight's master as the 16 bits that the weight lacks, which halves it.
+        amsgrad: Whether AdamW's parameters take the AMSGrad variant.
 
     Examples:
         >>> import paddle
@@ -114,10 +118,10 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         learning_rate: float | LRScheduler = 1e-3,
         parameters: Iterable[Any] | None = None,
         *,
-        model: nn.Layer | None = None,
+        model: OneOrMoreModels | None = None,
         momentum: float | Callable[[int], float] = 0.95,
         nesterov: bool = True,
-        weight_decay: float | Callable[[int], float] = 0.01,
+        weight_decay: float | L2Decay | Callable[[int], float] = 0.01,
         apply_decay_param_fun: Callable[[str], bool] | None = None,
         lr_ratio: Callable[[Tensor], float] | None = None,
         grad_clip: Any = None,
@@ -150,6 +154,7 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         metrics_every: int | None = None,
         momentum_dtype: Literal["float32", "bfloat16", "int8"] = "float32",
         compact_master: bool = False,
+        amsgrad: bool = False,
     ) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("Muon runs in dynamic mode only. Call paddle.disable_static() first.")
@@ -160,6 +165,7 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         require_choice("multi_precision", multi_precision, (True, False))
         if compact_master and not multi_precision:
             raise ValueError("compact_master needs master weights. Pass multi_precision=True.")
+        model = None if model is None else as_model(model)
         groups, grouped = read_groups(parameters, model)
         params = [param for group in groups for param in group["params"]]
         options = Options(
@@ -185,6 +191,7 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             metrics_every=metrics_every,
             momentum_dtype=internals.dtype_name(momentum_dtype),
             compact_master=compact_master,
+            amsgrad=amsgrad,
         )
         schedule = make_schedule(ns_coeff_type, ns_coeffs, ns_steps)
         dtype = None if ns_matmul_dtype is None else internals.dtype_name(ns_matmul_dtype)

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from paddle.regularizer import L2Decay, WeightDecayRegularizer
 
+from . import internals
 from .validation import require_choice, require_count, require_number
 
 MODES = {
@@ -30,6 +32,13 @@ SCHEDULABLE = {"momentum": 1.0, "weight_decay": math.inf, "adam_weight_decay": m
 
 
 def require_schedulable(name: str, value: Any, below: float) -> Schedulable:
+    if name.rstrip('"]').endswith("weight_decay") and isinstance(value, WeightDecayRegularizer):
+        if not isinstance(value, L2Decay):
+            raise TypeError(
+                f"{name} is decoupled, as in AdamW, so it takes a number or an L2Decay, not {type(value).__name__}. "
+                "To add that to a gradient, use ParamAttr(regularizer=)."
+            )
+        value = internals.coefficient(value)
     if not callable(value):
         return require_number(name, value, below=below)
     try:
@@ -68,6 +77,7 @@ class Options:
     metrics_every: int | None = None
     momentum_dtype: str = "float32"
     compact_master: bool = False
+    amsgrad: bool = False
 
     def __post_init__(self) -> None:
         for name in ("adam_beta1", "adam_beta2"):
@@ -94,6 +104,7 @@ class Options:
         require_choice("on_nonfinite", self.on_nonfinite, ("skip", "raise", "ignore"))
         require_choice("momentum_dtype", self.momentum_dtype, ("float32", "bfloat16", "int8"))
         require_choice("compact_master", self.compact_master, (True, False))
+        require_choice("amsgrad", self.amsgrad, (True, False))
         if self.max_skipped_steps and self.on_nonfinite == "ignore":
             raise ValueError(
                 'on_nonfinite="ignore" skips no step, so max_skipped_steps would never stop the run. Use "skip".'
@@ -104,6 +115,11 @@ class Options:
     @property
     def max_elements(self) -> int:
         return max(1, self.max_group_bytes // 4)
+
+    def adam_settings(self, group: Mapping[str, Any]) -> tuple[float, float, float]:
+        """beta1, beta2 and epsilon for a group."""
+        get = group.get
+        return get("beta1", self.adam_beta1), get("beta2", self.adam_beta2), get("epsilon", self.adam_epsilon)
 
     def schedules(self, groups: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str, Callable[[int], float]]]:
         """The settings, here and in the groups, that are functions of the step."""

@@ -27,7 +27,7 @@ from .distributed.sharded_placement import ShardedPlacement
 from .distributed.topology import Topology
 from .engine import Engine
 from .optimizer import Muon
-from .params.discovery import unwrap
+from .params.models import unwrap
 from .params.specs import ParamSpec
 from .state.encodings import MASTER
 from .step import limits
@@ -148,7 +148,8 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
         """Frees some half-precision weights until `reset_param_storage`, or the next step.
 
         Args:
-            color: The key in those parameters' `param.color`, or None for the parameters that have none.
+            color: The key in those parameters' `param.color`, or None for the parameters that have none. If no
+                parameter here has it, there is nothing to free.
         """
         if not internals.CAN_RELEASE:
             raise NotImplementedError(f"Paddle {paddle.__version__} cannot free weights safely. Upgrade to 3.3.")
@@ -158,7 +159,7 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
                 "the other."
             )
         key = color_key(color)
-        if key in self._released:
+        if key in self._released or key not in {color_key(getattr(p, "color", None)) for p in self._parameter_list}:
             return
         with self._engine.saving() as state:
             buffers = [
@@ -294,10 +295,11 @@ def _describe_settings(engine: Engine, clip: Any, **others: Any) -> dict[str, st
 def _describe_parameter(engine: Engine, spec: ParamSpec) -> str:
     # Generated names may differ between ranks that build different experts; structured ones may not.
     name = spec.name if spec.in_model else "a tensor"
-    rate, decay, momentum = Hyperparameters([spec]).read(engine.options, 1.0)[0].tolist()
+    rate, decay, momentum, *adam = Hyperparameters([spec]).read(engine.options, 1.0)[0].tolist()
     return (
         f"{name} {spec.shape} {internals.dtype_name(spec.param.dtype)} ({spec.choice.record()}, rate ratio {rate}, "
-        f"decay {decay}, momentum {momentum}, hyperball {spec.choice.hyperball}, need_clip {spec.need_clip})"
+        f"decay {decay}, momentum {momentum}, betas and epsilon {adam}, regularizer {spec.regularizer}, "
+        f"hyperball {spec.choice.hyperball}, need_clip {spec.need_clip})"
     )
 
 
@@ -320,6 +322,7 @@ def _read_settings(strategy: Any, topology: Topology, shard_gradients: bool) -> 
     for setting, is_set in refused.items():
         if is_set:
             raise NotImplementedError(f"MuonShardingOptimizer does not support {setting}. Turn it off.")
-    require_number("sharding_configs.comm_buffer_size_MB", sharding.comm_buffer_size_MB, positive=True)
+    size = sharding.comm_buffer_size_MB or ExchangeSettings.comm_buffer_size_MB  # Zero leaves it to the sharder.
+    require_number("sharding_configs.comm_buffer_size_MB", size, positive=True)
     steps = require_count("sharding_configs.accumulate_steps", sharding.accumulate_steps) if overlap else 1
-    return ExchangeSettings(overlap, steps, sharding.comm_buffer_size_MB, shard_gradients)
+    return ExchangeSettings(overlap, steps, size, shard_gradients)

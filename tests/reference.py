@@ -135,7 +135,10 @@ class MuonReference:
 
 
 class AdamWReference:
-    def __init__(self, weight, *, betas=(0.9, 0.95), epsilon=1e-8, decay=0.01, cautious=False, hyperball=False):
+    def __init__(
+        self, weight, *, betas=(0.9, 0.95), epsilon=1e-8, decay=0.01, cautious=False, hyperball=False, amsgrad=False
+    ):
+        self.amsgrad, self.largest = amsgrad, 0.0
         self.weight = np.array(weight, np.float64)
         self.moment, self.square, self.steps = np.zeros_like(self.weight), np.zeros_like(self.weight), 0
         self.betas, self.epsilon, self.decay, self.cautious, self.hyperball = (
@@ -152,7 +155,8 @@ class AdamWReference:
         self.steps += 1
         self.moment = beta1 * self.moment + (1 - beta1) * grad
         self.square = beta2 * self.square + (1 - beta2) * grad**2
-        update = self.moment / (1 - beta1**self.steps) / (np.sqrt(self.square / (1 - beta2**self.steps)) + self.epsilon)
+        self.largest = square = np.maximum(self.largest, self.square) if self.amsgrad else self.square
+        update = self.moment / (1 - beta1**self.steps) / (np.sqrt(square / (1 - beta2**self.steps)) + self.epsilon)
         self.update = update
         fade = 1 if grad.any() else min(1, np.linalg.norm(update) / 1e-7)
         self.weight = _finish(before, update, lr, self.decay, self.cautious, self.hyperball, fade)

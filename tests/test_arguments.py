@@ -17,7 +17,6 @@ from paddle_muon import Muon, MuonShardingOptimizer
         ({"learning_rate": [parameter(I4)]}, "first argument is learning_rate"),
         ({"parameters": [parameter(I4)]}, "None of parameters belongs"),
         ({"momentum": 1}, r"momentum must be in \[0, 1\)"),
-        ({"weight_decay": paddle.regularizer.L2Decay(0.1)}, "weight_decay must be a number"),
         ({"adam_epsilon": 0}, "adam_epsilon"),
         ({"adam_beta2": float("nan")}, "adam_beta2"),
         ({"lr_ratio": 0.5}, "lr_ratio must be a function"),
@@ -46,7 +45,6 @@ from paddle_muon import Muon, MuonShardingOptimizer
         ({"parameters": [{"params": [parameter(np.ones(3))], "use_muon": True}], "model": None}, "is not a matrix"),
         ({"model": None}, "needs model="),
         ({"model": "gpt"}, "paddle.nn.Layer"),
-        ({"model": nn.Linear(2, 2, paddle.ParamAttr(regularizer=paddle.regularizer.L2Decay(0.1)))}, "regularizer"),
     ],
 )
 def test_a_bad_argument_is_named(options, message):

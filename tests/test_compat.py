@@ -7,12 +7,13 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from helpers import parameter, randn, step
+from helpers import assert_same, parameter, randn, step, values
 from paddle import nn
 from paddle.distributed import fleet
+from reference import MuonReference, positions, relative_error
 
 import paddle_muon
-from paddle_muon import compat
+from paddle_muon import Muon, MuonParamInfo, compat
 from paddle_muon.compat.patching import Patches
 
 SHARDER = "paddle.distributed.fleet.meta_optimizers.muon_sharding_optimizer"
@@ -129,7 +130,7 @@ def test_adamws_spellings_are_taken_but_not_beside_the_others(upstream, alias, v
     got = changes(lambda params: upstream.Muon(0.1, params, muon_exclude_patterns=[], **{alias: value}))
     np.testing.assert_array_equal(got, changes(lambda params: ours(0.1, params, **{f"adam_{alias}": value})))
     with pytest.raises(TypeError, match="one setting"):
-        upstream.Muon(0.1, [parameter(randn(4, 4))], **{alias: value, f"adam_{alias}": value})
+        upstream.Muon(0.1, [parameter(randn(4, 4))], **{alias: value, f"adam_{alias}": 0.25})
 
 
 @pytest.mark.parametrize(
@@ -170,7 +171,7 @@ def test_patterns_are_substrings_and_only_the_users_own_warn_when_unmatched(upst
         patterns = [*USUAL, "up(2)", "down.proj"]
         optimizer = upstream.Muon(parameters=iter(model.parameters()), model=model, muon_exclude_patterns=patterns)
     assert [spec.choice.rule for spec in optimizer.muon_engine.specs] == ["muon", "adamw", "muon"]
-    assert [str(warning.message).split()[0] for warning in caught] == [repr(r"down\.proj")]
+    assert [str(warning.message).split()[0] for warning in caught] == [repr(r"(?i)down\.proj")]
 
 
 def test_a_model_that_paddlefleet_builds_is_known_by_its_saved_config():
@@ -190,3 +191,44 @@ def test_the_mixin_refuses_to_be_listed_after_the_trainer():
 
     with pytest.raises(TypeError, match="List the mixin first"):
         type("Backwards", (Trainer, compat.MuonTrainerMixin), {})
+
+
+def test_newer_upstream_keywords_that_pick_a_kernel_or_repeat_a_setting_change_nothing(upstream):
+    kernels = {"ns_per_matrix": True, "use_symmetric_gemm": True, "symmetric_gemm_min_short_edge": 8}
+    kernels |= {"symmetric_gemm_min_step_flops": 1e3, "muon_max_group_bytes": 0, "muon_epsilon": 1e-9, "beta1": 0.8}
+    changes = []
+    for options in ({}, kernels | {"muon_param_info_map": {"weight": MuonParamInfo(keep_whole=True)}}):
+        paddle.seed(0)
+        layer = nn.Linear(6, 4)
+        optimizer = upstream.Muon(model=layer, adam_beta1=0.8, **options)
+        changes.append(dict(enumerate(step(optimizer, layer.parameters(), [randn(6, 4), randn(4)]))))
+    assert_same(*changes)
+
+
+def test_newer_upstream_keywords_that_would_change_the_update_are_refused_by_name(upstream):
+    with pytest.raises(NotImplementedError, match="muon_epsilon"):
+        upstream.Muon(model=nn.Linear(2, 2), muon_epsilon=1e-3)
+    with pytest.raises(ValueError, match="keep_whole=False"):
+        MuonParamInfo(keep_whole=False)
+
+
+def test_upstreams_exclusions_ignore_case(upstream):
+    model = nn.Sequential(("Stem", nn.Linear(4, 4)), ("body", nn.Linear(4, 4)))
+    specs = upstream.Muon(model=model, muon_exclude_patterns=["sTEM"]).muon_engine.specs
+    assert [spec.name for spec in specs if spec.is_muon] == ["body.weight"]
+    assert not upstream._default_should_use_muon("Stem.weight", [4, 4], ["sTEM"])
+
+
+@pytest.mark.parametrize("shape", [(6, 10), (3, 6, 10)])
+def test_hyperball_keeps_each_of_a_callbacks_slices_and_experts_on_its_own_sphere(backend, shape):
+    def parts(matrix, ortho_fn):
+        return paddle.concat([ortho_fn(part) for part in paddle.split(matrix, [4, 6], -1)], -1)
+
+    param, grid = parameter(randn(*shape)), positions(shape).reshape(-1, 6, 10)
+    blocks = [block for expert in grid for block in (expert[:, :4], expert[:, 4:])]
+    reference = MuonReference(values(param), blocks, hyperball=True, momentum=0.5)
+    declared = {param.name: MuonParamInfo(use_hyperball=True, split_concat_func=parts)}
+    optimizer = Muon(0.1, [param], muon_param_info_map=declared, backend=backend, momentum=0.5)
+    for seed, sizes in enumerate([[1e-9] * 4 + [1] * 6, [0] * 4 + [1] * 6]):
+        grad = randn(*shape, seed=seed + 1) * np.float32(sizes)
+        assert relative_error(step(optimizer, [param], [grad])[0], reference.step(grad, 0.1)) < 1e-4

@@ -129,7 +129,6 @@ REFUSED = {
     "clearing the state": lambda o: o._accumulators.clear(),
     "replacing the state": lambda o: setattr(o, "_accumulators", {}),
     "looping over the masters": lambda o: list(o._master_weights.items()),
-    "a parameter's regularizer": lambda o: setattr(o._parameter_list[0], "regularizer", paddle.regularizer.L2Decay(1)),
     "resizing a parameter": lambda o: (
         paddle.ones([2, 4], "bfloat16")._share_underline_tensor_to(o._parameter_list[1]) or o.step()
     ),

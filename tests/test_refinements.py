@@ -30,7 +30,7 @@ def test_each_refinement_matches_the_reference_on_every_layout(name, refinement,
     if theirs.get("hyperball"):
         options["muon_param_info_map"] = {"weight": with_hyperball(case.info)}
     options |= {"weight_decay": 2.0, "backend": backend, "ns_matmul_dtype": "float32", "muon_max_group_bytes": 300}
-    if name == "callback" and refinement != "cautious":
+    if name == "callback" and "normuon_beta" in ours:
         with pytest.raises(ValueError, match="hides its blocks"):
             Muon(0.05, **options, **ours)
         return

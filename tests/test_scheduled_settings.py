@@ -110,7 +110,7 @@ def test_a_value_out_of_range_raises_before_anything_changes(name, value):
     assert optimizer.metrics() == metrics
 
 
-@pytest.mark.parametrize("wrong", [paddle.optimizer.lr.StepDecay(0.1, 1), paddle.regularizer.L2Decay(0.1), lambda: 0.1])
+@pytest.mark.parametrize("wrong", [paddle.optimizer.lr.StepDecay(0.1, 1), lambda: 0.1])
 def test_a_callable_that_takes_no_step_is_refused_at_once(wrong):
     with pytest.raises(TypeError, match="weight_decay must be a number, or a function that takes the step"):
         build(weight_decay=wrong)

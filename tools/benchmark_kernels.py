@@ -242,18 +242,19 @@ def run_everything(layers: int) -> int:
     """Each part has a process and a time limit of its own, so that one that fails or crawls costs no other."""
     failures = 0
     with tempfile.TemporaryDirectory() as directory:
-        parts = {
-            "timings": (250, __file__),
-            "checks": (220, __file__, "--check"),
-            "timings with TMA stores": (100, with_tma_stores(directory), "--kernels-only"),
+        parts: dict[str, tuple[int, Callable[[], list[Any]]]] = {
+            "timings": (250, lambda: [__file__]),
+            "checks": (220, lambda: [__file__, "--check"]),
+            "timings with TMA stores": (100, lambda: [with_tma_stores(directory), "--kernels-only"]),
         }
-        for name, (limit, *command) in parts.items():
+        for name, (limit, command) in parts.items():
             print(f"\n== {name}", flush=True)
             start = time.perf_counter()
             try:
-                code = subprocess.run([sys.executable, "-u", *command, f"--layers={layers}"], timeout=limit).returncode
-            except subprocess.TimeoutExpired:
-                code = "its time limit"
+                words = [sys.executable, "-u", *command(), f"--layers={layers}"]
+                code: object = subprocess.run(words, timeout=limit).returncode
+            except (subprocess.SubprocessError, OSError) as error:
+                code = error
             failures += code != 0
             print(f"== {name} ended with {code} after {time.perf_counter() - start:.0f} s")
     return int(failures > 0)

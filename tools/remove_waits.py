@@ -30,7 +30,9 @@ _TESTS = {
     "distributed/tensor_parallel.py": [[_RANKS, "-k", "[tensor2-every_layout and normuon"]],
     "distributed/gathering.py": [[_RANKS, "-k", "[tensor2-every_layout and normuon"]],
     "distributed/gradients.py": [[_RANKS, "-k", "[data2-sharding2- and (overlap_matches or any_order)"]],
-    "distributed/whole_gradients.py": [[_RANKS, "-k", "[sharding2- and (unused_weights or dropped or wrong_number)"]],
+    "distributed/whole_gradients.py": [
+        [_RANKS, "-k", "[sharding2- and (unused_w or dropped or wrong_num or may_scale)"]
+    ],
     "distributed/sharded_gradients.py": [[_RANKS, "-k", "[sharding3- and any_order"]],
     "distributed/arrivals.py": _FORWARD_OVERLAP,
     "distributed/weights.py": _FORWARD_OVERLAP,

@@ -53,6 +53,8 @@ class Operands:
     """fp32: the master weight where there is one."""
     moment1: Array
     moment2: Array | None = None
+    moment2_max: Array | None = None
+    """For AMSGrad."""
     rounded: Array | None = None
     """The half-precision weight, given only to a backend with `converts` set, which must refresh it."""
 
@@ -68,6 +70,7 @@ class AdamCoefficients:
     epsilon: float
     beta1_pow: float
     beta2_pow: float
+    """These two are the betas to the power of this step's number."""
 
 
 class Backend(ABC):

@@ -307,8 +307,9 @@ class BlasBackend(Backend):
         grad = operands.grad
         if grad_scale is not None:
             grad = np.multiply(grad, grad_scale.item(), out=self._workspace.empty(grad.shape))
-        arrays: tuple[Any, ...] = (grad, operands.weight, operands.moment1, operands.moment2)
-        paddle_ops.adamw(Operands(*map(internals.from_numpy, arrays)), coefficients, keep, rate, None)
+        arrays: tuple[Any, ...] = (grad, operands.weight, operands.moment1, operands.moment2, operands.moment2_max)
+        tensors = (internals.from_numpy(array) for array in arrays if array is not None)
+        paddle_ops.adamw(Operands(*tensors), coefficients, keep, rate, None)
 
     def squared_norm(self, tensors: Iterable[Any]) -> Any:
         total, step = 0.0, 8 * _CHUNK

@@ -87,7 +87,7 @@ def adamw(operands: Operands, c: AdamCoefficients, keep: float, rate: float, gra
     internals.fused_adamw(
         operands.weight,
         grad if grad_scale is None else grad * grad_scale,
-        (operands.moment1, operands.moment2),
+        (operands.moment1, operands.moment2, operands.moment2_max),
         (c.beta1, c.beta2),
         (c.beta1_pow, c.beta2_pow),
         c.epsilon,

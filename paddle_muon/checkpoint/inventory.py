@@ -17,8 +17,8 @@ from paddle.optimizer.lr import LRScheduler
 from .. import internals
 from ..distributed.topology import Topology
 from ..engine import Engine, find_engine
-from ..params.discovery import unwrap
 from ..params.forms import Split
+from ..params.models import unwrap
 from ..params.specs import ParamSpec, tensor_split
 from ..params.storage import own_elements, storage
 from .state_dict import some
@@ -36,14 +36,8 @@ class ModelTensor:
     """Its other names, if it is tied."""
 
 
-def require_layer(model: Any) -> None:
-    if not isinstance(model, nn.Layer):
-        raise TypeError(f"model must be a paddle.nn.Layer, not {type(model).__name__}.")
-
-
 def open_optimizer(model: nn.Layer, optimizer: Any) -> tuple[Engine, Topology, LRScheduler | None]:
     """What a checkpoint needs of an optimizer. Weights that it had freed come back."""
-    require_layer(model)
     engine, links = find_engine(optimizer), list(internals.wrapped_optimizers(optimizer))
     for link in links:
         if hasattr(type(link), "reset_param_storage"):

@@ -16,14 +16,14 @@ from ..device import Device
 from ..distributed.topology import Topology
 from ..engine import Engine
 from ..interrupts import signals_deferred
-from ..params.discovery import unwrap
+from ..params.models import OneOrMoreModels, as_model, unwrap
 from ..params.storage import elements_of, present_elements, storage
 from ..validation import require_choice
 from . import background, choices, schedulers, step_count
 from . import extra as extras
 from . import manifest as manifests
 from .fit import Selection
-from .inventory import ModelTensor, inventory, open_optimizer, require_layer
+from .inventory import ModelTensor, inventory, open_optimizer
 from .manifest import Manifest
 from .parts import PartReader
 
@@ -32,7 +32,7 @@ _MIB = 1 << 20
 
 @signals_deferred()
 def load_checkpoint(
-    path: str | os.PathLike[str], model: nn.Layer, optimizer: Any = None, *, strict: bool = True
+    path: str | os.PathLike[str], model: OneOrMoreModels, optimizer: Any = None, *, strict: bool = True
 ) -> Any:
     """Loads what `save_checkpoint` wrote, at any world size, and returns its `extra`. Every rank calls it.
 
@@ -41,7 +41,7 @@ def load_checkpoint(
 
     Args:
         path: The directory that `save_checkpoint` wrote.
-        model: The model, built and cast as it was when saved.
+        model: The model, or a list or a dict of several, built and cast as it was when saved.
         optimizer: A `Muon` over it, wrapped as it will be for training. Without one, only the weights are read, and
             the model may have another floating-point dtype.
         strict: If false, it loads the tensors whose names and shapes match, and their state. The others keep their
@@ -59,7 +59,7 @@ def load_checkpoint(
         >>> load_checkpoint(path, paddle.nn.Linear(8, 8))  # For evaluation.
         {'step': 100}
     """
-    root = Path(path)
+    root, model = Path(path), as_model(model)
     engine, topology, scheduler = (
         (None, _sharers(model), None) if optimizer is None else open_optimizer(model, optimizer)
     )
@@ -96,7 +96,6 @@ def load_checkpoint(
 
 def _sharers(model: nn.Layer) -> Topology:
     """The ranks that share the model. One that holds all of it needs no other, and so may evaluate alone."""
-    require_layer(model)
     hcg = getattr(fleet.fleet, "_hcg", None)
     divided = isinstance(unwrap(model), PipelineLayer) or any(
         getattr(param, "is_distributed", False) or isinstance(getattr(param, "color", None), dict)
@@ -130,7 +129,9 @@ def _read_all(
                     f"{slot.name}/{name}", each.values, each.start, slot.shape, slot.split, topology.tensor.rank
                 )
         for spec in specs:
-            state.powers[spec.index] = manifest.parameters[names[spec]]["powers"] if spec in names else state.betas
+            state.powers[spec.index] = (
+                manifest.parameters[names[spec]]["powers"] if spec in names else state.betas(spec)
+            )
         state.counts.restore(counts["step"], counts.get("skipped_steps", 0))
 
 

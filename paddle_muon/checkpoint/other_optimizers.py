@@ -22,9 +22,9 @@ from ..validation import warn
 from . import schedulers, step_count
 from .state_dict import HEADER, read_vector, some
 
-_MOMENTS, _POWERS = ("moment1", "moment2"), ("beta1_pow_acc", "beta2_pow_acc")
+_MOMENTS, _POWERS = ("moment1", "moment2", "moment2_max"), ("beta1_pow_acc", "beta2_pow_acc")
 # The numbers count the optimizers that the process has built.
-_KEY = re.compile(rf"(.+?)(?:_fp32_master_\d+)?_({'|'.join(_MOMENTS + _POWERS)}|moment2_max)_\d+")
+_KEY = re.compile(rf"(.+?)(?:_fp32_master_\d+)?_({'|'.join(_MOMENTS + _POWERS)})_\d+")
 
 
 class _Saved:
@@ -67,7 +67,7 @@ class _Saved:
                 else:
                     internals.write(each.values, internals.span(vector, each.start, each.stop))
             for spec in specs:
-                state.powers[spec.index] = self._powers.get(spec, state.betas)
+                state.powers[spec.index] = self._powers.get(spec, state.betas(spec))
             state.counts.restore(step)
 
 
@@ -99,6 +99,7 @@ def load_adamw(
             )
         saved = _Saved(state)
         _require_adamws(saved, state, {param.name for param in frozen} | {spec.param.name for spec in engine.specs})
+        _require_same_variant(saved, engine.options.amsgrad)
         # AdamW has no state for a parameter that never had a gradient.
         unused = [spec for spec in specs if spec.param.name not in saved.keys]
         for spec in specs:
@@ -124,16 +125,17 @@ def _require_adamws(saved: _Saved, state: Mapping[str, Any], known: set[str]) ->
         raise ValueError("state is not AdamW's: it lacks second moments. For Muon's own state, call set_state_dict.")
     if not saved.keys:
         raise ValueError("state has no moments. Pass the state_dict() of a paddle.optimizer.AdamW that has stepped.")
-    if any("moment2_max" in keys for keys in saved.keys.values()):
-        raise ValueError(
-            "state is from AdamW(amsgrad=True), which Muon lacks. To go on without, drop its moment2_max keys."
-        )
     if unknown := sorted(saved.keys.keys() - known):
         raise ValueError(
             f"state is for {some(unknown)}, and no parameter here has such a param.name. Paddle numbers layers as a "
             "process builds them: build the model as that run did, or inside paddle.utils.unique_name.guard(). To "
             "leave a parameter's state out, drop its keys."
         )
+
+
+def _require_same_variant(saved: _Saved, amsgrad: bool) -> None:
+    if any("moment2_max" in keys for keys in saved.keys.values()) != amsgrad:
+        raise ValueError(f"state is from AdamW(amsgrad={not amsgrad}). Pass amsgrad={not amsgrad} to Muon too.")
 
 
 def _require_whole(unused: Sequence[ParamSpec], elsewhere: set[str]) -> None:

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 import paddle.distributed as dist
-from paddle import nn
 
 from .. import internals
 from ..distributed.placement import Placement
 from ..distributed.topology import Topology
 from ..engine import Engine
 from ..interrupts import signals_deferred
+from ..params.models import OneOrMoreModels, as_model
 from ..params.storage import elements_of, own_elements
 from ..state.optimizer_state import OptimizerState
 from ..validation import require_choice
@@ -37,7 +37,7 @@ _host_copies: weakref.WeakKeyDictionary[Engine, list[np.ndarray]] = weakref.Weak
 
 @signals_deferred()
 def save_checkpoint(
-    path: str | os.PathLike[str], model: nn.Layer, optimizer: Any, extra: Any = None, *, blocking: bool = True
+    path: str | os.PathLike[str], model: OneOrMoreModels, optimizer: Any, extra: Any = None, *, blocking: bool = True
 ) -> PendingSave | None:
     """Saves the model, the optimizer, its scheduler and `extra` in the directory `path`. Every rank calls it.
 
@@ -45,7 +45,8 @@ def save_checkpoint(
 
     Args:
         path: A directory that every rank can see. It is made if need be.
-        model: The model, wrapped or not. It must hold every parameter that the optimizer trains.
+        model: The model, wrapped or not, or a list or a dict of several. It must hold every parameter that the
+            optimizer trains.
         optimizer: A `Muon`, wrapped or not.
         extra: Your own state, such as the position in the data: numbers, strings, NumPy arrays, tensors and
             `paddle.get_rng_state()`, in lists and dicts. The first rank's is kept.
@@ -66,6 +67,7 @@ def save_checkpoint(
         >>> saving = save_checkpoint(path, model, optimizer, blocking=False)
         >>> saving.wait()
     """
+    model = as_model(model)
     root, (engine, topology, scheduler) = Path(path).absolute(), open_optimizer(model, optimizer)
     world, arrays = topology.world, extras.Arrays()
     with world.together():

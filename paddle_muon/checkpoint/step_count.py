@@ -25,7 +25,7 @@ def infer(
     beta1's powers tell the first 800 steps or so, and beta2's may tell more. The scheduler is asked last, since a
     script may advance it only once an epoch.
     """
-    beta1, beta2 = engine.state.betas.tolist()
+    beta1, beta2 = np.array(engine.options.adam_settings({})[:2], np.float32).tolist()
     first, second = (min((row[column] for row in powers), default=1.0) for column in range(2))
     least = int(math.log(_LEAST_POWER) / math.log(beta1)) - 1 if beta1 and first <= _LEAST_POWER else 0
     epoch = (scheduler_state or {}).get("last_epoch")

@@ -1,4 +1,4 @@
-"""python -m paddle_muon: the self-check, and the commands that work on a checkpoint."""
+"""python -m paddle_muon: the self-check, `run`, and the commands that work on a checkpoint."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pathlib import Path
 from ..selftest import run_check
 from .exporting import export
 from .inspection import inspect
+from .running import run
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -22,7 +23,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         own.add_argument("directory", type=Path, metavar="DIR", help="what save_checkpoint wrote")
         if command is export:
             own.add_argument("output", type=Path, metavar="OUT.safetensors")
+    own = commands.add_parser("run", help=run.__doc__, description=run.__doc__)
+    own.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND...")
     given = parser.parse_args(arguments)
+    if given.command == "run":
+        run(given.words[given.words[:1] == ["--"] :] or own.error("give a command, such as: run python train.py"))
     if given.command is None:
         try:
             run_check()

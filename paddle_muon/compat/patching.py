@@ -1,4 +1,7 @@
-"""Changes to other packages that can be undone, made now or when a module is imported."""
+"""Changes to other packages that can be undone, made now or when a module is imported.
+
+`python -m paddle_muon run` loads this file before Paddle, so it imports only the standard library.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +25,10 @@ class Patches:
         original = vars(owner).get(name, _ABSENT) if original is _ABSENT else original
         setattr(owner, name, value)
         self._undo.callback(lambda: delattr(owner, name) if original is _ABSENT else setattr(owner, name, original))
+
+    def set_item(self, owner: dict[str, Any], key: str, value: Any) -> None:
+        original, owner[key] = owner.get(key, _ABSENT), value
+        self._undo.callback(lambda: owner.pop(key) if original is _ABSENT else owner.update({key: original}))
 
     def add_module(self, name: str, **members: Any) -> None:
         """Makes `name` importable, in place of any real module of that name."""

@@ -1,9 +1,9 @@
-"""The three steps of PaddleFormers' `Trainer` that Muon takes over: building, wrapping and resuming."""
+"""The steps of PaddleFormers' `Trainer` that Muon takes over: building, wrapping, resuming and averaging weights."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,8 +18,12 @@ from ..checkpoint.state_dict import some
 from ..engine import engine_in, find_engine
 from ..params.groups import read_groups
 from ..sharded_optimizer import MuonShardingOptimizer
+from ..state.encodings import MASTER
+from ..validation import require_choice
+from . import trainer_gradients, trainer_log
+from .config import muon_keywords, number
 from .patching import Patches
-from .upstream import Muon, add_import_paths
+from .upstream import KERNEL_CHOICES, Muon, add_import_paths, slices_of_layers
 
 # These read the buffers of Paddle's own sharders, or bypass the optimizer's step.
 _UNSUPPORTED = (
@@ -65,10 +69,37 @@ class MuonTrainerMixin:
     def _load_flex_checkpoint(self, resume_from_checkpoint: str) -> None:
         load_checkpoint(self, super()._load_flex_checkpoint, resume_from_checkpoint)  # type: ignore[misc]
 
+    def training_step(self, *arguments: Any, **options: Any) -> Any:
+        return trainer_gradients.training_step(self, super().training_step, *arguments, **options)  # type: ignore[misc]
+
+    def optimizer_step(self, *arguments: Any, **options: Any) -> Any:
+        stock = super().optimizer_step  # type: ignore[misc]
+        return trainer_gradients.optimizer_step(self, stock, *arguments, **options)
+
+    def add_non_zcc_ema_callback(self, *arguments: Any, **options: Any) -> None:
+        add_ema(self, super().add_non_zcc_ema_callback, *arguments, **options)  # type: ignore[misc]
+
+
+def keywords_from(args: Any) -> dict[str, Any]:
+    """From the training argument `muon_options`."""
+    given = getattr(args, "muon_options", None) or {}
+    if not isinstance(given, Mapping):
+        raise TypeError(f"muon_options must map Muon's keywords to values, not {given!r}. Indent them under it.")
+    return muon_keywords(given, (*KERNEL_CHOICES, "muon_epsilon", "shard_gradients"))
+
+
+def create_for_subclass(trainers: Iterable[Any], args: Any, **given: Any) -> Any:
+    """Takes the arguments of `paddle.optimizer.AdamW`, which replace the stock Trainer's choices."""
+    wanted = {id(param) for group in read_groups(given.get("parameters"), None)[0] for param in group["params"]}
+    for trainer in trainers:
+        if getattr(trainer, "args", None) is args and wanted & set(map(id, trainer.model.parameters())):
+            rate, parameters = given.pop("learning_rate", None), given.pop("parameters")
+            trainer_log.add_to(trainer)
+            return _build(trainer, rate, parameters, muon_keywords(given))
+    raise ValueError("Muon found no Trainer whose model holds these parameters. Call install() before making it.")
+
 
 def create_optimizer(trainer: Any, lr_scheduler: Any) -> Any:
-    from . import trainer_log
-
     trainer_log.add_to(trainer)
     if trainer.optimizer is not None:
         if not _holds_muon(trainer.optimizer):
@@ -77,9 +108,13 @@ def create_optimizer(trainer: Any, lr_scheduler: Any) -> Any:
                 "Leave one of the two out."
             )
         return trainer.optimizer
+    trainer.optimizer = _build(trainer, lr_scheduler, trainer.optimizer_grouped_parameters, {})
+    return trainer.optimizer
+
+
+def _build(trainer: Any, lr_scheduler: Any, parameters: Any, chosen: dict[str, Any]) -> Muon:
     args, model = trainer.args, trainer.model
     _require_supported(args)
-    parameters = trainer.optimizer_grouped_parameters
     groups, grouped = read_groups(parameters, model)
     # The Trainer's rule for AdamW. Groups say for themselves what decays.
     exempt = {p.name for name, p in model.named_parameters() if "bias" in name or "norm" in name}
@@ -92,7 +127,7 @@ def create_optimizer(trainer: Any, lr_scheduler: Any) -> Any:
         "grad_clip": paddle.nn.ClipGradByGlobalNorm(args.max_grad_norm) if args.max_grad_norm > 0 else None,
         "adam_beta1": args.adam_beta1,
         "adam_beta2": args.adam_beta2,
-        "adam_epsilon": args.adam_epsilon,
+        "adam_epsilon": number(args.adam_epsilon),
         "multi_precision": True,
         "momentum": args.muon_momentum,
         "ns_steps": args.muon_ns_steps,
@@ -107,9 +142,14 @@ def create_optimizer(trainer: Any, lr_scheduler: Any) -> Any:
         "offload": "host" if args.tensorwise_offload_optimizer else None,
         "momentum_dtype": "bfloat16" if args.use_lowprecision_moment else "float32",
     }
-    optimizer = Muon(**options | getattr(trainer, "muon_options", dict)())
+    given = keywords_from(args) | getattr(trainer, "muon_options", dict)()
+    shard_gradients = given.pop("shard_gradients", False)
+    require_choice("shard_gradients", shard_gradients, (True, False))
+    if shard_gradients and [each.value for each in args.sharding] != ["stage1"]:
+        raise ValueError('shard_gradients needs sharding="stage1", where this package\'s sharder does the work.')
+    optimizer = Muon(**options | chosen | given)
     require_plain_arrays(optimizer.muon_engine.options)  # Now, and not at the first save.
-    trainer.optimizer = optimizer
+    optimizer.shard_gradients = shard_gradients
     return optimizer
 
 
@@ -123,16 +163,18 @@ def _require_supported(args: Any) -> None:
 
 
 def _declared_by(model: Any, args: Any, stepped: set[str]) -> dict[str, Any] | None:
-    """The model's own map, less the entries for parameters that are not trained."""
-    if not hasattr(model, "build_muon_param_info_map"):
-        return None
+    """The model's own map, or its layers', less the entries for parameters that are not trained."""
     settings = ("muon_qkv_update_mode", "muon_ffn_split", "muon_exclude_patterns")
-    model.config.muon_configs = {name: getattr(args, name) for name in settings}
+    configs = {name: getattr(args, name) for name in settings}
     with Patches() as patches:
         add_import_paths(patches)  # The model imports them as it builds the map, and the mixin has not installed them.
-        declared = model.build_muon_param_info_map(model, model.config)
+        if hasattr(model, "build_muon_param_info_map"):
+            model.config.muon_configs = configs
+            declared = model.build_muon_param_info_map(model, model.config)
+        else:
+            declared = slices_of_layers(model, configs)
     idle = {param.name for param in model.parameters()} - stepped
-    return {key: info for key, info in declared.items() if key not in idle}
+    return {key: info for key, info in declared.items() if key not in idle} or None
 
 
 def _holds_muon(optimizer: Any) -> bool:
@@ -141,21 +183,54 @@ def _holds_muon(optimizer: Any) -> bool:
 
 def wrap_optimizer(trainer: Any, stock: Callable[[Any], Any], optimizer: Any) -> Any:
     """The stock method adds a clip for experts and one for logging. Our step has one clip that serves for both."""
-    if not _holds_muon(optimizer):
-        return stock(optimizer)
-    sharded = any(isinstance(link, MuonShardingOptimizer) for link in internals.wrapped_optimizers(optimizer))
-    if trainer.args.sharding_parallel_size > 1 and not sharded:
-        optimizer = MuonShardingOptimizer(optimizer)
+    return wrap_muon(optimizer) if _holds_muon(optimizer) else stock(optimizer)
+
+
+def wrap_muon(optimizer: Any) -> Any:
+    links, hcg = list(internals.wrapped_optimizers(optimizer)), fleet.get_hybrid_communicate_group()
+    experts = (spec.name for spec in find_engine(optimizer).specs if getattr(spec.param, "no_sync", False))
+    if hcg.get_data_parallel_world_size() > 1 and (name := next(experts, None)):
+        raise NotImplementedError(
+            f"{name} differs between data-parallel ranks (no_sync), whose gradients Muon averages. Divide the experts "
+            "over the sharding ranks: set expert_model_parallel_size, and leave data_parallel_size at 1."
+        )
+    if hcg.get_sharding_parallel_world_size() > 1 and not any(
+        isinstance(each, MuonShardingOptimizer) for each in links
+    ):
+        optimizer = MuonShardingOptimizer(optimizer, shard_gradients=getattr(links[-1], "shard_gradients", False))
     return fleet.distributed_optimizer(optimizer)
 
 
-def load_checkpoint(trainer: Any, stock: Callable[[str], None], path: str) -> None:
+class _WithMasterWeights:
+    """The optimizer, with copies of this rank's master weights where AdamW's state dict has them."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def state_dict(self) -> dict[str, Any]:
+        with find_engine(self._optimizer).saving() as state:
+            masters = {s.spec.param.name: s.values.clone() for s in state.resting_slices() if s.slot.name == MASTER}
+        return {"master_weights": masters}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._optimizer, name)
+
+
+def add_ema(trainer: Any, stock: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    """For `zcc_save_ema_coef`."""
+    with Patches() as patches:
+        if _holds_muon(trainer.optimizer):
+            patches.set(trainer, "optimizer", _WithMasterWeights(trainer.optimizer))
+        stock(*arguments, **options)
+
+
+def load_checkpoint(trainer: Any, stock: Callable[[str], None], resume_from_checkpoint: str) -> None:
     """Runs the stock loader on a stand-in for the optimizer.
 
     Shown a sharder, the loader would make state for it from upstream's buffers, and rebuild half-precision weights
     from them. The stand-in has only live views of our state, so the loader fills those and reads every weight.
     """
-    optimizer, args = trainer.optimizer, trainer.args
+    optimizer, args, path = trainer.optimizer, trainer.args, resume_from_checkpoint
     if not _holds_muon(optimizer):
         stock(path)
         return

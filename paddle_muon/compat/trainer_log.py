@@ -1,21 +1,22 @@
-"""Puts Muon's summary and metrics in the log of PaddleFormers' `Trainer`. Importing it needs PaddleFormers."""
+"""Puts Muon's summary and metrics in the log of PaddleFormers' `Trainer`."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
-from paddleformers.trainer import TrainerCallback
-from paddleformers.utils.log import logger
 
+class MuonLog:
+    """A callback, once it is mixed with the `TrainerCallback` of whichever package the Trainer is from."""
 
-class MuonLog(TrainerCallback):
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, logger: Any) -> None:
+        self._logger = logger
         self._trainer = trainer
         self._logged: dict[str, float] = {}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.is_local_process_zero:
-            logger.info(f"Muon's parameters:\n{self._trainer.optimizer.summary()}")
+            self._logger.info(f"Muon's parameters:\n{self._trainer.optimizer.summary()}")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Reading the metrics may wait for the device, so only a step that is logged does."""
@@ -34,4 +35,7 @@ class MuonLog(TrainerCallback):
 
 def add_to(trainer: Any) -> None:
     if not any(isinstance(callback, MuonLog) for callback in trainer.callback_handler.callbacks):
-        trainer.add_callback(MuonLog(trainer))
+        home = sys.modules[
+            next(kind for kind in reversed(type(trainer).__mro__) if kind.__name__ == "Trainer").__module__
+        ]
+        trainer.add_callback(type("MuonLog", (MuonLog, home.TrainerCallback), {})(trainer, home.logger))

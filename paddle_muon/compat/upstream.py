@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -14,10 +16,22 @@ from paddle.optimizer.lr import LRScheduler
 from .. import internals, optimizer
 from ..params.groups import read_groups
 from ..params.infos import MLAInfo, MuonParamInfo, QKVInfo
+from ..params.models import OneOrMoreModels, as_model
+from ..rules.base import IDLE_NORM
 from ..sharded_optimizer import MuonShardingOptimizer
+from ..validation import require_number, warn
+from .config import number
 from .patching import Patches
 
 SHARDER_MODULE = "paddle.distributed.fleet.meta_optimizers.muon_sharding_optimizer"
+
+KERNEL_CHOICES = (
+    "ns_per_matrix",
+    "use_symmetric_gemm",
+    "symmetric_gemm_min_short_edge",
+    "symmetric_gemm_min_step_flops",
+)
+"""Upstream's keywords that pick a kernel for the same update. The backend picks its own."""
 
 # PaddleFormers' defaults. They are written for every model, so most models lack some of them.
 _USUAL_EXCLUSIONS = ("embed", "bias", "lm_head", "mlp.gate")
@@ -29,11 +43,11 @@ def _regexes(substrings: Iterable[str]) -> dict[str, str]:
     listed = list(substrings)
     if isinstance(substrings, str) or not all(isinstance(text, str) and text for text in listed):
         raise TypeError(f'muon_exclude_patterns must be a list of substrings, such as ["embed"], not {substrings!r}.')
-    return {text: _ROUTER if text == "mlp.gate" else re.escape(text) for text in listed}
+    return {text: "(?i)" + (_ROUTER if text.lower() == "mlp.gate" else re.escape(text)) for text in listed}
 
 
 def should_use_muon(name: str, shape: Sequence[int], exclude_patterns: Iterable[str] | None) -> bool:
-    """Whether a parameter is a matrix or a stack of them, with none of the substrings in its name."""
+    """Whether a parameter is a matrix or a stack of them, with none of the substrings in its name, in any case."""
     return len(shape) in (2, 3) and not any(re.search(r, name) for r in _regexes(exclude_patterns or ()).values())
 
 
@@ -50,7 +64,7 @@ def _exclusions(substrings: Iterable[str] | None, model: nn.Layer | None, parame
 
 
 def _either(name: str, value: float | None, alias: str, aliased: float | None, default: float) -> float:
-    if value is not None and aliased is not None:
+    if value is not None and aliased not in (None, value):
         raise TypeError(f"{name}={value} and {alias}={aliased} are one setting. Give one of them.")
     return next(each for each in (value, aliased, default) if each is not None)
 
@@ -61,6 +75,9 @@ class Muon(optimizer.Muon):
     `beta1`, `beta2` and `epsilon` are other spellings of `adam_beta1` (0.9), `adam_beta2` (0.95) and
     `adam_epsilon` (1e-9). `muon_exclude_patterns` holds substrings, not regular expressions.
     """
+
+    shard_gradients = False
+    """For the sharder that the Trainer will put around it."""
 
     def __init__(
         self,
@@ -77,16 +94,24 @@ class Muon(optimizer.Muon):
         beta1: float | None = None,
         beta2: float | None = None,
         epsilon: float | None = None,
-        model: nn.Layer | None = None,
+        model: OneOrMoreModels | None = None,
         multi_precision: bool = False,
         muon_version: Any = 1,
         muon_exclude_patterns: Iterable[str] | None = None,
         muon_qkv_update_mode: str = "split_head",
         muon_ffn_split: bool = False,
+        muon_epsilon: float | None = None,
+        muon_max_group_bytes: int | None = None,
         **others: Any,
     ) -> None:
         if hasattr(parameters, "__next__"):  # It is read twice.
             parameters = list(parameters or ())
+        if muon_epsilon is not None and require_number("muon_epsilon", number(muon_epsilon)) > IDLE_NORM:
+            raise NotImplementedError(
+                f"muon_epsilon={muon_epsilon} would damp small gradients. Here a block that has a gradient is always "
+                f"normalised in full, and an idle one fades below {IDLE_NORM:g}. Leave it out."
+            )
+        model = None if model is None else as_model(model)
         super().__init__(
             learning_rate,
             parameters,
@@ -103,8 +128,15 @@ class Muon(optimizer.Muon):
             muon_exclude_patterns=_exclusions(muon_exclude_patterns, model, parameters),
             muon_qkv_update_mode=muon_qkv_update_mode,
             muon_ffn_split=muon_ffn_split,
-            **others,
+            muon_max_group_bytes=sys.maxsize if muon_max_group_bytes == 0 else muon_max_group_bytes,
+            **{name: value for name, value in others.items() if name not in KERNEL_CHOICES},
         )
+        for spec in self.muon_engine.specs:
+            if spec.choice.hyperball and not spec.is_muon and (spec.choice.info or len(spec.shape) > 2):
+                warn(
+                    f"With AdamW, use_hyperball keeps the norm of all of {spec.name}, where upstream keeps each "
+                    "slice's or expert's. Give it use_muon=True for that."
+                )
 
     def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """Also finds a parameter that the model lists as a reshaped view, as PaddleFormers lists expert stacks."""
@@ -123,6 +155,20 @@ class Muon(optimizer.Muon):
     def _muon_update(self, *_: Any) -> None:
         """PaddleFormers' offload patch wraps this name, even in an AdamW run, and fails if it is missing."""
         raise NotImplementedError("paddle_muon updates matrices in batches, not one by one. Call step().")
+
+
+def slices_of_layers(model: nn.Layer, configs: Mapping[str, Any]) -> dict[str, MuonParamInfo]:
+    """PaddleFleet's layers describe their own weights: `muon_slice_specs` gives {path: (function, keywords)}."""
+    names, declared = {id(param): name for name, param in model.named_parameters()}, {}
+    for layer in model.sublayers(include_self=True):
+        specs = layer.muon_slice_specs(configs) if hasattr(layer, "muon_slice_specs") else {}
+        own = dict(layer.named_parameters()) if specs else {}
+        for path, (function, keywords) in specs.items():
+            if path not in own:
+                raise ValueError(f"{type(layer).__name__}.muon_slice_specs names {path!r}, which that layer lacks.")
+            if should_use_muon(names[id(own[path])], own[path].shape, configs["muon_exclude_patterns"]):
+                declared[own[path].name] = MuonParamInfo(split_concat_func=functools.partial(function, **keywords))
+    return declared
 
 
 def _memory(tensor: Tensor) -> tuple[int, int]:

@@ -6,10 +6,12 @@ That covers more than a hook on each layer would: a parent that reads `self.chil
 
 from __future__ import annotations
 
+import bisect
 import gc
 import types
+import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from paddle import Tensor, nn
@@ -44,7 +46,7 @@ class Arrivals:
 class _AwaitedParameters(OrderedDict):
     """Takes the place of a layer's dict of parameters."""
 
-    listeners: list[Arrivals]
+    listeners: Sequence[Arrivals] = ()
 
     def __getitem__(self, name: str) -> Any:
         param = super().__getitem__(name)
@@ -68,53 +70,81 @@ class _AwaitedParameters(OrderedDict):
         self._wait()
         return super().values()
 
+    def copy(self) -> Any:
+        return OrderedDict(self.items())
+
     def __reduce__(self) -> Any:
         """A copy of the model has nothing to wait for."""
         return OrderedDict, (list(self.items()),)
 
 
+_watching: weakref.WeakSet[Arrivals] = weakref.WeakSet()
+
+
+def _call_compiled(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """A function under `paddle.jit.to_static` looks its weights up only while it is traced."""
+    for arrivals in _watching:
+        arrivals.wait()
+    return original(*arguments, **options)
+
+
 def watch(model: nn.Layer, arrivals: Arrivals) -> None:
+    _watching.add(arrivals)
+    internals.wrap_method(internals.StaticFunction, "__call__", _call_compiled)
     for layer in model.sublayers(include_self=True):
-        parameters: Any = internals.own_parameters(layer)
+        parameters = internals.own_parameters(layer)
         if not isinstance(parameters, _AwaitedParameters):
-            plain, parameters = parameters, _AwaitedParameters()
-            parameters.listeners = []
-            parameters.update(plain)
-            internals.replace_own_parameters(layer, parameters)
-        parameters.listeners.append(arrivals)
+            internals.replace_own_parameters(layer, parameters := _AwaitedParameters(parameters))
+        parameters.listeners = (*parameters.listeners, arrivals)
 
 
 def stop_watching(model: nn.Layer, arrivals: Arrivals) -> None:
     for layer in model.sublayers(include_self=True):
         parameters = internals.own_parameters(layer)
-        if isinstance(parameters, _AwaitedParameters) and arrivals in parameters.listeners:
-            parameters.listeners.remove(arrivals)
+        if isinstance(parameters, _AwaitedParameters):
+            parameters.listeners = [each for each in parameters.listeners if each is not arrivals]
+            if not parameters.listeners:
+                internals.replace_own_parameters(layer, parameters.copy())
 
 
-def reachable_otherwise(model: nn.Layer) -> set[int]:
-    """The `id` of each tensor that the layers can read without looking it up: from a list, a closure or the like."""
+def reachable_otherwise(model: nn.Layer, params: Iterable[Tensor]) -> set[int]:
+    """The `id` of each of those whose memory the layers can read without a lookup: from a list, a view or the like."""
     layers = model.sublayers(include_self=True)
     watched = [own for own in map(internals.own_parameters, layers) if isinstance(own, _AwaitedParameters)]
-    seen, found = set(map(id, [*layers, *watched])), set()
+    seen, addresses = set(map(id, [*layers, *watched])), list[int]()
     stack: list[Any] = [value for layer in layers for value in vars(layer).values()]
-    stack += {type(layer).forward for layer in layers}
-    stack += [param for layer in layers if internals.is_compiled(layer) for param in layer.parameters()]
+    kinds = {kind for layer in layers for kind in type(layer).__mro__ if _package(kind) != "paddle"}
+    stack += [value for kind in kinds for value in vars(kind).values()]
     while stack:
         each = stack.pop()
         if id(each) in seen or _reads_no_weight_in_a_pass(each):
             continue
         seen.add(id(each))
         if isinstance(each, Tensor):
-            found.add(id(each))
+            addresses += filter(None, internals.addresses([each]))
         elif isinstance(each, types.FunctionType):
-            named = [each.__globals__.get(name) for name in each.__code__.co_names]
             stack += [each.__closure__, each.__defaults__, each.__kwdefaults__]
-            stack += [value for value in named if isinstance(value, (Tensor, list, tuple, dict))]
+            stack += map(each.__globals__.get, () if _package(each) == "paddle" else _names(each.__code__))
         else:
             stack += gc.get_referents(each)
-    return found
+    addresses.sort()
+
+    def is_viewed(param: Tensor) -> bool:
+        start, stop = (bisect.bisect_left(addresses, internals.address(param, at)) for at in (0, param.size))
+        return start < stop
+
+    return {id(param) for param in params if is_viewed(param)}
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names(each))]
+
+
+def _package(thing: Any) -> str:
+    return str(getattr(thing, "__module__", "")).partition(".")[0]
 
 
 def _reads_no_weight_in_a_pass(thing: Any) -> bool:
-    ours = str(getattr(type(thing), "__module__", "")).partition(".")[0] == __name__.partition(".")[0]
-    return ours or issubclass(type(thing), (type, types.ModuleType, types.FrameType, Optimizer))
+    apart = (type, types.ModuleType, types.FrameType, Optimizer, internals.StaticFunction)
+    return _package(type(thing)) == _package(Arrivals) or issubclass(type(thing), apart)

@@ -24,6 +24,11 @@ def color_key(color: Any) -> Hashable:
     return None if key == -1 else key
 
 
+def takes_no_hook(spec: ParamSpec) -> bool:
+    """PaddleFleet gives these colours to weights whose backward hooks fire several times in a pass."""
+    return color_key(getattr(spec.param, "color", None)) in ("dense_weight_no_hook", "moe_weight_no_hook")
+
+
 def by_color(specs: Sequence[ParamSpec], topology: Topology) -> list[Color]:
     """Small groups first, so that the larger ones can level out what those leave uneven."""
     colors: dict[Hashable, Color] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,6 +53,12 @@ class GradientExchange(ABC):
     @abstractmethod
     def has_begun(self) -> bool:
         """Whether a backward pass may have sent gradients since the last step."""
+
+    def wait(self) -> None:  # noqa: B027
+        """As `Placement.wait_for_gradients`."""
+
+    def scale_hidden(self, factor: Callable[[Tensor], float]) -> None:  # noqa: B027
+        """As `Placement.scale_hidden_gradients`."""
 
     @abstractmethod
     def send_rest(self, given: Gradients) -> None:

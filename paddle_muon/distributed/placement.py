@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import paddle
@@ -147,6 +147,12 @@ class Placement:
     def reduce_for_scaler(self, given: Gradients) -> list[Tensor]:
         """Reduces the gradients ahead of `collect`, and returns this rank's."""
         raise NotImplementedError
+
+    def wait_for_gradients(self) -> None:
+        """Until the gradients that the parameters hold are no longer being sent, so that they may be scaled."""
+
+    def scale_hidden_gradients(self, factor: Callable[[Tensor], float]) -> None:
+        """Those that a backward pass has taken away from the parameters, by a factor for each parameter."""
 
     def updated(self, slices: Sequence[ParamSlice]) -> None:
         """Hears that these slices have their new weights."""

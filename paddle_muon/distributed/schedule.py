@@ -13,6 +13,7 @@ from ..params.specs import ParamSpec
 from .assignment import Assignment, OwnedRange
 from .buckets import make_buckets, overlapped_elements
 from .buffers import FlatBuffer
+from .colors import takes_no_hook
 from .transport import Pending, Transport
 
 
@@ -39,8 +40,8 @@ def lanes(buffers: Iterable[FlatBuffer], seen: Sequence[ParamSpec] | None = None
 
 
 def is_late(spec: ParamSpec) -> bool:
-    """The pipeline sums a tied weight's gradient over stages after the last backward pass."""
-    return spec.pipeline_copy is not None
+    """Whether its gradient must wait for the step. The pipeline sums a tied weight's after the last backward pass."""
+    return spec.pipeline_copy is not None or takes_no_hook(spec)
 
 
 @dataclass(eq=False)

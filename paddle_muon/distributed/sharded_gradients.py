@@ -250,6 +250,12 @@ class ShardedGradients(GradientExchange):
     def has_begun(self) -> bool:
         return self._begun
 
+    def scale_hidden(self, factor: Callable[[Tensor], float]) -> None:
+        self._receive()
+        for spec, home in self._homes.items():
+            if (value := factor(spec.param)) != 1:
+                home.values.scale_(value)
+
     def send_rest(self, given: Gradients, purpose: int = _STEPPING) -> None:
         def gradient(spec: ParamSpec) -> Tensor | None:
             return given.pop(spec, None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from paddle import Tensor
@@ -15,7 +15,7 @@ from ..device import Device
 from ..params.specs import ParamSlice, ParamSpec
 from .assignment import Item, Load, OwnedRange, assign
 from .buffers import FlatBuffer
-from .colors import Color, by_color
+from .colors import Color, by_color, takes_no_hook
 from .gradients import ExchangeSettings
 from .placement import SHARDERS, Gradients, Placement
 from .schedule import is_late
@@ -186,7 +186,7 @@ class ShardedPlacement(Placement):
     # Gradients in.
 
     def _hook(self, specs: Sequence[ParamSpec]) -> None:
-        for spec in set(specs) - self._hooked:
+        for spec in {spec for spec in specs if not takes_no_hook(spec)} - self._hooked:
             # Weak, since a hook cannot be removed and must not keep a discarded optimizer at work.
             internals.after_backward(spec.param, functools.partial(_call_hook, weakref.ref(self), weakref.ref(spec)))
             self._hooked.add(spec)
@@ -221,6 +221,12 @@ class ShardedPlacement(Placement):
     def reduce_for_scaler(self, given: Gradients) -> list[Tensor]:
         self._reduce(given)
         return self.owned_gradients()
+
+    def wait_for_gradients(self) -> None:
+        self._gradients.wait()
+
+    def scale_hidden_gradients(self, factor: Callable[[Tensor], float]) -> None:
+        self._gradients.scale_hidden(factor)
 
     def owned_gradients(self) -> list[Tensor]:
         return self._gradients.owned_vectors()

@@ -63,7 +63,8 @@ class WeightExchange:
     def _learn(self, model: nn.Layer, specs: list[ParamSpec]) -> tuple[list[ParamSpec], list[ParamSpec]]:
         """Those that may be read without a lookup; and all, in the order in which the forward pass will need them."""
         order = {key: number for number, key in enumerate(self._arrivals.looked_up)}
-        hidden, tensor_parallel = arrivals.reachable_otherwise(model), self._topology.tensor.size > 1
+        hidden = arrivals.reachable_otherwise(model, (spec.param for spec in specs))
+        tensor_parallel = self._topology.tensor.size > 1
 
         def is_unknown(spec: ParamSpec) -> bool:
             # After the step, fleet may broadcast what tensor-parallel ranks or pipeline stages have in common.

@@ -77,6 +77,9 @@ class WholeGradients(GradientExchange):
     def has_begun(self) -> bool:
         return bool(self._backward_passes or self._reducing)
 
+    def wait(self) -> None:
+        self._pending.wait()
+
     def send_rest(self, given: Gradients) -> None:
         while self._reducing < len(self._buckets):
             # Popping lets each gradient's own memory go as soon as it is in the buffer.

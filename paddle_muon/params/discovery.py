@@ -7,16 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import paddle
 from paddle import Tensor, nn
-from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
-from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 from .forms import WeightFormat
 from .infos import Blocks, HeadsInfo, LayoutInfo
 from .model_types import MODEL_TYPES
+from .models import Models, unwrap
 
 _CONVS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 _TRANSPOSED_CONVS = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
@@ -51,16 +47,6 @@ class Site:
         return ".".join(self.path)
 
 
-def unwrap(model: nn.Layer) -> nn.Layer:
-    if isinstance(model, (GroupShardedStage2, GroupShardedStage3)):
-        return unwrap(model._layer)
-    return (
-        unwrap(model._layers)
-        if isinstance(model, (paddle.DataParallel, MixPrecisionLayer, MetaParallelBase))
-        else model
-    )
-
-
 def _walk(layer: nn.Layer, path: tuple[str, ...], above: tuple[nn.Layer, ...]) -> Iterator[tuple[Tensor, Site]]:
     layers = (*above, layer)
     for name, param in layer._parameters.items():
@@ -86,7 +72,11 @@ class Discovery:
             if id(param) not in self._sites:
                 self._params.append(param)
             self._sites.setdefault(id(param), []).append(site)
-        self._heads = self._find_heads()
+        self._heads: set[int] = set()
+        if isinstance(model, Models):
+            self._heads.update(*(Discovery(each)._heads for each in model.values()))
+        else:
+            self._heads = self._find_heads()
 
     def sites(self, param: Tensor) -> list[Site]:
         return self._sites.get(id(param), [])
@@ -158,6 +148,15 @@ def _is_router(param: Tensor, site: Site) -> bool:
     return beside_experts or not any(other.shape == param.shape for _, other in others)
 
 
+def _is_conv(layer: nn.Layer) -> bool:
+    """Quantisation-aware training's wrappers, and deformable convolutions, have a convolution's settings."""
+    return all(hasattr(layer, name) for name in ("_groups", "_stride", "_dilation"))
+
+
+def _wraps_transposed_conv(layer: nn.Layer) -> bool:
+    return not isinstance(layer, _CONVS) and "Transpose" in type(layer).__name__
+
+
 def _conv(param: Tensor, transposed: bool, groups: int) -> Discovered:
     if groups > 1 and (param.shape[0] == groups if transposed else param.shape[1] == 1):
         return Discovered(False, "depthwise convolution")
@@ -188,8 +187,8 @@ def _without_model(param: Tensor) -> Discovered:
 
 def _by_layer(param: Tensor, site: Site) -> Discovered:
     layer, leaf = site.layers[-1], site.path[-1]
-    if isinstance(layer, _CONVS + _TRANSPOSED_CONVS) and len(param.shape) > 2:  # Also weight_norm's weight_v.
-        return _conv(param, isinstance(layer, _TRANSPOSED_CONVS), layer._groups)
+    if _is_conv(layer) and len(param.shape) > 2:  # Also weight_norm's weight_v.
+        return _conv(param, isinstance(layer, _TRANSPOSED_CONVS) or _wraps_transposed_conv(layer), layer._groups)
     if len(param.shape) > 3:
         return Discovered(False, f"{len(param.shape)}-D, in a layer of unknown type")
     for cell, gates in _RNN_GATES:

@@ -13,8 +13,9 @@ from ..validation import require_choice, require_number, warn
 
 Group = dict[str, Any]
 # Later edits to these would have an effect with AdamW, or look as if they should.
-_NOT_FOR_GROUPS = ("lr", "beta1", "beta2", "betas", "epsilon", "eps", "grad_clip", "lazy_mode", "nesterov", "lr_ratio")
-_KEYS = ("params", "learning_rate", "weight_decay", "momentum", "use_muon")
+_NOT_FOR_GROUPS = ("lr", "betas", "eps", "grad_clip", "lazy_mode", "nesterov", "lr_ratio", "amsgrad")
+_KEYS = ("params", "learning_rate", "weight_decay", "momentum", "use_muon", "beta1", "beta2", "epsilon", "name")
+_ADAM_KEYS = ("beta1", "beta2", "epsilon")
 
 
 class _Group(dict[str, Any]):
@@ -23,15 +24,13 @@ class _Group(dict[str, Any]):
     options: Any = None
 
     def __missing__(self, key: str) -> Any:
-        if self.options is None or key not in ("learning_rate", "weight_decay", "momentum"):
+        if self.options is None or key not in ("learning_rate", "weight_decay", "momentum", *_ADAM_KEYS):
             raise KeyError(key)
-        return 1.0 if key == "learning_rate" else getattr(self.options, key)
+        return 1.0 if key == "learning_rate" else getattr(self.options, "adam_" * (key in _ADAM_KEYS) + key)
 
 
 def read_groups(parameters: Iterable[Any] | None, model: nn.Layer | None) -> tuple[list[Group], bool]:
     """The parameter groups, and whether the caller gave groups."""
-    if model is not None and not isinstance(model, nn.Layer):
-        raise TypeError(f"model must be a paddle.nn.Layer, not {type(model).__name__}.")
     if parameters is None:
         if model is None:
             raise ValueError("Muon needs model=, or parameters=. With model= it also finds embeddings and the head.")
@@ -72,6 +71,9 @@ def read_group(name: str, given: Group) -> Group:
     for key, limit in SCHEDULABLE.items():
         if key in group:
             group[key] = require_schedulable(f'{name}["{key}"]', group[key], limit)
+    for key in group.keys() & _ADAM_KEYS:
+        limits: Any = {"positive": True} if key == "epsilon" else {"below": 1}
+        group[key] = require_number(f'{name}["{key}"]', group[key], **limits)
     require_choice(f'{name}["use_muon"]', group.get("use_muon"), (None, True, False))
     return group
 

@@ -317,6 +317,7 @@ class MuonParamInfo:
         use_hyperball: Keeps each block's norm constant, in place of weight decay.
         qkv_info, mla_info, intermediate_size, split_concat_func: Other ways to give `layout`, as the Muon in Paddle's
             development branch spells them.
+        keep_whole: Also from that branch. Muon's matrices always stay whole, and AdamW's result is the same either way.
 
     Examples:
         >>> import paddle
@@ -334,8 +335,12 @@ class MuonParamInfo:
     mla_info: InitVar[MLAInfo | None] = None
     intermediate_size: int | None = None
     split_concat_func: InitVar[Callable[..., Any] | None] = None
+    keep_whole: InitVar[bool | None] = None
 
-    def __post_init__(self, qkv_info: Any, mla_info: Any, split_concat_func: Any) -> None:
+    def __post_init__(self, qkv_info: Any, mla_info: Any, split_concat_func: Any, keep_whole: Any) -> None:
+        require_choice("keep_whole", keep_whole, (None, True, False))
+        if self.use_muon and keep_whole is False:
+            raise ValueError("Muon must see whole matrices, so keep_whole=False needs use_muon=False.")
         require_choice("use_muon", self.use_muon, (True, False))
         require_choice("use_hyperball", self.use_hyperball, (True, False))
         for name in ("num_experts", "intermediate_size"):

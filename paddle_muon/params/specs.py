@@ -11,15 +11,17 @@ from typing import Any, Literal
 import paddle
 from paddle import Tensor, nn
 from paddle.distributed import fleet
+from paddle.regularizer import L1Decay, L2Decay
 
 from .. import internals
 from ..device import common_device
 from ..layout import BlockView, Callback, Layout
 from ..options import Options
-from .discovery import Discovered, Discovery, unwrap
+from .discovery import Discovered, Discovery
 from .forms import Split, WeightFormat, build_layout
 from .groups import Group
 from .infos import CallbackInfo, FFNInfo, LayoutInfo, MuonParamInfo
+from .models import Models, unwrap
 from .patterns import Declared, Matcher, as_param_info
 from .storage import FlatSlice, elements_of, storage
 
@@ -94,6 +96,12 @@ class ParamSpec:
     @property
     def need_clip(self) -> bool:
         return getattr(self.param, "need_clip", True)
+
+    @property
+    def regularizer(self) -> Any:
+        """From `ParamAttr(regularizer=)`, unless it adds nothing."""
+        regularizer = getattr(self.param, "regularizer", None)
+        return regularizer if internals.coefficient(regularizer) else None
 
     def fit_gradient(self, grad: Tensor) -> Tensor:
         """The gradient in the parameter's shape. It may come flat, or sparse."""
@@ -193,10 +201,11 @@ def share_segments_with_biases(specs: Sequence[ParamSpec]) -> None:
 
 
 def require_usable(name: str, param: Tensor) -> None:
-    if getattr(getattr(param, "regularizer", None), "_coeff", 0):
+    regularizer = getattr(param, "regularizer", None)
+    if regularizer is not None and type(regularizer).__call__ not in (L1Decay.__call__, L2Decay.__call__):
         raise ValueError(
-            f"{name} has a regularizer, which Muon does not apply. Remove it, and set weight_decay in a "
-            "parameter group instead."
+            f"{name} has the regularizer {type(regularizer).__name__}, which would see only a part of it. Use L1Decay "
+            "or L2Decay, or add the term to the loss."
         )
     if param.is_dist():
         raise ValueError(f"{name} is an auto-parallel tensor, which Muon does not support. Use fleet's layers.")
@@ -303,7 +312,8 @@ def _callback_layout(name: str, param: Tensor, info: CallbackInfo, split: Split 
 def _pipeline_copies(model: nn.Layer | None) -> dict[int, Any]:
     """Paddle 3.3 no longer sets `is_firstly_shared`, so ask the pipeline itself."""
     copies = {}
-    for shared in getattr(unwrap(model), "shared_comm", {}).values():
+    pipelines = model.values() if isinstance(model, Models) else [unwrap(model)]
+    for shared in (each for pipeline in pipelines for each in getattr(pipeline, "shared_comm", {}).values()):
         attributes = shared["weight_attr"]
         first = paddle.distributed.get_rank() == min(shared["ranks"])
         for attribute in [attributes] if isinstance(attributes, str) else attributes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from .. import internals
 from ..options import Options
 from .specs import ParamSpec
 
@@ -33,12 +34,15 @@ def _columns(spec: ParamSpec, options: Options) -> tuple[str, ...]:
     if spec.param.stop_gradient:
         return shape, "frozen", "", "", "stop_gradient"
     suffix = " + Hyperball" if choice.hyperball else ""
+    reason = choice.reason
+    if regularizer := spec.regularizer:
+        reason += f"; {type(regularizer).__name__}({internals.coefficient(regularizer):g}) is added to its gradient"
     if not spec.is_muon:
-        return shape, f"AdamW{suffix}", "", "", choice.reason
+        return shape, f"AdamW{suffix}", "", "", reason
     blocks = spec.layout.unit_blocks()
     listed = " + ".join(f"{count * spec.layout.units} of {rows}x{cols}" for (rows, cols), count in blocks.items())
     scales = ", ".join(f"{options.shape_scale(*block):.3g}" for block in blocks)
-    return shape, f"Muon{suffix}", listed, "" if choice.hyperball else scales, choice.reason
+    return shape, f"Muon{suffix}", listed, "" if choice.hyperball else scales, reason
 
 
 def _fold(names: list[str]) -> str:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..backends.base import TINY, AdamCoefficients, Array, Operands
+from ..backends.base import TINY, Array, Operands
 from ..params.specs import ParamSpec
 from .base import IDLE_NORM, Rule, Settings, Slot, Work
 from .muon import with_cautious_decay
@@ -19,28 +19,31 @@ class AdamWRule(Rule):
         return True
 
     def slots(self, spec: ParamSpec) -> list[Slot]:
-        return [Slot.like(spec, "moment1"), Slot.like(spec, "moment2")]
+        return [Slot.like(spec, name) for name in self._moments]
+
+    @property
+    def _moments(self) -> tuple[str, ...]:
+        return ("moment1", "moment2", "moment2_max")[: 2 + self.options.amsgrad]
 
     def update(self, work: Work) -> None:
         settings, limit, jobs = work.settings, 8 * self.backend.job_elements, []
         for segment in work.segments:
-            arrays = (segment.grad, segment.weight, segment.state["moment1"], segment.state["moment2"])
+            arrays = (segment.grad, segment.weight, *(segment.state[name] for name in self._moments))
             for start in range(0, segment.units, limit):
                 jobs.append(Operands(*(x if segment.units <= limit else x[start : start + limit] for x in arrays)))
         self.backend.run(lambda job: self._step(job, settings), jobs)
         if work.sample:
-            first, second = (1 / (1 - power) for power in settings.powers)
+            adam = settings.adam
             for segment in work.segments:
-                root = (segment.state["moment2"] * second) ** 0.5
-                work.sample.add_update(segment, segment.state["moment1"] * first / (root + self.options.adam_epsilon))
+                root = (segment.state[self._moments[-1]] * (1 / (1 - adam.beta2_pow))) ** 0.5
+                first = segment.state["moment1"] * (1 / (1 - adam.beta1_pow))
+                work.sample.add_update(segment, first / (root + adam.epsilon))
 
     def _step(self, operands: Operands, settings: Settings) -> None:
         self._adamw(operands, settings, settings.keep, settings.rate)
 
     def _adamw(self, operands: Operands, settings: Settings, keep: float, rate: float) -> None:
-        options = self.options
-        coefficients = AdamCoefficients(options.adam_beta1, options.adam_beta2, options.adam_epsilon, *settings.powers)
-        self.backend.adamw(operands, coefficients, keep, rate, settings.grad_scale)
+        self.backend.adamw(operands, settings.adam, keep, rate, settings.grad_scale)
 
     def _direction(self, operands: Operands, settings: Settings) -> Array:
         """Advances the moments. A step of rate -1 from zero leaves the direction itself in the weight."""
@@ -71,7 +74,7 @@ class HyperballAdamWRule(AdamWRule):
 
     def partial_sums(self, work: Work) -> list[Array]:
         (segment,) = work.segments
-        copies = Operands(segment.grad, segment.weight, segment.state["moment1"] * 1, segment.state["moment2"] * 1)
+        copies = Operands(segment.grad, segment.weight, *(segment.state[name] * 1 for name in self._moments))
         w, u = segment.weight, self._direction(copies, work.settings)
         return [
             self.backend.sum(self.backend.cast(x, "float64"), (0,)) for x in (w * w, w * u, u * u, abs(segment.grad))

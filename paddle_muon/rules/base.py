@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..backends.base import Array, Coefficient
+from ..backends.base import AdamCoefficients, Array, Coefficient
 from ..layout import Side
 from ..options import Options
 from ..ortho.methods import Orthogonalizer
@@ -49,8 +49,7 @@ class Settings:
     keep: Coefficient
     """What the decay leaves of a weight: 1 - rate decay."""
     momentum: Coefficient
-    powers: tuple[float, float]
-    """Adam's beta1 and beta2, to the power of this step's number."""
+    adam: AdamCoefficients
     grad_scale: Any
     """What the gradient is still to be multiplied by: None, or a Paddle tensor of [1] or [blocks, 1, 1]."""
 
@@ -117,7 +116,7 @@ class Rule(ABC):
     blockwise = False
     """If set, it updates blocks with the backend's block primitives, and its slices may have different settings."""
     counts_steps = False
-    """Whether it reads `Settings.powers`."""
+    """Whether it reads the powers in `Settings.adam`."""
     tensor_sums = 0
     """How many sums over the whole tensor it needs before it can update any slice. See `partial_sums`."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,7 +58,7 @@ class MuonRule(Rule):
                 parts, settings.momentum, self.options.nesterov, settings.grad_scale
             )
             if layout.callback:
-                fade, update = None, self._by_callback(update, parts[0], layout.callback)
+                update, fade = self._by_callback(update, parts[0], layout.callback)
             elif split:
                 active = backend.per_block(np.ones(len(job.params))) if active is None else active
                 fade = self._fade(backend.norms(update), active, total)
@@ -73,7 +73,13 @@ class MuonRule(Rule):
             if work.sample:
                 work.sample.add_block_updates(job.params, update, job.scale)
             if work.spec.choice.hyperball:
-                self._step_on_sphere(parts, update, settings.rate if fade is None else fade * settings.rate, total)
+                weights, update = backend.weights(parts), backend.cast(update, "float32")
+                if layout.callback:
+                    weights = self._slices_on_spheres(weights, update, fade, settings.rate, layout.callback)
+                else:
+                    rate = settings.rate if fade is None else fade * settings.rate
+                    weights = self._on_sphere(weights, update, rate, total)
+                backend.descend(parts, weights, 0.0, -1.0)
             elif self.options.weight_decay_mode == "cautious":
                 update, weights = backend.cast(update, "float32") * job.scale, backend.weights(parts)
                 backend.descend(parts, with_cautious_decay(self, update, weights, settings), 1.0, settings.rate)
@@ -101,46 +107,56 @@ class MuonRule(Rule):
         norms = backend.at_most(norms, IDLE_NORM) * (1 / IDLE_NORM)
         return backend.at_most(total(norms * norms + backend.cast(active > 0, "float32")), 1.0) ** 0.5
 
-    def _step_on_sphere(
-        self, parts: Sequence[BlockOperands], update: Array, rate: Coefficient, total: Callable[[Array], Array]
-    ) -> None:
-        """Hyperball: W = R unit(W - rate R unit(U)), where R is the norm of W."""
+    def _on_sphere(self, weight: Array, update: Array, rate: Coefficient, total: Callable[[Array], Array]) -> Array:
+        """Hyperball's new weights: R unit(W - rate R unit(U)), where R is the norm of W."""
         backend = self.backend
-        weight, update = backend.weights(parts), backend.cast(update, "float32")
 
         def norm(x: Array) -> Array:
             return backend.at_least(total(backend.sum(backend.sum(x * x, (2,)), (1,))), TINY) ** 0.5
 
         radius = norm(weight)
         moved = weight - update * (radius * rate / norm(update))
-        backend.descend(parts, moved * (radius / norm(moved)), 0.0, -1.0)
+        return moved * (radius / norm(moved))
 
-    def _by_callback(self, direction: Array, part: BlockOperands, callback: Callback) -> Array:
-        """The user's `split_concat_func` cuts the weight, and calls back for each block.
+    def _sliced(self, callback: Callback, x: Array, change: Callable[[Array], Array]) -> Array:
+        """The user's `split_concat_func` cuts `x`, has `change` work on each slice's blocks, and joins the results."""
+        backend = self.backend
 
-        It cuts the gradient first, to show which blocks have none.
-        """
-        backend, (operands, view), active = self.backend, part, []
+        def on_slice(matrix: Any) -> Any:
+            blocks = matrix.detach().contiguous().astype("float32").reshape([-1, *matrix.shape[-2:]]).clone()
+            return backend.tensor(change(backend.view(blocks))).reshape(matrix.shape)
 
-        def blocks_of(matrix: Any) -> Array:
-            return backend.view(
-                matrix.detach().contiguous().astype("float32").reshape([-1, *matrix.shape[-2:]]).clone()
-            )
+        joined = callback.function(backend.tensor(x).reshape(list(callback.shape)), on_slice)
+        return backend.view(joined.contiguous().astype("float32").reshape(list(x.shape)))
 
-        def look_fn(matrix: Any) -> Any:
-            active.append(backend.sum(abs(blocks_of(matrix)), (1, 2)))
-            return matrix
+    def _slices(self, callback: Callback, x: Array) -> list[Array]:
+        found: list[Array] = []
 
-        def ortho_fn(matrix: Any) -> Any:
-            blocks = blocks_of(matrix)
-            update = self.ortho(blocks, None, self._fade(backend.norms(blocks), active.pop(0), unshared))
-            update = backend.cast(update, "float32") * self.options.shape_scale(*matrix.shape[-2:])
-            return backend.tensor(update).reshape(matrix.shape)
+        def keep(blocks: Array) -> Array:
+            found.append(blocks)
+            return blocks * 1
 
-        grad = backend.cast(operands.grad[view.offset : view.offset + view.size], "float32") * 1
-        callback.function(backend.tensor(grad).reshape(list(callback.shape)), look_fn)
-        update = callback.function(backend.tensor(direction).reshape(list(callback.shape)), ortho_fn)
-        return backend.view(update.contiguous().astype("float32").reshape(list(direction.shape)))
+        self._sliced(callback, x * 1, keep)
+        return found
+
+    def _by_callback(self, direction: Array, part: BlockOperands, callback: Callback) -> tuple[Array, Any]:
+        """The scaled update, and each slice's fade. The gradient is cut first, to show which blocks have none."""
+        backend, (operands, view), fades = self.backend, part, []
+        grad = backend.cast(operands.grad[view.offset : view.offset + view.size], "float32")
+        active = [backend.sum(abs(blocks), (1, 2)) for blocks in self._slices(callback, grad)]
+
+        def orthogonalized(blocks: Array) -> Array:
+            fades.append(self._fade(backend.norms(blocks), active.pop(0), unshared))
+            scale = self.options.shape_scale(*blocks.shape[1:])
+            return backend.cast(self.ortho(blocks, None, fades[-1]), "float32") * scale
+
+        return self._sliced(callback, direction, orthogonalized), fades
+
+    def _slices_on_spheres(self, weight: Array, update: Array, fades: Any, rate: float, callback: Callback) -> Array:
+        before = self._slices(callback, weight)
+        return self._sliced(
+            callback, update, lambda u: self._on_sphere(before.pop(0), u, fades.pop(0) * rate, unshared)
+        )
 
     def _cut_jobs(self, work: Work, limit: int) -> list[Job]:
         """Each has at most `limit` elements, or else one block for each rank that shares its blocks."""
@@ -166,8 +182,6 @@ class MuonRule(Rule):
 
     def require_workable(self, spec: ParamSpec) -> None:
         layout = spec.layout
-        if spec.choice.hyperball:
-            require_visible_blocks(spec)
         if self.ortho.method == "mud" and spec.choice.mode == "full" and spec.split and len(spec.split.segments) > 1:
             rows, cols = layout.views[0].block_shape(layout.degree)
             if layout.views[0].split == ("cols" if rows > cols else "rows"):
@@ -175,14 +189,6 @@ class MuonRule(Rule):
                     f'ns_method="mud" depends on the order of the shorter side of {spec.name}, which tensor '
                     "parallelism shuffles. Split the weight into its parts, or use another method."
                 )
-
-
-def require_visible_blocks(spec: ParamSpec) -> None:
-    if spec.layout.callback:
-        raise ValueError(
-            f"{spec.name} has a split_concat_func, which hides its blocks from NorMuon and Hyperball. "
-            "Declare its layout with QKVInfo, FFNInfo, MLAInfo or Blocks."
-        )
 
 
 def with_cautious_decay(rule: Rule, update: Array, weight: Array, settings: Settings) -> Array:

@@ -6,7 +6,7 @@ from ..backends.base import TINY, Array
 from ..params.forms import Split
 from ..params.specs import ParamSpec
 from .base import Slot, Work
-from .muon import Job, MuonRule, require_visible_blocks, unshared
+from .muon import Job, MuonRule, unshared
 
 
 class NorMuonRule(MuonRule):
@@ -14,7 +14,11 @@ class NorMuonRule(MuonRule):
         return spec.is_muon and self.options.normuon_beta is not None
 
     def require_workable(self, spec: ParamSpec) -> None:
-        require_visible_blocks(spec)
+        if spec.layout.callback:
+            raise ValueError(
+                f"{spec.name} has a split_concat_func, which hides its blocks from NorMuon. "
+                "Declare its layout with QKVInfo, FFNInfo, MLAInfo or Blocks."
+            )
         super().require_workable(spec)
 
     def slots(self, spec: ParamSpec) -> list[Slot]:

@@ -65,7 +65,7 @@ class StateSlice:
 
 
 class OptimizerState:
-    def __init__(self, store: Store, options: Options, count: int) -> None:
+    def __init__(self, store: Store, options: Options, specs: Sequence[ParamSpec]) -> None:
         self.store = store
         self._options = options
         self.params: dict[ParamSpec, ParamState] = {}
@@ -78,19 +78,19 @@ class OptimizerState:
         """Whether a step was taken, or state was loaded. Until then, master weights follow the weights."""
         self.powers = np.empty((0, 2), np.float32)
         """By `ParamSpec.index`, beta1 and beta2 to the power of the next step's number, as in Paddle's AdamW."""
-        self.count_steps_of(count)
+        self.count_steps_of(specs)
         self._stored: list[Batch] = []  # The batches before the long ones were cut. Each is one key of the store.
         self._allocated = 0
         self._following: list[Batch] = []
 
-    def count_steps_of(self, count: int) -> None:
-        """Makes room in `powers` for so many parameters. The new ones are at their first step."""
-        self.powers = np.concatenate([self.powers, np.tile(self.betas, (count - len(self.powers), 1))])
+    def count_steps_of(self, specs: Sequence[ParamSpec]) -> None:
+        """Makes room in `powers` for all of the optimizer's parameters. The new ones are at their first step."""
+        new = np.array([self.betas(spec) for spec in specs[len(self.powers) :]], np.float32)
+        self.powers = np.concatenate([self.powers, new.reshape(-1, 2)])
 
-    @property
-    def betas(self) -> np.ndarray:
-        """Also the `powers` of a parameter that has yet to take its first step."""
-        return np.array([self._options.adam_beta1, self._options.adam_beta2], np.float32)
+    def betas(self, spec: ParamSpec) -> tuple[float, float]:
+        """Also its `powers`, until it has taken a step."""
+        return self._options.adam_settings(spec.group)[:2]
 
     @property
     def is_allocated(self) -> bool:

@@ -10,11 +10,12 @@ from typing import Any, Literal
 import numpy as np
 import paddle
 from paddle import Tensor, nn
+from paddle.regularizer import L1Decay
 
 from .. import internals
 from ..backends.base import Backend
 from ..distributed.placement import Gradients, Placement
-from ..params.specs import ParamSpec
+from ..params.specs import ParamSlice, ParamSpec
 from .plan import CLIPPED, COPIES, UNCLIPPED, GradientReader, Joined, StepPlan
 
 Verdict = Literal["step", "overflow", "nonfinite"]
@@ -107,6 +108,7 @@ class Clipping:
     """Turns the reduced gradients into the ones to step with. The caller's tensors are left as they are.
 
     A clip by norm, and the mean over ranks, become one factor for each parameter, which the rule's first pass applies.
+    As in Paddle's optimizers, a parameter's own regularizer is added after the clip. So its factor is applied here.
     """
 
     def __init__(
@@ -128,18 +130,29 @@ class Clipping:
         self._row[plan.indices] = np.arange(len(plan.indices))
         self._clipped, self._means = plan.need_clip & (norm is not None), plan.means
         self._scalars: dict[float, Tensor | None] = {}
-        self.labels = np.where(self._clipped, 2.0 + plan.indices if self._by_tensor else -plan.means, plan.means)
+        self._regularized = {spec: self._scalar(row) for spec, row in plan.regularized.items()}
+        if rows := list(plan.regularized.values()):
+            self._means = self._means.copy()
+            self._clipped[rows], self._means[rows] = False, 1.0
+        self.labels = np.where(self._clipped, 2.0 + plan.indices if self._by_tensor else -self._means, self._means)
         """For each of the plan's parameters. Those with equal labels have the same scale."""
 
     def gradient(self, joined: Joined) -> Tensor:
         """It is still to be multiplied by its `scale`."""
-        if not self._by_value:
+        if not (self._by_value or (self._regularized and any(s.spec in self._regularized for s in joined.slices))):
             return self._grads.read(joined)
-        vectors = []
-        for each, grad in zip(joined.slices, joined.gradients(self._grads.grads)):
-            mean, grad = self._placement.mean(each.spec), internals.fp32(grad)
-            vectors.append(grad.clip(self._clip.min / mean, self._clip.max / mean) if each.spec.need_clip else grad)
-        return internals.joined(vectors)
+        return internals.joined(list(map(self._changed, joined.slices, joined.gradients(self._grads.grads))))
+
+    def _changed(self, owned: ParamSlice, grad: Tensor) -> Tensor:
+        spec, grad = owned.spec, internals.fp32(grad)
+        if self._by_value and spec.need_clip:
+            mean = self._placement.mean(spec)
+            grad = grad.clip(self._clip.min / mean, self._clip.max / mean)
+        if spec not in self._regularized:
+            return grad
+        weight, scale, regularizer = internals.fp32(owned.weight()), self._regularized[spec], spec.param.regularizer
+        term = (weight.sign() if isinstance(regularizer, L1Decay) else weight) * internals.coefficient(regularizer)
+        return term.add_(grad if scale is None else grad * scale)
 
     def scale(self, indices: np.ndarray) -> Tensor | None:
         """For one parameter, None or a tensor of [1]. For several, a tensor of [len(indices), 1, 1]."""

@@ -15,7 +15,7 @@ import paddle
 from paddle import Tensor
 
 from .. import internals
-from ..backends.base import Backend
+from ..backends.base import AdamCoefficients, Backend
 from ..distributed.placement import Gradients, Placement, Stretch
 from ..options import Options
 from ..params.specs import ParamSlice, ParamSpec
@@ -177,6 +177,7 @@ class StepPlan:
         self.hyperparameters = Hyperparameters(self.specs)
         self.indices = np.array([spec.index for spec in self.specs], int)
         self.need_clip = np.array([spec.need_clip for spec in self.specs], bool)
+        self.regularized = {spec: row for row, spec in enumerate(self.specs) if spec.regularizer}
         self.means = np.array([placement.mean(spec) for spec in self.specs])
         self.slices = [each for plan in self.batches for each, _ in plan.members]
         self.norm_terms: dict[tuple[int, float], list[Joined]] = {}
@@ -207,11 +208,11 @@ class Hyperparameters:
         self._groups = [(specs[rows[0]].group, is_muon, np.array(rows)) for (_, is_muon), rows in members.items()]
 
     def read(self, options: Options, lr: float, scheduled: Mapping[int, float] | None = None) -> np.ndarray:
-        """A row of (rate, decay, momentum) for each parameter.
+        """A row of (rate, decay, momentum, beta1, beta2, epsilon) for each parameter.
 
         `scheduled` is from `Options.scheduled_values`. Without it, a function of the step reads as -1.
         """
-        params, table = self._params, np.zeros((len(self._params), 3))
+        params, table = self._params, np.zeros((len(self._params), 6))
 
         def value(setting: Any) -> float:
             return setting if not callable(setting) else scheduled[id(setting)] if scheduled else -1.0
@@ -222,6 +223,7 @@ class Hyperparameters:
                 lr * group.get("learning_rate", 1.0) * (1.0 if is_muon else options.adam_lr_ratio),
                 value(group.get("weight_decay", options.weight_decay if own_decay is None else own_decay)),
                 value(group.get("momentum", options.momentum)) if is_muon else 0.0,
+                *((0.0, 0.0, 0.0) if is_muon else options.adam_settings(group)),
             )
         table[:, 0] *= [(getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1.0) for param in params]
         if options.lr_ratio:
@@ -244,7 +246,7 @@ class SettingsTable:
         backend: Backend,
     ) -> None:
         """`grad_scale` is the same for parameters that have the same `scale_labels`."""
-        self._rows = np.zeros((len(powers), 6))
+        self._rows = np.zeros((len(powers), 9))
         self._rows[plan.indices] = np.column_stack([hyperparameters, powers[plan.indices], scale_labels])
         self._grad_scale, self._backend = grad_scale, backend
 
@@ -258,8 +260,11 @@ class SettingsTable:
         rows = self._rows[indices]
         first, agreed = rows[0].tolist(), (rows == rows[0]).all(0).tolist()
         rate, decay, momentum = (first[i] if agreed[i] else self._backend.per_block(rows[:, i]) for i in range(3))
-        grad_scale = self._grad_scale(indices[:1] if agreed[5] else indices)
-        return Settings(rate, decay, 1 - rate * decay, momentum, (first[3], first[4]), grad_scale)
+        grad_scale = self._grad_scale(indices[:1] if agreed[8] else indices)
+        return Settings(rate, decay, 1 - rate * decay, momentum, AdamCoefficients(*first[3:8]), grad_scale)
+
+    def betas(self, indices: np.ndarray) -> np.ndarray:
+        return self._rows[indices, 3:5].astype(np.float32)
 
     def set_rate_and_decay(self, spec: ParamSpec, values: tuple[float, float]) -> None:
         self._rows[spec.index, :2] = values

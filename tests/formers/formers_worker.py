@@ -15,7 +15,19 @@ from paddle_muon.internals import wrapped_optimizers
 compat.install()  # Before PaddleFormers is imported; the tests on one process install after.
 
 from paddleformers.trainer import Trainer  # noqa: E402
-from tiny import HALFWAY, SAVING, HalfModel, make_model, scrambled, train, weights_of  # noqa: E402
+from paddleformers.trainer.trainer_callback import FP8QuantWeightCallback  # noqa: E402
+from tiny import (  # noqa: E402
+    HALFWAY,
+    SAVING,
+    HalfModel,
+    ernie_stage,
+    make_model,
+    make_trainer,
+    scrambled,
+    train,
+    weights_of,
+    with_lora,
+)
 
 SHARDED = {"sharding": "stage1", "bf16": True, "amp_master_grad": True}
 
@@ -55,6 +67,22 @@ def cases(root):
         finally:
             configs.comm_overlap, configs.accumulate_steps = False, 1
 
+    def fp8():
+        model = HalfModel()
+        model.fp8_quant_weight = lambda *_, **__: None
+        model.spare = model.create_parameter([4, 4], dtype="bfloat16")  # In FP8, a pass reads only its quantised copy.
+        model.spare.color = {"color": "moe_expert"}
+        trainer = make_trainer(model, root / "fp8", **SHARDED)
+        trainer.add_callback(FP8QuantWeightCallback())
+        trainer.train()
+        del model.spare
+        return report(trainer)
+
+    def ernie():
+        trainer = make_trainer(make_model(), root / "ernie", **SHARDED)
+        trainer.create_optimizer_and_scheduler(1)
+        return {"chain": links(ernie_stage().distributed_optimizer_maybe_overwrite(trainer.optimizer, True))}
+
     def upstream():
         return links(fleet.distributed_optimizer(paddle.optimizer.Muon(model=make_model())))
 
@@ -70,6 +98,12 @@ def cases(root):
         "overlap": overlap,
         "fp32": lambda: run("fp32", make_model(), bf16=False, amp_master_grad=False, split_param=False),
         "data parallel": lambda: report(train(make_model(), root / "data parallel")),
+        "lora": lambda: run("lora", with_lora(make_model())),
+        "sharded gradients": lambda: run(
+            "sharded", make_model(), gradient_accumulation_steps=2, muon_options={"shard_gradients": True}
+        ),
+        "fp8": fp8,
+        "ernie": ernie,
         "upstream": upstream,
         "adamw installed": adamw,
         "mixin": mixin,

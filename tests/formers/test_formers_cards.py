@@ -46,3 +46,12 @@ def test_weights_that_travel_during_the_forward_pass_change_no_bit_of_a_run_or_i
     assert [(result["overlapped"], result["races"]) for result in job[way]] == [(True, 0)] * 2
     assert_same(job.weights(way), job.weights("stage1"))
     assert_same(job[way][0]["saved"]["weights"], job.weights("stage1"))
+
+
+def test_the_trainers_average_follows_each_ranks_master_weights_and_resumes(job):
+    for whole, resumed in zip(job["ema"], job["ema resumed"]):
+        expected = whole["masters"][0]
+        for masters in whole["masters"][1:]:
+            expected = 0.5 * expected + 0.5 * masters
+        np.testing.assert_allclose(whole["average"], expected, atol=1e-6)
+        np.testing.assert_array_equal(resumed["average"], whole["average"])

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 from helpers import assert_same
 from launching import launch
-from tiny import HALFWAY, HalfModel, make_model, own_loop, scrambled, train, weights_of, worst_difference
+from tiny import HALFWAY, HalfModel, make_model, own_loop, scrambled, train, weights_of, with_lora, worst_difference
 
 CHAIN = ["HybridParallelOptimizer", "MuonShardingOptimizer", "Muon"]
 ROUNDING = 1e-3  # Two half batches sum in another order than one whole batch.
 
 
 class Job:
-    def __init__(self, root, worker="formers_worker.py"):
+    def __init__(self, root, worker="formers_worker.py", *arguments):
         self.root = root
-        code, logs = launch(2, Path(__file__).with_name(worker), [root], root, timeout=170)
+        code, logs = launch(2, Path(__file__).with_name(worker), [root, *arguments], root, timeout=170)
         assert code == 0, "\n".join(log[-3000:] for log in logs)
         self.ranks = [pickle.loads((root / f"rank-{rank}.pickle").read_bytes()) for rank in range(2)]
 
@@ -37,7 +37,7 @@ def job(tmp_path_factory):
     return Job(tmp_path_factory.mktemp("ranks"))
 
 
-@pytest.mark.parametrize("case", ["whole", "overlap", "fp32", "data parallel"])
+@pytest.mark.parametrize("case", ["whole", "overlap", "fp32", "data parallel", "sharded gradients"])
 def test_two_ranks_update_and_log_norms_as_our_own_loop_on_one(job, case):
     twin = make_model()
     start, norms = weights_of(twin), own_loop(twin)
@@ -79,3 +79,18 @@ def test_sharded_adamw_runs_are_the_same_with_and_without_install(job):
     assert job["adamw installed"][0]["chain"] == job["adamw uninstalled"][0]["chain"]
     assert job["adamw installed"][0]["chain"][-1] == "AdamW"
     assert_same(job.weights("adamw installed"), job.weights("adamw uninstalled"))
+
+
+def test_lora_under_sharding_updates_as_one_process(job, installed, tmp_path):
+    model = with_lora(make_model())
+    start = weights_of(model)
+    alone = {name: weight for name, weight in weights_of(train(model, tmp_path).model).items() if "lora_" in name}
+    assert worst_difference(job.weights("lora"), alone, start) < ROUNDING
+
+
+def test_the_fp8_callback_frees_the_colours_that_the_model_has_and_changes_no_bit(job):
+    assert_same(job.weights("fp8"), job.weights("half"))
+
+
+def test_the_ernie_pretrain_stage_gets_our_sharder(job):
+    assert job["ernie"][0]["chain"] == CHAIN

@@ -1,7 +1,9 @@
 """The real Trainer, on one process."""
 
 import functools
+import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -89,7 +91,7 @@ def test_the_trainer_logs_the_metrics_and_the_summary_once(installed, tmp_path):
             logged.append(logs)
 
     logged = []
-    with mock.patch("paddleformers.utils.log.logger.info") as info:
+    with mock.patch("paddleformers.trainer.trainer.logger.info") as info:
         train(make_model(), tmp_path, Sampling, optim="adamw")
     assert len([call for call in info.call_args_list if "blocks (in x out)" in str(call)]) == 1
     steps = [logs for logs in logged if "loss" in logs]
@@ -225,10 +227,7 @@ def test_use_lowprecision_moment_keeps_the_momentum_in_bf16_and_resumes(installe
 
 
 def test_lora_factors_take_muon_and_the_frozen_base_stays(installed, tmp_path):
-    from paddleformers.peft import LoRAConfig, LoRAModel
-
-    model = LoRAModel(make_model(), LoRAConfig(target_modules=[".*qkv_proj.*"], r=4, dtype="float32"))
-    model.mark_only_lora_as_trainable()
+    model = tiny.with_lora(make_model())
     before, trainer = weights_of(model), train(model, tmp_path)
     moved = {name for name, weight in weights_of(model).items() if not np.array_equal(weight, before[name])}
     assert moved == {name for name in before if "lora_" in name} != set()
@@ -284,3 +283,58 @@ def test_the_mixin_passes_on_keywords_that_the_arguments_lack(tmp_path):
 def test_unsupported_arguments_are_refused_by_name(installed, tmp_path, name, value):
     with pytest.raises((ValueError, NotImplementedError), match=name):
         rules_of(make_trainer(make_model(), tmp_path, **{name: value}))
+
+
+def test_muon_options_reach_the_optimizer_and_need_optim_muon(installed, tmp_path):
+    given = {"normuon_beta": "9e-1", "muon_param_info_map": {"o_proj": "Blocks([16, 16])"}, "ns_per_matrix": True}
+    trainer, twin = train(make_model(), tmp_path, muon_options=given), make_model()
+    own_loop(twin, normuon_beta=0.9, muon_param_info_map={"o_proj": Blocks([16, 16])})
+    assert_same(weights_of(trainer.model), weights_of(twin))
+    with pytest.raises(ValueError, match='muon_options is set, but optim is "adamw"'):
+        train(make_model(), tmp_path, muon_options=given, optim="adamw")
+    with pytest.raises(ValueError, match='shard_gradients needs sharding="stage1"'):
+        train(make_model(), tmp_path, muon_options={"shard_gradients": True})
+
+
+def test_the_ernie_pretrain_stage_gets_a_muon_that_sees_the_model_and_keeps_its_own_choices(installed, tmp_path):
+    trainer = make_trainer(make_model("ernie4_5_moe"), tmp_path, muon_options={"nesterov": False})
+    trainer.__class__ = tiny.ernie_stage().PretrainingTrainer
+    vars(trainer.args).update(train_moe_only=True, use_moe=False, moe_gate_lr_ratio=0.1)
+    engine = trainer.create_optimizer(0.01).muon_engine
+    assert all("mlp.experts" in spec.name or "mlp.gate" in spec.name for spec in engine.specs)
+    assert {spec.is_muon for spec in engine.specs if "mlp.gate." in spec.name} == {False}
+    assert {spec.layout.unit_blocks().total() for spec in engine.specs if "up_gate" in spec.name} == {2}
+    assert engine.options.lr_ratio and not engine.options.nesterov
+
+
+def test_a_layers_own_slices_are_honoured(installed, tmp_path):
+    def parts(matrix, ortho_fn, count):
+        return paddle.concat([ortho_fn(part) for part in matrix.chunk(count, 1)], 1)
+
+    model, twin = make_model(), make_model()
+    for layer in model.model.layers:
+        layer.self_attn.muon_slice_specs = lambda configs: {"o_proj.weight": (parts, {"count": 2})}
+    model.muon_slice_specs = lambda configs: {"lm_head.weight": (parts, {"count": 2})}  # Exclusions still win.
+    train(model, tmp_path)
+    own_loop(twin, muon_param_info_map={"o_proj": Blocks([tiny.WIDTH // 2] * 2)})
+    assert tiny.worst_difference(weights_of(model), weights_of(twin), weights_of(make_model())) < 1e-3
+
+
+def test_the_trainer_is_patched_in_its_second_home_too(tmp_path):
+    """PaddleFleet is not on PyPI. It has a copy of the Trainer, so PaddleFormers' files stand in under its name."""
+    script = """
+import sys, types, paddleformers, tiny
+from paddle_muon import compat
+home = sys.modules["paddlefleet"] = types.ModuleType("paddlefleet")
+home.__path__, home.__version__ = paddleformers.__path__, paddleformers.__version__
+import paddlefleet.utils.import_utils as imports
+imports.is_paddlefleet_available = sys.modules["paddleformers.utils.import_utils"].is_paddlefleet_available = bool
+compat.install()
+from paddlefleet.trainer.trainer import Trainer
+from paddlefleet.trainer.training_args import TrainingArguments
+tiny.TrainingArguments = TrainingArguments
+print("steps:", tiny.train(tiny.HalfModel().to(dtype="float32"), sys.argv[1], Trainer).optimizer.metrics()["step"])
+"""
+    options = {"cwd": Path(__file__).parent, "capture_output": True, "text": True}
+    result = subprocess.run([sys.executable, "-c", script, tmp_path], **options)
+    assert f"steps: {tiny.STEPS}" in result.stdout, result.stderr[-3000:]

@@ -1,6 +1,8 @@
 """Tiny PaddleFormers models, and short runs of the real Trainer on them."""
 
 import importlib
+import sys
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -27,8 +29,9 @@ _CLASSES = {
 MODEL_TYPES = ["llama", "phi3", "gemma3_text", "ernie4_5", "gpt_oss"]
 
 
-def make_model(model_type="ernie4_5", **changes):
+def make_model(model_type="ernie4_5", pipeline=False, **changes):
     config_name, model_name, extra = _CLASSES[model_type]
+    model_name += "Pipe" * pipeline
     package = f"paddleformers.transformers.{model_type}"
     settings = {
         "vocab_size": WORDS,
@@ -70,6 +73,38 @@ class HalfModel(paddle.nn.Layer):
         return paddle.nn.functional.cross_entropy(x @ self.lm_head.weight.astype("float32"), labels)
 
 
+class ExpertModel(paddle.nn.Layer):
+    """Expert n takes the rows that rank n reads, so that no token has to travel."""
+
+    def __init__(self, experts=(0, 1)):
+        super().__init__()
+        self.embed, self.lm_head = paddle.nn.Embedding(WORDS, WIDTH), paddle.nn.Linear(WIDTH, WORDS, bias_attr=False)
+        self.dense = paddle.nn.Linear(WIDTH, WIDTH, bias_attr=False)
+        self.experts = paddle.nn.LayerDict({str(n): paddle.nn.Linear(WIDTH, WIDTH, bias_attr=False) for n in experts})
+        for name, param in self.named_parameters():
+            param.set_value(0.2 * np.random.default_rng(list(name.encode())).standard_normal(param.shape, np.float32))
+
+    def forward(self, input_ids, labels):
+        x, count = self.dense(self.embed(input_ids)).tanh(), len(self.experts)
+        x = paddle.stack([expert(x[n::count]) for n, expert in enumerate(self.experts.values())], 1).flatten(0, 1)
+        return paddle.nn.functional.cross_entropy(self.lm_head(x.tanh()), labels)
+
+
+def with_lora(model):
+    from paddleformers.peft import LoRAConfig, LoRAModel
+
+    paddle.seed(0)
+    model = LoRAModel(model, LoRAConfig(target_modules=[".*qkv_proj.*"], r=4, dtype="float32"))
+    model.mark_only_lora_as_trainable()
+    return model
+
+
+def ernie_stage():
+    """The module of the ernie_pretrain stage's Trainer. Its models import a module that Paddle 3.3.1 lacks."""
+    sys.modules.setdefault("paddle.incubate.fp8", mock.MagicMock())
+    return importlib.import_module("paddleformers.cli.train.ernie_pretrain.src.trainers.pretraining_trainer")
+
+
 def scrambled(model):
     """So that only a run that loads its checkpoint can end right."""
     for param in model.parameters():
@@ -102,13 +137,14 @@ class NormLog(TrainerCallback):
             self.norms.append(logs["global_norm"])
 
 
-def make_trainer(model, directory, trainer_class=Trainer, **changes):
+def make_arguments(directory, **changes):
     """Every step sees the next `BATCH` rows, however ranks and micro-batches share them."""
-    shares = paddle.distributed.get_world_size() * changes.get("gradient_accumulation_steps", 1)
+    peers = changes.get("tensor_model_parallel_size", 1) * changes.get("pipeline_model_parallel_size", 1)
+    shares = paddle.distributed.get_world_size() // peers * changes.get("gradient_accumulation_steps", 1)
     settings = {
         "output_dir": str(directory),
         "optim": "muon",
-        "device": "cpu",
+        "device": paddle.get_device().partition(":")[0],
         "report_to": "none",
         "amp_master_grad": False,
         "max_steps": STEPS,
@@ -120,9 +156,13 @@ def make_trainer(model, directory, trainer_class=Trainer, **changes):
         "save_strategy": "no",
         "save_to_hf": False,
     }
+    return TrainingArguments(**settings | changes)
+
+
+def make_trainer(model, directory, trainer_class=Trainer, **changes):
     log = NormLog()
     trainer = trainer_class(
-        model=model, args=TrainingArguments(**settings | changes), train_dataset=Rows(), callbacks=[log]
+        model=model, args=make_arguments(directory, **changes), train_dataset=Rows(), callbacks=[log]
     )
     trainer.logged_norms = log.norms
     return trainer

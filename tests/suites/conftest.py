@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+from helpers import values
+from reference import MuonReference, relative_error
+
+from paddle_muon import Muon, compat
+
+
+@pytest.fixture(autouse=True)
+def _installed():
+    compat.install()
+    yield
+    compat.uninstall()
+
+
+@pytest.fixture
+def first_step(monkeypatch):
+    """Compares the first update of every plain matrix and convolution with the reference. Gives the names checked."""
+    checked, stock = [], Muon._step
+
+    def step(optimizer, pairs):
+        pairs, engine = [pair for pair in pairs if pair[1] is not None], optimizer.muon_engine
+        before = {id(param): (values(param), values(grad)) for param, grad in pairs}
+        stock(optimizer, pairs)
+        for spec in engine.specs if engine.state.counts.updates == 1 else ():
+            if spec.is_muon and id(spec.param) in before and spec.choice.form.groups == 1 and not spec.regularizer:
+                matrices = [*before[id(spec.param)], values(spec.param)]
+                weight, grad, after = (x if x.ndim == 2 else x.reshape(len(x), -1).T for x in matrices)
+                rate = optimizer.get_lr() * spec.group.get("learning_rate", 1)
+                decay = spec.group.get("weight_decay", optimizer._weight_decay)
+                expected = MuonReference(np.ascontiguousarray(weight), decay=decay).step(grad, rate)
+                assert relative_error(after - weight, expected) < 1e-2, spec.name
+                checked.append(spec.name)
+
+    monkeypatch.setattr(Muon, "_step", step)
+    return checked
