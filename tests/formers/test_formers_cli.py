@@ -83,6 +83,7 @@ def train(folder, name, ranks=1, config=CONFIG):
     (folder / f"{name}.yaml").write_text(f"{config}output_dir: {name}\n")
     variables = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(ranks))), "MASTER_PORT": str(free_ports())}
     variables |= {"POD_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": PATHS}
+    variables |= {"PADDLE_DISTRI_BACKEND": "gloo", "FLAGS_selected_cpus": "0"}
     variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     command = [sys.executable, "-m", "paddle_muon", "run", "paddleformers-cli", "train", f"{name}.yaml"]
     result = subprocess.run(

@@ -94,7 +94,7 @@ def test_the_trainer_logs_the_metrics_and_the_summary_once(installed, tmp_path):
     with mock.patch("paddleformers.trainer.trainer.logger.info") as info:
         train(make_model(), tmp_path, Sampling, optim="adamw")
     assert len([call for call in info.call_args_list if "blocks (in x out)" in str(call)]) == 1
-    steps = [logs for logs in logged if "loss" in logs]
+    steps = [logs for logs in logged if "interval_runtime" in logs]  # It logs once more as an epoch ends.
     assert [(logs["step"], logs["skipped_steps"]) for logs in steps] == [(n + 1, 0) for n in range(tiny.STEPS)]
     assert all(logs["step_ms"] > 0 and logs["grad_norm"] == logs["global_norm"] for logs in steps)
     assert [any("update_rms/" in key for key in logs) for logs in steps] == [n % 2 == 1 for n in range(tiny.STEPS)]
