@@ -22,22 +22,27 @@ from .checkpoint.load import load_checkpoint
 from .checkpoint.save import save_checkpoint
 from .functional import orthogonalize
 from .optimizer import Muon
-from .params.infos import Blocks, FFNInfo, MLAInfo, MuonParamInfo, QKVInfo
+from .params.infos import Blocks, FFNInfo, HeadsInfo, MLAInfo, MuonParamInfo, QKVInfo
+from .params.model_types import register_model_type
 from .qk_clip import QKClip
 from .selftest import run_check
 from .sharded_optimizer import MuonShardingOptimizer
+from .tracing import infer_param_infos
 
 __all__ = [
     "Blocks",
     "FFNInfo",
+    "HeadsInfo",
     "MLAInfo",
     "Muon",
     "MuonParamInfo",
     "MuonShardingOptimizer",
     "QKClip",
     "QKVInfo",
+    "infer_param_infos",
     "load_checkpoint",
     "orthogonalize",
+    "register_model_type",
     "run_check",
     "save_checkpoint",
 ]

@@ -469,6 +469,26 @@ def own_parameters(layer: Any) -> dict[str, Any]:
     return vars(layer)["_parameters"]
 
 
+def own_buffers(layer: Any) -> dict[str, Any]:
+    return vars(layer)["_buffers"]
+
+
+@contextlib.contextmanager
+def einsum_watched(hear: Callable[[list[Tensor]], None]) -> Iterator[None]:
+    """Tells of each call's operands. Unlike other operators, it saves only rearranged copies for the backward pass."""
+    stock = paddle._C_ops.einsum
+
+    def einsum(operands: Sequence[Tensor], *others: Any) -> Any:
+        hear(list(operands))
+        return stock(operands, *others)
+
+    paddle._C_ops.einsum = einsum
+    try:
+        yield
+    finally:
+        paddle._C_ops.einsum = stock
+
+
 def replace_own_parameters(layer: Any, parameters: dict[str, Any]) -> None:
     vars(layer)["_parameters"] = parameters
 

@@ -25,7 +25,7 @@ from .options import Options
 from .ortho.schedules import make_schedule
 from .params.groups import GroupWatch, read_group, read_groups
 from .params.models import OneOrMoreModels, as_model, unwrap
-from .params.specs import make_specs
+from .params.specs import ParamSpec, make_specs
 from .params.summary import summarize
 from .validation import require_choice, require_number, warn
 
@@ -230,6 +230,7 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
                 "Muon cannot find the output head without model=, and will treat it as a hidden layer. "
                 "Pass model=, or say which parameters take AdamW with muon_exclude_patterns ([] for none)."
             )
+        _warn_of_fused_weights(specs)
 
     def summary(self) -> str:
         """A table of each parameter's rule, blocks and scale, with the reason. Under sharding, each rank's load."""
@@ -412,7 +413,9 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
                 "_parameter_list has been changed, or belongs to Paddle's sharder. Build a new Muon."
             )
         specs = self._make_specs([*self._groups, group])
-        engine.add(specs[len(engine.specs) :])
+        added = specs[len(engine.specs) :]
+        engine.add(added)
+        _warn_of_fused_weights(added)
         for spec, anew in zip(engine.specs, specs):  # A new parameter's name may have displaced a key.
             spec.key = anew.key
         self._groups = [*self._groups, group]
@@ -446,3 +449,11 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             raise ValueError("This Muon has state already. Load state after fleet.distributed_optimizer, not before.")
         self.muon_engine.join(Placement(Topology.of(hcg)))
         return None
+
+
+def _warn_of_fused_weights(specs: Sequence[ParamSpec]) -> None:
+    if names := [spec.name for spec in specs if spec.choice.looks_fused and not spec.param.stop_gradient]:
+        warn(
+            f"{state_dicts.some(names)}: by its name, each fuses several matrices, but Muon takes it whole. Give "
+            "muon_param_info_map what infer_param_infos(model, forward) finds, or MuonParamInfo() to keep it whole."
+        )

@@ -166,7 +166,8 @@ def _bands(spec: ParamSpec, kinds: tuple[type, ...], wanted: str) -> Sequence[np
     if isinstance(info, HeadsInfo):
         info = HeadsInfo(info.head_num, "per_head")
     degree = spec.split.degree if spec.split and spec.split.axis == 1 else 1
-    return [_columns(band) for band in info.cut(shape[1], degree).bands if band.role in ("q", "k", "part")]
+    bands = info.cut(shape[1], degree).bands
+    return [_columns(band) for role in ("q", "k", "part") for band in bands if band.role == role]
 
 
 def _columns(band: Band) -> np.ndarray:
@@ -181,7 +182,10 @@ def _shares(q: np.ndarray, k: np.ndarray) -> tuple[Scaled, Scaled]:
 
 
 def _fused(spec: ParamSpec) -> tuple[int, list[Scaled]]:
-    q, k = _bands(spec, (QKVInfo,), "a QKVInfo, or pass the Q and K weights")
+    bands = _bands(spec, (QKVInfo,), "a QKVInfo, or pass the Q and K weights")
+    if len(bands) != 2:
+        raise ValueError(f"{spec.name} is a {spec.choice.info!r}. QKClip needs Q and K in one weight, or each alone.")
+    q, k = bands
     for_q, for_k = _shares(q, k)
     return len(q), [for_q + for_k]
 

@@ -91,12 +91,12 @@ class GPT(nn.Layer):
 
 
 def make_optimizer(
-    model: GPT, name: str, peak_lr: float, steps: int, warmup_share: float = 0.05, **muon_options: Any
+    model: nn.Layer, name: str, peak_lr: float, steps: int, warmup_share: float = 0.05, **muon_options: Any
 ) -> Any:
     """Both optimizers get the same rate, schedule, decay and clip."""
     warmup = max(1, round(steps * warmup_share))
     schedule = paddle.optimizer.lr.LambdaDecay(peak_lr, lambda step: min((step + 1) / warmup, 1 - step / (steps + 1)))
-    matrices = {param.name for param in model.parameters() if param.ndim == 2}
+    matrices = {param.name for param in model.parameters() if param.ndim >= 2}
     common = {
         "weight_decay": 0.1,
         "apply_decay_param_fun": matrices.__contains__,
@@ -104,9 +104,10 @@ def make_optimizer(
     }
     if name == "adamw":
         return paddle.optimizer.AdamW(schedule, beta2=0.95, parameters=model.parameters(), **common)
-    config = model.config
-    layouts = {"qkv_proj": QKVInfo(config.heads, config.kv_heads, order="grouped"), "gate_up_proj": FFNInfo()}
-    return Muon(schedule, model=model, muon_param_info_map=layouts, **common, **muon_options)
+    if isinstance(model, GPT):
+        qkv = QKVInfo(model.config.heads, model.config.kv_heads, order="grouped")
+        common["muon_param_info_map"] = {"qkv_proj": qkv, "gate_up_proj": FFNInfo()}
+    return Muon(schedule, model=model, **common, **muon_options)
 
 
 def loss_on(model: nn.Layer, windows: np.ndarray) -> Tensor:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from paddle import Tensor, nn
@@ -21,7 +22,14 @@ _HEAD_NAMES = {"lm_head", "head", "classifier", "score", "embed_out", "output_he
 _TOP_LEVEL_HEAD_NAMES = {"fc", "output", "out", "logits"}
 _EMBEDDING_NAME = re.compile(r"(^|_)(emb|embed|embeddings?|wte|wpe|tokens?)(_|$)")
 _EXPERT = re.compile(r"expert|moe|proj|weight|mlp|ffn", re.IGNORECASE)
-_LOOKS_FUSED = re.compile(r"qkv|query_key_value|c_attn|gate_up|up_gate|kv_b_proj|q_b_proj")
+_LOOKS_FUSED = re.compile(
+    r"qkv|query_key_value|c_attn|gate_up|up_gate|kv_b_proj|q_b_proj|(^|_)(w?(kv|qk)|key_value|w1[23])(_|$)",
+    re.IGNORECASE,
+)
+_TABLE_NAME = re.compile(
+    r"(^|_)(table|pos|positions?|log|scale|shift|gamma|beta|alpha|query|queries|latents|codebook|prompts?|anchors|mask)(_|\d*$)"
+)
+_MATRIX_NAME = re.compile(r"weight|proj|kernel|matrix|lora|(^|_)w(_|\d*$)|query_key|^query$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class Discovered:
     info: LayoutInfo | None = None
     problem: str | None = None
     """Why its layout could not be found. That is an error only if nobody has declared one."""
+    looks_fused: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,10 @@ class Discovery:
             self._heads.update(*(Discovery(each)._heads for each in model.values()))
         else:
             self._heads = self._find_heads()
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return self._params
 
     def sites(self, param: Tensor) -> list[Site]:
         return self._sites.get(id(param), [])
@@ -160,19 +173,22 @@ def _wraps_transposed_conv(layer: nn.Layer) -> bool:
 def _conv(param: Tensor, transposed: bool, groups: int) -> Discovered:
     if groups > 1 and (param.shape[0] == groups if transposed else param.shape[1] == 1):
         return Discovered(False, "depthwise convolution")
+    outputs, inputs = (
+        (param.shape[1], param.shape[0] // groups) if transposed else (param.shape[0] // groups, param.shape[1])
+    )
+    if 1 in (outputs, inputs * math.prod(param.shape[2:])):
+        return Discovered(False, "vector")
     if transposed:
         return Discovered(True, "transposed convolution", WeightFormat("transposed_conv", groups))
     return Discovered(True, "convolution", WeightFormat("out_in", groups))
 
 
-def _matrix(param: Tensor, reason: str, info: LayoutInfo | None = None, *, expert: bool = True) -> Discovered:
+def _matrix(param: Tensor, reason: str, *, expert: bool = True) -> Discovered:
     if min(param.shape[-2:]) == 1:
         return Discovered(False, "vector")
     if len(param.shape) == 3 and param.shape[0] == 1 and not expert:
         return Discovered(False, "embedding, by its shape [1, length, width]")
-    return Discovered(
-        True, reason if len(param.shape) == 2 else f"expert stack{reason.removeprefix('linear')}", info=info
-    )
+    return Discovered(True, reason if len(param.shape) == 2 else "expert stack")
 
 
 def _without_model(param: Tensor) -> Discovered:
@@ -186,38 +202,46 @@ def _without_model(param: Tensor) -> Discovered:
 
 
 def _by_layer(param: Tensor, site: Site) -> Discovered:
+    found = _by_layer_type(param, site)
+    lora = lora_factor(site)
+    if not found.use_muon or found.info or lora == "a":
+        return found
+    path = [part for part in site.path if not re.fullmatch(r"weight|lora_[bB]|default", part)] or [""]
+    if len(site.layers) > 1 and isinstance(site.layers[-2], nn.MultiHeadAttention) and path[-1] != "out_proj":
+        return replace(found, info=HeadsInfo(site.layers[-2].num_heads))
+    config = _config(site)
+    rows = MODEL_TYPES.get(getattr(config, "model_type", ""), {})
+    known = next((rows[end] for start in range(len(path)) if (end := ".".join(path[start:])) in rows), None)
+    if known and not (lora and path[-1] == "o_proj"):
+        try:
+            return replace(found, reason=f"{found.reason}, known from {config.model_type}", info=known(config))
+        except AttributeError as error:
+            problem = (
+                f"{site.name} belongs to a {config.model_type} model whose config is incomplete ({error}). "
+                "Complete the config, or declare the layout in muon_param_info_map."
+            )
+            return replace(found, problem=problem)
+    name = path[-2] if len(path) > 1 and path[-1] in ("conv", "linear") else path[-1]
+    widened = max(param.shape[:2]) >= 2 * min(param.shape[:2])
+    if _LOOKS_FUSED.search(name) or (widened and re.match(r"in_proj(_|$)", name)):
+        return replace(found, reason=f"{found.reason}; looks fused, but is undeclared: whole", looks_fused=True)
+    return found
+
+
+def _by_layer_type(param: Tensor, site: Site) -> Discovered:
     layer, leaf = site.layers[-1], site.path[-1]
     if _is_conv(layer) and len(param.shape) > 2:  # Also weight_norm's weight_v.
         return _conv(param, isinstance(layer, _TRANSPOSED_CONVS) or _wraps_transposed_conv(layer), layer._groups)
     if len(param.shape) > 3:
         return Discovered(False, f"{len(param.shape)}-D, in a layer of unknown type")
     for cell, gates in _RNN_GATES:
-        if isinstance(layer, cell) and leaf in ("weight_ih", "weight_hh"):
+        if isinstance(layer, cell) and leaf in ("weight_ih", "weight_hh") and 1 not in param.shape:
             by_gate = Blocks([param.shape[0] // gates] * gates, axis=0)
             return Discovered(True, "recurrent, by gate", WeightFormat("out_in"), by_gate)
-    lora = lora_factor(site)
-    if lora == "a":
-        return _matrix(param, "LoRA")
-    kind = "LoRA" if lora else "linear"
-    role = next((part for part in reversed(site.path) if not re.fullmatch(r"weight|lora_[bB]|default", part)), "")
-    if len(site.layers) > 1 and isinstance(site.layers[-2], nn.MultiHeadAttention) and role != "out_proj":
-        return _matrix(param, kind, HeadsInfo(site.layers[-2].num_heads))
-    config = _config(site)
-    known = MODEL_TYPES.get(getattr(config, "model_type", ""), {}).get(role)
-    if known and not (lora and role == "o_proj"):
-        try:
-            return _matrix(param, f"{kind}, known from {config.model_type}", known(config))
-        except AttributeError as error:
-            problem = (
-                f"{site.name} belongs to a {config.model_type} model whose config is incomplete ({error}). "
-                "Complete the config, or declare the layout in muon_param_info_map."
-            )
-            return Discovered(True, kind, problem=problem)
-    return _matrix(
-        param,
-        f"{kind}; looks fused, but is undeclared: whole" if _LOOKS_FUSED.search(role) else kind,
-        expert=bool(_EXPERT.search(site.name + type(layer).__name__)),
-    )
+    if isinstance(layer, nn.Bilinear) or (_TABLE_NAME.search(leaf.lower()) and not _MATRIX_NAME.search(leaf)):
+        return Discovered(False, "not a linear map")
+    expert = bool(_EXPERT.search(site.name + type(layer).__name__))
+    return _matrix(param, "LoRA" if lora_factor(site) else "linear", expert=expert)
 
 
 def lora_factor(site: Site) -> str | None:

@@ -75,10 +75,12 @@ class LayoutInfo:
             offset += count * size
         return Cut(tuple(bands), local)
 
-    def _by_head(self, head_num: int, sizes: Sequence[int] | None, length: int, degree: int) -> Cut:
-        heads = self._share(head_num, "head_num", degree)
+    def _by_head(
+        self, head_num: int, sizes: Sequence[int] | None, length: int, degree: int, what: str = "head_num"
+    ) -> Cut:
+        heads = self._share(head_num, what, degree)
         if length % heads or (sizes and sum(sizes) * heads != length):
-            each = f"heads of {sum(sizes)}" if sizes else "equal heads"
+            each = f"{'heads' if what == 'head_num' else what} of {sum(sizes)}" if sizes else "equal heads"
             raise MisfitError(f"{self!r} cannot divide into {head_num} {each}. Check the model's config.")
         sizes = sizes or [length // heads]
         offsets = itertools.accumulate(sizes, initial=0)
@@ -108,6 +110,8 @@ class QKVInfo(LayoutInfo):
         head_dim, v_head_dim: Needed only where V's heads differ in size from Q's and K's.
         gate: An output gate, as "blocks" (the gate heads follow the Q heads) or "pairs" (each follows its Q).
         mode: Overrides `muon_qkv_update_mode` for this weight.
+        parts: Which parts the weight has, in their order, if not "qkv": such as "kvq", or "kv" for a weight with no Q.
+            A "g" gives a gate in "blocks" another place.
 
     Examples:
         >>> import paddle
@@ -125,6 +129,7 @@ class QKVInfo(LayoutInfo):
     v_head_dim: int | None = None
     gate: Literal["blocks", "pairs"] | None = None
     mode: str | None = None
+    parts: str | None = None
 
     def __post_init__(self, num_key_value_groups: int | None) -> None:
         for name in ("head_num", "kv_head_num", "head_dim", "v_head_dim"):
@@ -148,12 +153,31 @@ class QKVInfo(LayoutInfo):
             )
         require_choice("order", self.order, ("grouped", "concatenated"))
         require_choice("gate", self.gate, (None, "blocks", "pairs"))
-        self._set(kv_head_num=kv_heads)
+        parts, letters = self.parts, "qkv" + "g" * (self.gate == "blocks")
+        if parts is not None and not (
+            isinstance(parts, str)
+            and 0 < len(parts) == len(set(parts) & set(letters))
+            and (not self.gate or {"q", "g"} & set(parts))
+        ):
+            raise ValueError(
+                f'parts must list some of the letters {letters!r} once each, such as "kv", not {parts!r}. A gate needs '
+                'a "q" to follow, or gate="blocks" and a "g".'
+            )
+        self._set(kv_head_num=kv_heads, parts=None if parts == "qkv" else parts)
         self._set_mode()
 
+    @property
+    def _letters(self) -> str:
+        parts = self.parts or "qkv"
+        return parts.replace("q", "qg") if self.gate and "g" not in parts else parts
+
     def _head_sizes(self, columns: int, kv_heads: int) -> tuple[int, int]:
-        qk_heads, v_heads = self.head_num + kv_heads, kv_heads + (self.head_num if self.gate else 0)
-        if self.head_dim or not self.v_head_dim:
+        has = self._letters.count
+        qk_heads, v_heads = (
+            self.head_num * has("q") + kv_heads * has("k"),
+            kv_heads * has("v") + self.head_num * has("g"),
+        )
+        if self.head_dim or not self.v_head_dim or not qk_heads:
             d = self.head_dim or columns // (qk_heads + v_heads)
         else:
             d = (columns - v_heads * self.v_head_dim) // qk_heads
@@ -173,11 +197,10 @@ class QKVInfo(LayoutInfo):
         # Concatenated order is grouped order with one group that holds every head.
         groups = kv_heads if self.order == "grouped" else 1
         queries, keys = self.head_num // degree // groups, kv_heads // groups
-        stretches = {
-            None: [(queries, {"q": d})],
-            "blocks": [(queries, {"q": d}), (queries, {"gate": dv})],
-            "pairs": [(queries, {"q": d, "gate": dv})],
-        }[self.gate] + [(keys, {"k": d}), (keys, {"v": dv})]
+        heads = {"q": (queries, {"q": d}), "g": (queries, {"gate": dv}), "k": (keys, {"k": d}), "v": (keys, {"v": dv})}
+        if self.gate == "pairs":
+            heads["q"][1].update(heads.pop("g")[1])
+        stretches = [heads[letter] for letter in self._letters if letter in heads]
         bands: list[Band] = []
         segments: list[int] = []
         for count, head in stretches:
@@ -257,10 +280,25 @@ class MLAInfo(LayoutInfo):
 
 @dataclass(frozen=True, repr=False)
 class HeadsInfo(LayoutInfo):
-    """An unfused Q, K or V projection, as discovery finds it."""
+    """Declares an unfused Q, K or V projection, so that the mode "per_head" can cut it. Other modes take it whole.
+
+    Args:
+        head_num: Its heads, over all tensor-parallel ranks.
+        mode: Overrides `muon_qkv_update_mode` for this weight.
+
+    Examples:
+        >>> import paddle
+        >>> from paddle_muon import HeadsInfo, Muon
+        >>> q_proj = paddle.nn.Linear(64, 8 * 16)
+        >>> optimizer = Muon(model=q_proj, muon_param_info_map={"weight": HeadsInfo(8, mode="per_head")})
+    """
 
     head_num: int
     mode: str | None = None
+
+    def __post_init__(self) -> None:
+        self._set(head_num=require_count("head_num", self.head_num))
+        self._set_mode()
 
     def cut(self, length: int, degree: int) -> Cut:
         if self.mode != "per_head":  # Whole anyway, so the ranks may as well share a head.
@@ -275,6 +313,7 @@ class Blocks(LayoutInfo):
     Args:
         sizes: The blocks' sizes, over all tensor-parallel ranks. They must add up to the axis's length.
         axis: The axis to cut. A `Linear`'s outputs are its last axis, and a convolution's its first.
+        repeats: The sizes come so many times over, and each block gathers its stretch from every repeat.
 
     Examples:
         >>> import paddle
@@ -286,14 +325,19 @@ class Blocks(LayoutInfo):
     sizes: Sequence[int]
     _: KW_ONLY
     axis: int = -1
+    repeats: int | None = None
 
     def __post_init__(self) -> None:
+        if self.repeats is not None:
+            self._set(repeats=require_count("repeats", self.repeats))
         self._set(sizes=_sizes("sizes", self.sizes))
         if isinstance(self.axis, bool) or not isinstance(self.axis, int):
             raise ValueError(f"axis must be an integer, not {self.axis!r}.")
 
     def cut(self, length: int, degree: int) -> Cut:
-        return self._consecutive(self.sizes, length, degree)
+        if self.repeats in (None, 1):
+            return self._consecutive(self.sizes, length, degree)
+        return self._by_head(self.repeats or 1, self.sizes, length, degree, "repeats")
 
 
 @dataclass(frozen=True, repr=False)

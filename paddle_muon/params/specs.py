@@ -38,6 +38,8 @@ class RuleChoice:
     hyperball: bool = False
     rule_declared: bool = False
     layout_declared: bool = False
+    looks_fused: bool = False
+    """By its name, though nobody has said how to cut it."""
 
     def record(self) -> dict[str, Any]:
         """As state dicts and checkpoints keep it, so the declarations' class and field names must stay."""
@@ -253,6 +255,7 @@ def _choice(
         info.use_hyperball,
         rule_declared=value is not None or excluded is not None or "use_muon" in group,
         layout_declared=info.layout is not None or info.num_experts is not None,
+        looks_fused=found.looks_fused and use_muon and value is None,
     )
 
 

@@ -12,7 +12,8 @@ from tiny import HALFWAY, SAVING, ExpertModel, make_arguments, make_model, scram
 
 ARGUMENTS = {
     "tensor": {"tensor_model_parallel_size": 2},
-    "pipeline": {"pipeline_model_parallel_size": 2, "gradient_accumulation_steps": 2},
+    # A pipeline's last norm has no "norm" in its name, so the Trainer would decay it, under AdamW too.
+    "pipeline": {"pipeline_model_parallel_size": 2, "gradient_accumulation_steps": 2, "weight_decay": 0.0},
     "expert": {
         "expert_model_parallel_size": 2,
         "use_expert_parallel": True,

@@ -18,7 +18,7 @@ def test_it_updates_as_one_process_and_resumes_bit_for_bit(kind, tmp_path, monke
     if kind == "pipeline":  # Given no mask, the pipelined model makes no causal one.
         monkeypatch.setattr(sys.modules[type(twin).__module__], MASKING, lambda **_: (None, None))
     np.savez(tmp_path / "start", **weights_of(twin))
-    norms = own_loop(twin, ns_matmul_dtype="float32")
+    norms = own_loop(twin, ns_matmul_dtype="float32", **{"weight_decay": 0.0} if kind == "pipeline" else {})
     np.savez(tmp_path / "end", **weights_of(twin))
     job = Job(tmp_path, "formers_parallel_worker.py", kind)
     if kind == "expert":

@@ -188,11 +188,10 @@ def own_loop(model, main_grad=False, **options):
         MixPrecisionLayer(model, dtype="bfloat16")
     schedule = paddle.optimizer.lr.LambdaDecay(RATE, lambda step: (STEPS - step) / STEPS)
     exempt = {param.name for name, param in model.named_parameters() if "norm" in name or "bias" in name}
-    defaults = {"adam_beta2": 0.999, "muon_qkv_update_mode": "per_head", "ns_steps": 5}
+    defaults = {"weight_decay": DECAY, "adam_beta2": 0.999, "muon_qkv_update_mode": "per_head", "ns_steps": 5}
     optimizer = Muon(
         schedule,
         model=model,
-        weight_decay=DECAY,
         apply_decay_param_fun=lambda name: name not in exempt,
         grad_clip=paddle.nn.ClipGradByGlobalNorm(1.0),
         **defaults | options,
