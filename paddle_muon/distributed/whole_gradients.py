@@ -31,6 +31,8 @@ class WholeGradients(GradientExchange):
         self._backward_passes: Counter[ParamSpec] = Counter()
         self._taken: dict[ParamSpec, int | None] = {}
         """The parameters whose gradient is in its buffer, and where that gradient lived by then."""
+        self._present: set[ParamSpec] = set()
+        """Those of them that had one. What `apply_gradients` is given may never live on its parameter."""
         self._reducing = self._passes_ended = 0
         self._pending = Pending()
 
@@ -71,6 +73,8 @@ class WholeGradients(GradientExchange):
                 grad = gradient(spec)
                 buffer.take_gradient(spec, grad)
                 self._taken[spec] = None if grad is None else _address(spec)
+                if grad is not None:
+                    self._present.add(spec)
         self._pending.add(bucket.reduce_gradients())
 
     @property
@@ -90,11 +94,11 @@ class WholeGradients(GradientExchange):
         self.send_rest(given)
         self._pending.wait()
         self._average_over_data_ranks()
-        present = self._agree_on_presence({spec for spec, address in self._taken.items() if address is not None})
+        present = self._agree_on_presence(self._present)
         if self.settings.comm_overlap and self._require_backward_passes(replaced) and not self._order_learned:
             self._learn_order()
         for spec in present:
-            if self._taken[spec] is None:
+            if spec not in self._present:
                 self.buffers[spec].attach(spec)
         return {spec: self.buffers[spec].gradient(spec) for spec in present}
 
