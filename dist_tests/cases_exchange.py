@@ -21,7 +21,7 @@ from helpers import (
 )
 from paddle import nn
 from paddle.distributed import fleet
-from ranks import BACKENDS, make_model, make_muon, whole_state
+from ranks import BACKENDS, alone_state, make_model, make_muon, whole_state
 from reference import relative_error
 from registry import case
 
@@ -38,6 +38,20 @@ def the_update_comes_from_the_whole_mean(context, backend):
         np.testing.assert_allclose(-change, IDENTITY_GAIN * I4, atol=3e-3)
         np.testing.assert_allclose(state[f"param_{number}", "moment1"], 0.05 * I4.ravel(), atol=1e-7)
     context.assert_identical(weights)
+
+
+@case("sharding2", "data2", dtype=["float32", "bfloat16"], grad_dtype=["float32", "bfloat16"], sharded=[False, True])
+def apply_gradients_takes_gradients_that_the_parameters_never_had(context, dtype, grad_dtype, sharded):
+    context.configure(shard_gradients=sharded)
+    model, twin = make_model(dtype, False), make_model(dtype, False)
+    optimizer, alone = MuonShardingOptimizer(make_muon(model), **context.sharder_options), make_muon(twin)
+    for number in range(2):
+        for params, each in ((model.parameters(), optimizer), (twin.parameters(), alone)):
+            grads = [paddle.to_tensor(randn(*param.shape, seed=number)).astype(grad_dtype) for param in params]
+            each.apply_gradients(list(zip(params, grads))[number:])
+    want = alone_state(alone)
+    for key, got in whole_state(context, optimizer).items():
+        assert relative_error(got, want[key]) < 1e-4, key
 
 
 @case("sharding2", "data2-sharding2", scaler=["none", "plain", "fleet"] if ON_CARD else ["none"], culprit=[0, 1])
@@ -251,9 +265,3 @@ def unsupported_setups_are_refused_by_name(context):
 
     with pytest.raises(NotImplementedError, match="grad_clip is a Custom"):
         context.shard(make_muon(make_model(), grad_clip=Custom(1.0)))
-    context.hcg.get_sep_parallel_world_size = lambda: 2
-    try:
-        with pytest.raises(NotImplementedError, match="sep parallelism"):
-            MuonShardingOptimizer(make_muon(make_model()))
-    finally:
-        del context.hcg.get_sep_parallel_world_size

@@ -16,7 +16,12 @@ TOPOLOGIES = {
     "tensor2-sharding2": {"mp": 2, "sharding": 2},
     "pipeline2-sharding2": {"pp": 2, "sharding": 2},
     "pipeline2-tensor2": {"pp": 2, "mp": 2},
+    "sep2": {"sep": 2},
+    "sep2-sharding2": {"sep": 2, "sharding": 2},
+    "data2-sep2": {"dp": 2, "sep": 2},
+    "context2": {"sharding": 2},
 }
+WITHIN_SHARDING = {"context2": {"cp_degree": 2, "ep_degree": 2, "moe_sharding_degree": 1}}
 MODULES = [
     "cases_parity",
     "cases_exchange",
@@ -32,6 +37,8 @@ MODULES = [
     "cases_controls",
     "cases_sharded_gradients",
     "cases_group_sharded",
+    "cases_auto_parallel",
+    "cases_sequences",
 ]
 _cases = {name: {} for name in TOPOLOGIES}
 

@@ -11,7 +11,7 @@ import paddle
 import paddle.distributed as dist
 from helpers import fp32_products, isolated
 from paddle.distributed import fleet
-from registry import TOPOLOGIES, all_cases
+from registry import TOPOLOGIES, WITHIN_SHARDING, all_cases
 
 from paddle_muon import MuonShardingOptimizer
 
@@ -22,7 +22,12 @@ class Context:
         gloo_support.allow_model_parallel_layers()
         self.topology, self.directory = topology, Path(directory)
         strategy = fleet.DistributedStrategy()
-        degrees = {f"{kind}_degree": TOPOLOGIES[topology].get(kind, 1) for kind in ("dp", "mp", "pp", "sharding")}
+        degrees = {
+            f"{kind}_degree": TOPOLOGIES[topology].get(kind, 1) for kind in ("dp", "mp", "pp", "sharding", "sep")
+        }
+        if topology in WITHIN_SHARDING:
+            degrees |= WITHIN_SHARDING[topology]
+            degrees["order"] = ["sharding", "moe_sharding", "pp", "sep", "cp", "dp", "ep", "mp"]
         strategy.hybrid_configs = {**degrees, "mp_configs": {"need_broadcast_data": False}}
         strategy.pipeline_configs = {"accumulate_steps": 2, "micro_batch_size": 32, "enable_partial_send_recv": False}
         fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")

@@ -19,6 +19,7 @@ from .backends.select import make_backend
 from .device import Device, common_device
 from .distributed.assignment import Load
 from .distributed.fleet_hook import USE_OUR_SHARDER
+from .distributed.mesh_placement import BUILD_IT_LAST, MeshPlacement
 from .distributed.placement import Gradients, Placement
 from .distributed.tensor_parallel import TensorPeers
 from .distributed.topology import Topology
@@ -214,6 +215,7 @@ class Engine:
         """Does nothing if the parameters are as they were at the last step."""
         if clip is self._clip and self._seen == self._observe():
             return
+        self.follow_meshes()
         trainable, topology = self.trainable(), self.topology
         self.placement.catch_up(trainable, given)
         if self.first_step_check:
@@ -239,7 +241,13 @@ class Engine:
     def _observe(self) -> list[Any]:
         """All that the state and the plan depend on. A parameter that is cast or moved has a new address."""
         each = [
-            (p.data_ptr(), p.dtype, p.stop_gradient, getattr(p, "need_clip", True), getattr(p, "regularizer", None))
+            (
+                p.is_dist() or p.data_ptr(),
+                p.dtype,
+                p.stop_gradient,
+                getattr(p, "need_clip", True),
+                getattr(p, "regularizer", None),
+            )
             for p in self._params
         ]
         return [self.multi_precision, each]
@@ -258,6 +266,7 @@ class Engine:
         self._stepped_here: set[ParamSpec] | None = None
         self._use_device(_device_of(specs))
         self.add(specs)
+        self.follow_meshes()
 
     @property
     def topology(self) -> Topology:
@@ -291,6 +300,27 @@ class Engine:
             self.drop_state()
         self.placement, self.is_joined, self._seen = placement, True, None
         self._peers = TensorPeers(self.topology.tensor, self.ortho)
+
+    def follow_meshes(self) -> None:
+        """Joins auto-parallel's meshes. Paddle puts a plain parameter on one when it first meets a sharded input."""
+        spec = next((spec for spec in self.specs if spec.param.is_dist()), None)
+        if spec is None or isinstance(self.placement, MeshPlacement):
+            return
+        if self.is_joined:
+            raise ValueError(f"{spec.name} is an auto-parallel tensor, but fleet has wrapped Muon. {BUILD_IT_LAST}")
+        if not self.has_values():
+            self.join(MeshPlacement())
+            return
+        with self.working():
+            old, host = self.state, paddle.CPUPlace()
+            kept = {
+                (s.spec, s.slot.name): internals.moved(s.values.clone(), host) for s in old.lent_slices(write=False)
+            }
+            self.join(MeshPlacement())
+            with self.loading(self.topology.world, list(old.params)) as state:
+                for each in state.lent_slices(write=True):
+                    internals.write(each.values, internals.span(kept[each.spec, each.slot.name], each.start, each.stop))
+                state.powers, state.counts = old.powers, old.counts
 
     def step_only(self, params: Sequence[Tensor]) -> None:
         """Narrows the optimizer to some of its parameters, as Paddle's sharding V1 does on each rank."""
@@ -347,6 +377,8 @@ class Engine:
 
     def spec_of(self, param: Any) -> ParamSpec:
         spec = self.find_spec(param)
+        if spec is None and isinstance(param, Tensor) and param.is_dist():
+            raise ValueError(f"{param.name} is not one of this optimizer's parameters. {BUILD_IT_LAST}")
         if spec is None:
             raise ValueError(
                 f"{getattr(param, 'name', param)} is not one of this optimizer's parameters. To add it, call "
@@ -409,6 +441,7 @@ class Engine:
         """The state of every trainable parameter, made now if need be."""
         with self.working():
             self.require_whole()
+            self.follow_meshes()
             self.placement.wait_for_weights()
             self.place(self.trainable())
             self.state.allocate()

@@ -15,6 +15,7 @@ from paddle import Tensor
 from paddle.amp.auto_cast import StateDictHook, amp_global_state
 from paddle.amp.grad_scaler import OptimizerState
 from paddle.base import core, framework
+from paddle.distributed.auto_parallel import api as auto_parallel
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.hybrid_parallel_optimizer import HybridParallelClipGrad
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_utils import GroupShardedClipGrad
 from paddle.jit.dy2static import program_translator
@@ -25,6 +26,8 @@ GeneratorState = core.GeneratorState
 """What `paddle.get_rng_state()` lists."""
 StaticFunction = program_translator.StaticFunction
 """What `paddle.jit.to_static` makes of a function."""
+ShardOptimizer = auto_parallel._ShardOptimizer
+"""What `dist.shard_optimizer` builds."""
 HALF = (paddle.float16, paddle.bfloat16)
 CAN_RELEASE = hasattr(Tensor, "_clear_to_zero_allocation")
 """Paddle 3.0 can only free a tensor in a way that crashes the process if it is then used."""
@@ -136,6 +139,11 @@ def address(tensor: Tensor, element: int) -> int:
 def addresses(tensors: Sequence[Tensor]) -> list[int | None]:
     """None for a tensor that is sparse or has no memory."""
     return [tensor.data_ptr() for tensor in tensors]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Of an auto-parallel tensor, this rank's shard, in the same memory. Any other tensor itself."""
+    return tensor._local_value() if tensor.is_dist() else tensor
 
 
 def has_memory(tensor: Tensor) -> bool:

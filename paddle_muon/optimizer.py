@@ -27,6 +27,7 @@ from .params.groups import GroupWatch, read_group, read_groups
 from .params.models import OneOrMoreModels, as_model, unwrap
 from .params.specs import ParamSpec, make_specs
 from .params.summary import summarize
+from .step import limits
 from .validation import require_choice, require_number, warn
 
 
@@ -321,6 +322,7 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
                 'The state dict has no "LR_Scheduler", so the schedule would start over. '
                 "Add your scheduler's state_dict() under that key."
             )
+        self.muon_engine.follow_meshes()
         with self.muon_engine.working():
             if state_dicts.HEADER in state_dict:
                 state_dicts.load(self.muon_engine, state_dict, self._frozen_parameters())
@@ -343,6 +345,7 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
                 that run did.
         """
         scheduler = self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None
+        self.muon_engine.follow_meshes()
         with self.muon_engine.working():
             other_optimizers.load_adamw(self.muon_engine, state, self._frozen_parameters().values(), scheduler)
 
@@ -357,11 +360,15 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             model_sharded_state_dict: What `model.sharded_state_dict()` gave.
         """
         require_plain_arrays(self.muon_engine.options)
+        if any(spec.param.is_dist() for spec in self.muon_engine.specs):
+            raise NotImplementedError("Under auto-parallel, use save_checkpoint, which loads on any other ranks too.")
         with self.muon_engine.saving() as state:
             return sharded_state_dict(state, self.muon_engine.topology.tensor.rank, model_sharded_state_dict)
 
     def _step(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
         overflow, self._scaler_overflow = self._scaler_overflow, None
+        if self._model is not None and not self.muon_engine.state.started:
+            limits.require_not_replaced(self.muon_engine.specs, self._model)
         if self._group_watch:
             # Paddle's sharding V1 puts its own list of parameters in _param_groups.
             self._group_watch.require_honoured(self._groups if self._under_paddles_sharder else self._param_groups)
@@ -396,12 +403,13 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
     def _parameter_list(self, params: list[Tensor]) -> None:
         """Paddle's sharding V1 narrows it to one rank's parameters, and may be used without fleet's wrapper."""
         engine, hcg = self.muon_engine, getattr(fleet.fleet, "_hcg", None)
-        if engine.placement.shards or engine.placement.wrapped:
+        built = hasattr(self, "_stepped_params")
+        if built and (engine.placement.shards or engine.placement.wrapped):
             if params is self._stepped_params:
                 return
             raise NotImplementedError("A sharded Muon keeps its parameters. To leave one alone, set stop_gradient.")
         engine.step_only(params)
-        if hasattr(self, "_stepped_params") and hcg and hcg.get_sharding_parallel_world_size() > 1:
+        if built and hcg and hcg.get_sharding_parallel_world_size() > 1:
             engine.join(Placement(Topology.of(hcg)))
         self._stepped_params = params
 

@@ -128,6 +128,10 @@ class QKClip:
         """Scales each target's columns, by the largest logits on any data rank since the last step."""
         if not self._watches:
             return {}
+        if any(spec.owned_copy for spec in self._engine.specs):
+            raise NotImplementedError(
+                "QKClip does not support auto-parallel. Nothing was updated. Use fleet, or no QKClip."
+            )
         largest = paddle.concat([watch.take_largest() for watch in self._watches])
         topology = self._engine.topology.with_replicas()
         for transport in (topology.sharding, topology.data):

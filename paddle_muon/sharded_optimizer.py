@@ -23,6 +23,7 @@ from .distributed.agreement import require_agreement
 from .distributed.buffers import FlatBuffer
 from .distributed.colors import by_color, color_key
 from .distributed.gradients import ExchangeSettings
+from .distributed.mesh_placement import BUILD_IT_LAST
 from .distributed.sharded_placement import ShardedPlacement
 from .distributed.topology import Topology
 from .engine import Engine
@@ -67,6 +68,8 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
                 "The order is fleet.distributed_optimizer(MuonShardingOptimizer(Muon(...)))."
             )
         engine = muon.muon_engine
+        if any(spec.param.is_dist() for spec in engine.specs):
+            raise ValueError(f"MuonShardingOptimizer is for fleet. {BUILD_IT_LAST}")
         if engine.has_values() or engine.placement.shards:
             raise ValueError(
                 "This Muon has state or a sharder already. Wrap a new one, and load state after wrapping it."

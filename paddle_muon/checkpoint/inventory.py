@@ -39,6 +39,7 @@ class ModelTensor:
 def open_optimizer(model: nn.Layer, optimizer: Any) -> tuple[Engine, Topology, LRScheduler | None]:
     """What a checkpoint needs of an optimizer. Weights that it had freed come back."""
     engine, links = find_engine(optimizer), list(internals.wrapped_optimizers(optimizer))
+    engine.follow_meshes()
     for link in links:
         if hasattr(type(link), "reset_param_storage"):
             link.reset_param_storage()
@@ -59,6 +60,8 @@ class _Claim(NamedTuple):
 
 
 def _claim(name: str, tensor: Tensor, spec: ParamSpec | None, topology: Topology, saved: Container[str]) -> _Claim:
+    if tensor.is_dist():  # Every rank writes a stretch of its own.
+        return _Claim((0, 0, 0), (0, dist.get_rank()), spec is not None)
     color, ranks = getattr(tensor, "color", None), topology.sharding.ranks
     group = color.get("group") if isinstance(color, dict) else None
     experts = ranks.index(group.ranks[0]) if group and group.ranks[0] in ranks else 0
@@ -90,7 +93,7 @@ def inventory(
             raise ValueError(
                 f"The optimizer trains {some(strangers)}, which model lacks. Pass a model that holds them."
             )
-        if empty := [name for name, tensor in tensors.values() if not internals.has_values(storage(tensor))]:
+        if empty := [name for name, x in tensors.values() if not (x.is_dist() or internals.has_values(storage(x)))]:
             raise ValueError(f"{some(empty)} has no memory. Initialise the model, or load it before slicing it.")
         claims = {
             name: _claim(name, tensor, specs.get(key), topology, saved) for key, (name, tensor) in tensors.items()

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import os
 from pathlib import Path
 from typing import Any
 
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from .. import internals
 from ..device import Device
+from ..distributed.meshes import MeshLayout, shard_of
 from ..distributed.topology import Topology
 from ..engine import Engine
 from ..interrupts import signals_deferred
@@ -119,7 +121,9 @@ def _read_all(
     powers, schedule = [about["powers"] for about in manifest.parameters.values()], manifest.scheduler or {}
     counts = manifest.counts or {"step": step_count.infer(engine, powers, schedule.get("state"), world)}
     with engine.loading(world, own, chosen.restored if afresh else None) as state:
-        _read_model(reader, held, chosen, topology, engine.options.max_group_bytes)
+        with world.together():
+            _read_model(reader, held, chosen, topology, engine.options.max_group_bytes)
+        engine.placement.wait_for_weights()
         for each in state.lent_slices(write=True):
             slot, name = each.slot, names.get(each.spec)
             if name is None:
@@ -141,6 +145,9 @@ def _read_model(
     step = max(batch_bytes, _MIB) // 4
     for name in chosen.weights:
         tensor, split = held[name].tensor, chosen.split(name)
+        if tensor.is_dist():
+            _read_shard(reader, chosen.key("model", name), tensor, step)
+            continue
         first, last = present_elements(tensor)
         if first == last:
             continue
@@ -151,3 +158,18 @@ def _read_model(
                 reader.fill(chosen.key("model", name), target, start, tensor.shape, split, topology.tensor.rank)
             if not storage(tensor).is_contiguous():  # Then `vector` is a copy.
                 paddle.assign(vector.reshape(tensor.shape), tensor)
+
+
+def _read_shard(reader: PartReader, key: str, tensor: Tensor, step: int) -> None:
+    """Reads whole rows, about `step` elements at a time, and keeps this rank's part of them."""
+    layout, rank = MeshLayout.of(key, tensor), paddle.distributed.get_rank()
+    if rank not in layout.ranks or not all(box := layout.position(rank)[0] or (range(1),)):
+        return
+    shard, row, own_row = shard_of(key, tensor, layout), math.prod(layout.shape[1:]), math.prod(map(len, box[1:]))
+    inner, count = tuple(slice(each.start, each.stop) for each in box[1:]), max(1, step // row)
+    with Device.of(shard).plain_arithmetic():
+        for at in range(0, len(box[0]), count):
+            rows = box[0][at : at + count]
+            whole = reader.read(key, rows.start * row, rows.stop * row, layout.shape).reshape(-1, *layout.shape[1:])
+            own = paddle.to_tensor(whole[(slice(None), *inner)].copy(), place=paddle.CPUPlace())
+            internals.write(internals.span(shard, at * own_row, (at + len(rows)) * own_row), own)

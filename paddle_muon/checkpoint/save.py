@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 import paddle.distributed as dist
+from paddle import Tensor
 
 from .. import internals
+from ..distributed.meshes import equal_stretch
 from ..distributed.placement import Placement
 from ..distributed.topology import Topology
 from ..engine import Engine
@@ -85,12 +87,12 @@ def save_checkpoint(
         names, modes = zip(*world.share((f"parts-{secrets.token_hex(6)}", blocking)))
         if len(set(modes)) > 1:
             raise ValueError("Some ranks save with blocking=False and others do not. Give all the same value.")
-        directory = root / names[0]
+        directory, stretches = root / names[0], _distributed_stretches(held)
         writer = _make_writer(directory, engine, blocking)
         try:
             with world.together():
                 directory.mkdir(parents=True, exist_ok=True)
-                _add_model(writer, held, arrays if world.rank == 0 else [], topology)
+                _add_model(writer, held, stretches, arrays if world.rank == 0 else [], topology)
                 about = _add_state(writer, held, state, engine.placement, topology)
                 sync(directory) if blocking else background.marker(directory, world.rank, "writing").touch()
             aliases = {alias: name for name, item in held.items() for alias in item.aliases}
@@ -138,12 +140,31 @@ def _require_in_sight(directory: Path, ranks: int) -> None:
             raise FileNotFoundError(f"{path} is missing. Every rank must see the whole directory.")
 
 
-def _add_model(writer: PartWriter, held: dict[str, ModelTensor], arrays: extras.Arrays, topology: Topology) -> None:
+def _distributed_stretches(held: dict[str, ModelTensor]) -> dict[str, tuple[Tensor, int] | None]:
+    """What this rank writes of each auto-parallel tensor. It has the trained ones already, and gathers the others."""
+    stretches: dict[str, tuple[Tensor, int] | None] = {}
+    for name, item in held.items():
+        if item.tensor.is_dist() and item.spec and item.spec.owned_copy:
+            stretches[name] = item.spec.owned_copy
+        elif item.tensor.is_dist():
+            stretches[name] = equal_stretch(name, item.tensor)
+    return stretches
+
+
+def _add_model(
+    writer: PartWriter,
+    held: dict[str, ModelTensor],
+    stretches: dict[str, tuple[Tensor, int] | None],
+    arrays: extras.Arrays,
+    topology: Topology,
+) -> None:
     """In files of their own, so that loading the weights reads none of the state."""
     for name, item in held.items():
         start, stop = own_elements(item.tensor)
-        if item.written_here and start < stop:
-            values = elements_of(item.tensor, start, stop)
+        if name not in stretches and item.written_here and start < stop:
+            stretches[name] = elements_of(item.tensor, start, stop), start
+        if stretch := stretches.pop(name, None):
+            values, start = stretch
             writer.add(f"model/{name}", values, start, item.tensor.shape, item.split, topology.tensor.rank)
     for number, (_, data) in enumerate(arrays):
         writer.add(f"extra/{number}", internals.from_numpy(data), 0, data.shape, None, 0)

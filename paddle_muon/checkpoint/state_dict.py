@@ -74,6 +74,8 @@ def read_vector(state: Mapping[str, Any], key: str, name: str, length: int) -> T
     if isinstance(value, tuple):  # paddle.Model.load unpickles by itself, and leaves (name, array).
         value = value[-1]
     value = value if isinstance(value, Tensor) else paddle.to_tensor(np.asarray(value), place=paddle.CPUPlace())
+    if value.is_dist():
+        raise ValueError(f"{key!r} is an auto-parallel tensor. Make it whole first, with dist.unshard_dtensor.")
     if math.prod(value.shape) != length:
         raise ValueError(
             f"{key!r} has shape {list(value.shape)}, but {name} needs {length} numbers. "

@@ -20,6 +20,7 @@ from paddle.nn import Layer
 from .. import internals
 from ..device import Device
 from ..interrupts import signals_deferred
+from .mesh_placement import BUILD_IT_LAST
 from .placement import SHARDERS
 
 USE_OUR_SHARDER = "Use fleet.distributed_optimizer(MuonShardingOptimizer(Muon(...))) instead."
@@ -53,7 +54,7 @@ def _init_hybrid(original: Callable[..., None], self: Any, optimizer: Any, hcg: 
         return
     original(self, optimizer if sharder is ours else sharder, _Unsharded(hcg), strategy)
     self._hcg = hcg
-    self._dp_enable = False
+    self._dp_enable = self._sep_enable = False
 
 
 def _clear_main_grads(original: Callable[..., None], self: Any, set_to_zero: bool = True) -> None:
@@ -96,7 +97,17 @@ def step_and_send(original: Callable[..., Any], self: Any) -> Any:
         return original(self)
 
 
+def _refuse_shard_optimizer(
+    original: Callable[..., None], self: Any, optimizer: Any, *others: Any, **options: Any
+) -> None:
+    """Its own message says only that it wants AdamW or SGD."""
+    if _find_ours(optimizer) is not None:
+        raise TypeError(f"dist.shard_optimizer cannot take Muon. {BUILD_IT_LAST}")
+    original(self, optimizer, *others, **options)
+
+
 def install() -> None:
+    internals.wrap_method(internals.ShardOptimizer, "__init__", _refuse_shard_optimizer)
     internals.wrap_method(HybridParallelOptimizer, "__init__", _init_hybrid)
     for name in ("_set_broadcast_overlap", "_set_all_gather_overlap_forward"):
         if hasattr(HybridParallelOptimizer, name):

@@ -89,7 +89,7 @@ class GradientExchange(ABC):
             pending.add(data.all_reduce(vector))
         pending.wait()
         for vector in owned:
-            vector.scale_(1 / data.size)
+            vector.scale_(self.topology.sep / data.size)
 
     def _agree_on_presence(self, present_here: Container[ParamSpec]) -> list[ParamSpec]:
         """The parameters for which any rank has a gradient."""

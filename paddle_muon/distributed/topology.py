@@ -17,9 +17,12 @@ class Topology:
     world: Transport
     sharding: Transport
     data: Transport
+    """The data-parallel and sep ranks: all that hold the same state."""
     tensor: Transport
     stages: int = 1
     stage: int = 0
+    sep: int = 1
+    """As in fleet, gradients are summed over these ranks, which share each sequence, and averaged over the others."""
 
     @classmethod
     def alone(cls) -> Topology:
@@ -27,21 +30,18 @@ class Topology:
 
     @classmethod
     def of(cls, hcg: Any) -> Topology:
-        """From fleet's hybrid communicate group."""
+        """From fleet's hybrid communicate group. Context-parallel ranks lie within its sharding group."""
         if hcg is None or dist.get_world_size() == 1:
             return cls.alone()
-        for kind in ("sep", "context"):
-            if getattr(hcg, f"get_{kind}_parallel_world_size", lambda: 1)() > 1:
-                raise NotImplementedError(
-                    f"Muon does not support {kind} parallelism. Use data, sharding, tensor or pipeline parallelism."
-                )
+        sep = hcg.get_sep_parallel_world_size()
         return cls(
             Transport(dist.get_group(0)),
             Transport(hcg.get_sharding_parallel_group()),
-            Transport(hcg.get_data_parallel_group()),
+            Transport(hcg.get_dp_sep_parallel_group() if sep > 1 else hcg.get_data_parallel_group()),
             Transport(hcg.get_model_parallel_group()),
             hcg.get_pipe_parallel_world_size(),
             hcg.get_stage_id(),
+            sep,
         )
 
     @classmethod

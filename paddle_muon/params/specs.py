@@ -73,6 +73,8 @@ class ParamSpec:
     pipeline_copy: Literal["first", "later", None] = None
     """Which copy this is of a weight that several pipeline stages hold."""
     flat_slice: FlatSlice | None = None
+    owned_copy: tuple[Tensor, int] | None = None
+    """Under auto-parallel, the elements that this rank updates, and where they start in the flattened parameter."""
 
     def __post_init__(self) -> None:
         self.shape = list(self.param.shape)
@@ -93,7 +95,13 @@ class ParamSpec:
 
     @property
     def storage(self) -> Tensor:
-        return storage(self.param) if self.flat_slice else self.param
+        return self.owned_copy[0] if self.owned_copy else storage(self.param) if self.flat_slice else self.param
+
+    def elements(self, start: int, stop: int) -> Tensor:
+        """A flat view of some that this rank updates."""
+        if self.owned_copy:
+            return internals.span(self.owned_copy[0], start - self.owned_copy[1], stop - self.owned_copy[1])
+        return elements_of(self.param, start, stop)
 
     @property
     def need_clip(self) -> bool:
@@ -134,7 +142,7 @@ class ParamSlice:
 
     @property
     def is_whole(self) -> bool:
-        return self.units == self.spec.layout.units and not self.spec.flat_slice
+        return self.units == self.spec.layout.units and not (self.spec.flat_slice or self.spec.owned_copy)
 
     @property
     def elements(self) -> tuple[int, int]:
@@ -142,7 +150,7 @@ class ParamSlice:
         return self.first * self.spec.unit_size, self.last * self.spec.unit_size
 
     def weight(self) -> Tensor:
-        return elements_of(self.spec.param, *self.elements)
+        return self.spec.elements(*self.elements)
 
     def weight_here(self) -> Tensor:
         """On the state's device, to be read. A model may be saved while it is parked elsewhere."""
@@ -209,8 +217,6 @@ def require_usable(name: str, param: Tensor) -> None:
             f"{name} has the regularizer {type(regularizer).__name__}, which would see only a part of it. Use L1Decay "
             "or L2Decay, or add the term to the loss."
         )
-    if param.is_dist():
-        raise ValueError(f"{name} is an auto-parallel tensor, which Muon does not support. Use fleet's layers.")
 
 
 def _require_intermediate_size(name: str, info: MuonParamInfo, param: Tensor, split: Split | None) -> None:

@@ -29,7 +29,7 @@ def flat_slice(tensor: Tensor) -> FlatSlice | None:
 
 def storage(tensor: Tensor) -> Tensor:
     """The tensor that has its memory now. Paddle moves a slice at every pass, and drops it while it has the whole."""
-    return tensor if flat_slice(tensor) is None or tensor.fw_storage is None else tensor.fw_storage
+    return internals.local(tensor) if flat_slice(tensor) is None or tensor.fw_storage is None else tensor.fw_storage
 
 
 def own_elements(tensor: Tensor) -> tuple[int, int]:

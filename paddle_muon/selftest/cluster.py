@@ -132,6 +132,7 @@ def _tensor_parallel_groups() -> Any:
         get_sharding_parallel_group=lambda: None,
         get_data_parallel_group=lambda: None,
         get_pipe_parallel_world_size=lambda: 1,
+        get_sep_parallel_world_size=lambda: 1,
         get_stage_id=lambda: 0,
     )
 

@@ -14,7 +14,6 @@ from paddle import Tensor
 from .. import internals
 from ..options import Options
 from ..params.specs import ParamSlice, ParamSpec
-from ..params.storage import elements_of
 from ..rules.base import Slot
 from .batches import Batch, ParamState, make_batches
 from .encodings import MASTER
@@ -59,7 +58,7 @@ class StateSlice:
     def reset(self) -> None:
         """To what it is before the first step. It must be on the device."""
         if self.slot.name == MASTER:
-            internals.write(self.values, elements_of(self.spec.param, self.start, self.stop))
+            internals.write(self.values, self.spec.elements(self.start, self.stop))
         else:
             self.values.zero_()
 

@@ -88,7 +88,7 @@ class FiniteCheck:
             if index != COPIES or check:
                 sums[index] = sums[index] + self._squares(terms, shrink) * mean**2
         if isinstance(overflow, Tensor):  # The scaler made it on what was then the default device.
-            overflow = internals.fp32(internals.moved(overflow, sums[_OVERFLOWS].place)).reshape([1])
+            overflow = internals.fp32(internals.moved(internals.local(overflow), sums[_OVERFLOWS].place)).reshape([1])
         if overflow is not None:
             sums[_OVERFLOWS] = sums[_OVERFLOWS] + overflow
         return self._placement.sum_over_world(paddle.concat(sums))

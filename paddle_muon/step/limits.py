@@ -12,6 +12,7 @@ from paddle import nn
 
 from .. import internals
 from ..device import Device
+from ..distributed.mesh_placement import BUILD_IT_LAST
 from ..distributed.topology import Topology
 from ..params.specs import ParamSpec, require_usable
 from ..validation import warn
@@ -36,8 +37,18 @@ def require_steppable(specs: Sequence[ParamSpec]) -> None:
                 f"{spec.name} is {internals.dtype_name(spec.param.dtype)}. Muon updates float32, bfloat16 and float16 "
                 "parameters: cast it, or leave it out of parameters."
             )
-        if not internals.has_memory(spec.storage) or not spec.storage.is_contiguous():
+        memory = internals.local(spec.param) if spec.param.is_dist() or spec.owned_copy else spec.storage
+        elsewhere = spec.param.is_dist() and paddle.distributed.get_rank() not in spec.param.process_mesh.process_ids
+        if not elsewhere and 0 not in memory.shape and not (internals.has_memory(memory) and memory.is_contiguous()):
             raise ValueError(f"{spec.name} has no contiguous memory of its own. Initialise it, or make it contiguous.")
+
+
+def require_not_replaced(specs: Sequence[ParamSpec], model: nn.Layer) -> None:
+    """Distributing a model gives it new parameters. The old ones would never get a gradient."""
+    distributed = {name: param for name, param in model.named_parameters() if param.is_dist()}
+    for spec in specs:
+        if spec.in_model and distributed.get(spec.name, spec.param) is not spec.param:
+            raise ValueError(f"{spec.name} was distributed after Muon was built. {BUILD_IT_LAST}")
 
 
 def require_in_place(specs: Sequence[ParamSpec], device: Device) -> None:
@@ -67,10 +78,12 @@ def require_nonzero_for_hyperball(specs: Sequence[ParamSpec], topology: Topology
             or spec.param.stop_gradient
             or spec.flat_slice
             or not internals.has_memory(spec.param)
+            or (spec.param.is_dist() and not spec.owned_copy)
+            or (spec.owned_copy and (not spec.is_muon or spec.storage.size < spec.unit_size))
         ):
             continue
-        layout, magnitudes = spec.layout, internals.flat(spec.param).astype("float32").abs()
-        views = [view.repeated(layout.units, layout.unit_size) for view in layout.views]
+        layout, magnitudes = spec.layout, internals.flat(spec.storage).astype("float32").abs()
+        views = [view.repeated(magnitudes.shape[0] // layout.unit_size, layout.unit_size) for view in layout.views]
         for view in views:
             blocks = internals.strided(magnitudes, view.offset, view.dims).contiguous()
             largest = blocks.reshape([view.shape[0] if spec.is_muon else 1, -1]).max(1)

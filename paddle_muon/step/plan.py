@@ -37,7 +37,7 @@ class Joined:
         self.units = sum(each.units for each in slices)
         self.key = (slices[0], slices[-1], len(slices))
         self._specs = [each.spec for each in slices]
-        self._memory_moves = any(spec.flat_slice for spec in self._specs)
+        self._memory_moves = any(spec.flat_slice or spec.owned_copy for spec in self._specs)
         # For each slice, the elements that it covers. None if it is the whole parameter.
         self._ranges = [None if each.is_whole else each.elements for each in slices]
         whole = not any(self._ranges) and all(spec.shape for spec in self._specs)

@@ -77,7 +77,13 @@ FAMILIES = {
     "ernie4_5_moe": (  # Dense layers only: its experts need kernels that only a GPU has.
         "Ernie4_5_MoeForCausalLM",
         "Ernie4_5_MoeConfig",
-        {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 12, "moe_layer_start_index": 2, "num_nextn_predict_layers": 0},
+        {
+            "moe_num_experts": 4,
+            "moe_k": 2,
+            "moe_intermediate_size": 12,
+            "moe_layer_start_index": 2,
+            "num_nextn_predict_layers": 0,
+        },
     ),
     "gpt_oss": ("GptOssForCausalLM", "GptOssConfig", {"num_local_experts": 3, "num_experts_per_tok": 2}),
     "qwen2": ("Qwen2ForCausalLMDeprecated", "Qwen2Config", {}),
@@ -93,7 +99,10 @@ FAMILIES = {
     "deepseek_v3": (
         "DeepseekV3ForCausalLM",
         "DeepseekV3Config",
-        GLM_MOE | MLA | YARN | {"head_dim": 4, "num_key_value_heads": 4, "n_group": 1, "topk_group": 1, "n_shared_experts": 1},
+        GLM_MOE
+        | MLA
+        | YARN
+        | {"head_dim": 4, "num_key_value_heads": 4, "n_group": 1, "topk_group": 1, "n_shared_experts": 1},
     ),
     "glm4v_moe text": ("Glm4vMoeTextModel", "Glm4vMoeTextConfig", GLM_MOE | rope(1, 1, 0)),
     "glm4v_moe vision": ("Glm4vMoeVisionModel", "Glm4vMoeVisionConfig", TOWER | {"image_size": 8}),
