@@ -7,9 +7,10 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from helpers import randn, values
+from helpers import RUNS_HERE, randn, values
 from paddle import nn
 from paddle.distributed import Partial, Replicate, Shard
+from paddle.distributed.auto_parallel.api import dtensor_from_local
 from ranks import alone_state, local_state
 from reference import MuonReference, relative_error
 from registry import case
@@ -57,12 +58,26 @@ def mesh_of(context):
     return dist.ProcessMesh(np.arange(context.size).reshape(-1, 2), ["dp", "mp"])
 
 
+def shard_tensor(whole, mesh, placements):
+    """On a plug-in's device Paddle cannot slice, so there the shards are made by hand, and only even ones."""
+    if not RUNS_HERE["simulated"] or dist.get_rank() not in mesh.process_ids:
+        return dist.shard_tensor(whole, mesh, placements)
+    own, placements = whole.numpy(), list(placements)
+    for number, (at, size, each) in enumerate(zip(position_in(mesh), mesh.shape, placements)):
+        if each.is_shard() and own.shape[each.get_dim()] % size:
+            placements[number] = Replicate()
+        elif each.is_shard():
+            own = np.split(own, size, each.get_dim())[at]
+    made = dtensor_from_local(paddle.to_tensor(own.copy()), mesh, placements)
+    return type(whole).from_tensor(made) if hasattr(whole, "from_tensor") else made
+
+
 def distribute(model, placements_of, mesh_of_name):
     dtype = model.qkv.weight.dtype
     model.to(dtype="float32")  # On CPU, Paddle cannot shard bf16.
     for name, param in list(model.named_parameters()):
         layer, leaf = name.split(".")
-        setattr(getattr(model, layer), leaf, dist.shard_tensor(param, mesh_of_name(name), placements_of(name)))
+        setattr(getattr(model, layer), leaf, shard_tensor(param, mesh_of_name(name), placements_of(name)))
     return model if dtype == paddle.float32 else model.to(dtype=dtype)
 
 
@@ -126,9 +141,9 @@ def assign_and_step(model, optimizer, steps, partial=None, poison=False):
             if partial is not None and placements[0].is_replicated() and mesh.shape[0] == 2:
                 placements[0], first = Partial(partial), position_in(mesh)[0] == 0
                 own = own * (0.25 if first else 0.75) * (2 if partial == dist.ReduceType.kRedAvg else 1)
-            given = dist.shard_tensor(paddle.to_tensor(grad), mesh, param.placements)
+            given = shard_tensor(paddle.to_tensor(grad), mesh, param.placements)
             if placements != list(param.placements):
-                given = dist.auto_parallel.api.dtensor_from_local(given._local_value(), mesh, placements)
+                given = dtensor_from_local(given._local_value(), mesh, placements)
             paddle.assign(paddle.to_tensor(own * (np.nan if poison and not seed else 1)), given._local_value())
             pairs.append((param, given))
         optimizer.apply_gradients([pair for pair in pairs if not pair[0].stop_gradient])
@@ -298,7 +313,7 @@ def a_state_dict_resumes_and_edits_reach_the_masters(context):
     assert held(model.out.weight).min() > 1.9
 
 
-@case(TWO)
+@case(TWO, on="cpu")
 def what_auto_parallel_cannot_take_names_the_way_out(context):
     mesh, model = mesh_of(context), Model()
     early = make_muon(model)

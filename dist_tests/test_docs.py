@@ -38,7 +38,7 @@ def commands():
 
 @pytest.mark.parametrize("code", [pytest.param(code, id=name) for name, code in blocks("python")])
 def test_a_python_block_runs(code, tmp_path, recwarn):
-    if "fleet.init" in code:
+    if "fleet.init" in code or "ProcessMesh" in code:
         (tmp_path / "train.py").write_text(code)
         status, logs = launch(2, tmp_path / "train.py", [], tmp_path)
         assert status == 0, logs

@@ -49,6 +49,13 @@ def test_a_fused_weight_has_its_heads_scaled(kv_heads, order, gate, mode, dtype,
     np.testing.assert_allclose(factors, [GAINS[head] ** powers.get(role, 0) for role, head in labels], rtol=1e-5)
 
 
+def test_the_parts_may_come_in_any_order(backend):
+    (factors,) = clip_once([24], [QKVInfo(4, 2, order="concatenated", parts="kvq")], backend)
+    np.testing.assert_allclose(factors, [1] * 12 + list(np.repeat(GAINS, 3)), rtol=1e-5)
+    with pytest.raises(ValueError, match="needs Q and K"):
+        clip_once([24], [QKVInfo(4, order="concatenated", parts="kv")], backend)
+
+
 @pytest.mark.parametrize("kv_heads", [4, 2])
 @pytest.mark.parametrize("excluded", [None, ["0.weight"]])
 def test_separate_weights_have_their_heads_scaled_under_either_rule(kv_heads, excluded, backend):
