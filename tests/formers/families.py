@@ -138,4 +138,7 @@ def build(family):
     if "vision" in family:
         patches = paddle.to_tensor(randn(16, 3 * config.temporal_patch_size * 4))
         return model, lambda: model(patches, paddle.to_tensor([[1, 4, 4]]))
-    return model, lambda: model(input_ids=paddle.to_tensor(np.arange(1, 49).reshape(2, 24)))
+    ids = paddle.to_tensor(np.arange(1, 49).reshape(2, 24))
+    if family == "glm4v_moe text":  # It refuses its own input_ids.
+        return model, lambda: model(inputs_embeds=model.embed_tokens(ids))
+    return model, lambda: model(input_ids=ids)

@@ -20,7 +20,8 @@ def detr():
     sizes = {"hidden_dim": 16, "nhead": 2}
     layers = {"num_encoder_layers": 2, "num_decoder_layers": 2, "dim_feedforward": 24}
     transformer = modeling.DETRTransformer(num_queries=5, backbone_num_channels=64, **sizes, **layers)
-    head = modeling.DETRHead(3, **sizes, loss=modeling.DETRLoss(3, modeling.HungarianMatcher()))
+    weights = {"class": 1, "bbox": 5, "giou": 2, "no_object": 0.1}  # It spoils its default by writing to it.
+    head = modeling.DETRHead(3, **sizes, loss=modeling.DETRLoss(3, modeling.HungarianMatcher(), weights))
     batch = {
         "image": paddle.to_tensor(randn(2, 3, 16, 16)),
         "pad_mask": paddle.ones([2, 16, 16]),
