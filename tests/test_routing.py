@@ -294,7 +294,7 @@ def test_a_pattern_that_matches_nothing_names_the_nearest():
 
 def test_lookalikes_are_told_apart():
     model = module(
-        latents=[1, 6, 8],
+        learned=[1, 6, 8],
         experts=module(down=[1, 6, 8]),
         positions=nn.Embedding(16, 8),
         normed=nn.utils.weight_norm(nn.Conv1D(4, 6, 3, bias_attr=False)),
@@ -302,7 +302,7 @@ def test_lookalikes_are_told_apart():
         last=linear(8, 16),
     )
     found = routes(model=model)
-    assert found["latents"].startswith("embedding")
+    assert found["learned"].startswith("embedding")
     assert (found["experts.down"], found["normed.weight_v"], found["last.weight"]) == (
         {(6, 8): 1},
         {(12, 6): 1},
