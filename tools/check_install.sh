@@ -36,4 +36,5 @@ for _ in range(100):
 assert losses[-1] < losses[0] / 10, losses
 print(f"{sys.argv[1]}: the loss fell from {losses[0]:.3f} to {losses[-1]:.3f}")
 PYTHON
+  PYTHONPATH=$site "$python" -m paddle_muon run "$python" -c "import paddle; print(paddle.optimizer.Muon)"
 done
