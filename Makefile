@@ -10,7 +10,7 @@ SIMULATED := GLOG_minloglevel=1 $(BIN)/python tools/simulated_device
 SEPARATE := --ignore tests/triton_backend --ignore tests/formers --ignore tests/suites
 # Every job on real cards takes the first few, so there the tests take turns.
 PARALLEL := $(if $(filter gpu,$(PADDLE)),,-n 2 --dist loadgroup)
-CORE := $(patsubst %,tests/test_%.py,internals muon_rule adamw_rule step layouts state_dict checkpoint offload)
+CORE := $(patsubst %,tests/test_%.py,internals muon_rule adamw_rule step layouts state_dict checkpoint offload inference)
 
 .PHONY: demo demo-device test test-device test-waits test-slow test-install test-triton test-paddleformers test-suites test-oldest coverage soak bench lint clean
 

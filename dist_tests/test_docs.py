@@ -18,7 +18,7 @@ SHORTENED = {
     "tools/benchmark_memory.py": ["--repeats", "1"],
     "tools/benchmark_ranks.py": ["--layers", "1", "--repeats", "1"],
     "tools/benchmark_saving.py": ["--layers", "1", "--repeats", "1"],
-    "tools/compare_optimizers.py": ["--steps", "5", "--batch", "1", "--rates", "0.003", "--results", "{tmp}/runs"],
+    "tools/compare_optimizers.py": ["--steps", "5", "--batch", "2", "--rates", "0.003", "--results", "{tmp}/runs"],
     "tools/soak.py": ["--steps", "200", "--kills", "2"],
     "tools/train_gpt.py": ["--steps", "3"],
 }

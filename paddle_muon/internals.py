@@ -482,19 +482,48 @@ def own_buffers(layer: Any) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def einsum_watched(hear: Callable[[list[Tensor]], None]) -> Iterator[None]:
-    """Tells of each call's operands. Unlike other operators, it saves only rearranged copies for the backward pass."""
+def einsum_watched(calls: list[list[Tensor]]) -> Iterator[None]:
+    """Lists each call's operands and its result, in place of the rearranged copies that it saves for backward."""
     stock = paddle._C_ops.einsum
 
     def einsum(operands: Sequence[Tensor], *others: Any) -> Any:
-        hear(list(operands))
-        return stock(operands, *others)
+        start, results = len(calls), stock(operands, *others)
+        calls[start:] = [list(operands), [results[0]]]
+        return results
 
     paddle._C_ops.einsum = einsum
     try:
         yield
     finally:
         paddle._C_ops.einsum = stock
+
+
+@contextlib.contextmanager
+def saved_tensors_watched(hear: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Under such hooks, Paddle frees the tuple that a `PyLayer` saves once too often, and crashes later. Not a list."""
+    context: Any = paddle.autograd.PyLayerContext
+    stock = context.save_for_backward
+    context.save_for_backward = lambda self, *tensors: setattr(self, "container", list(tensors))
+    try:
+        with paddle.autograd.saved_tensors_hooks(hear, lambda tensor: tensor):
+            yield
+    finally:
+        context.save_for_backward = stock
+
+
+@contextlib.contextmanager
+def to_static_off() -> Iterator[None]:
+    before = program_translator.ProgramTranslator().enable_to_static
+    paddle.jit.enable_to_static(False)
+    try:
+        yield
+    finally:
+        paddle.jit.enable_to_static(before)
+
+
+def cpu_generator() -> Any:
+    """Paddle 3.0's `set_rng_state` reaches only the default device's."""
+    return core.default_cpu_generator()
 
 
 def replace_own_parameters(layer: Any, parameters: dict[str, Any]) -> None:

@@ -50,7 +50,9 @@ def test_a_bad_registration_registers_nothing(name, layouts, message):
 
 
 def test_weights_that_look_fused_warn_once_together(recwarn):
-    model = module(in_proj_weight=[8, 24], in_proj=linear(8, 32), kv=linear(8, 16), qkv=nn.Conv2D(8, 24, 1))
+    model = module(
+        in_proj_weight=[8, 24], in_proj=linear(8, 32), kv=linear(8, 16), qkv=nn.Sequential(nn.Conv2D(8, 24, 1))
+    )
     optimizer = Muon(model=model)
     step(optimizer, model.parameters(), [randn(*param.shape) for param in model.parameters()])
     assert ["infer_param_infos" in str(each.message) for each in recwarn] == [True]
@@ -58,21 +60,22 @@ def test_weights_that_look_fused_warn_once_together(recwarn):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_declared_excluded_frozen_or_square_weight_does_not_warn():
-    model = module(qkv=linear(8, 24), kv=linear(8, 16), wqkv=linear(8, 24), in_proj=linear(8, 8))
+def test_a_declared_excluded_frozen_or_unfused_weight_does_not_warn():
+    model = module(qkv=linear(8, 24), kv=linear(8, 16), wqkv=linear(8, 24), in_proj=linear(24, 8))
+    model.enc_attn, model.kv_down = linear(8, 8), linear(8, 4)
     model.wqkv.weight.stop_gradient = True
     found = routes(model=model, muon_param_info_map={"^qkv": MuonParamInfo()}, muon_exclude_patterns=["^kv"])
     assert found["qkv.weight"] == {(8, 24): 1}
 
 
 def no_matrices():
-    members = {"relative_position_bias_table": [9, 4], "A_log": [6, 4], "query_proj": [6, 4]}
+    members = {"relative_position_bias_table": [9, 4], "A_log": [6, 4], "to_query": [6, 4]}
     one = {"to_one": nn.Conv2D(4, 1, 3, bias_attr=False), "from_one": nn.Conv2D(1, 4, 1, bias_attr=False)}
     return module(pair=nn.Bilinear(3, 4, 5, bias_attr=False), **members, **one)
 
 
 def test_what_is_no_linear_map_or_has_a_side_of_one_takes_adamw():
-    assert [name for name, found in routes(model=no_matrices()).items() if isinstance(found, dict)] == ["query_proj"]
+    assert [name for name, found in routes(model=no_matrices()).items() if isinstance(found, dict)] == ["to_query"]
 
 
 def test_a_saved_rule_wins_over_a_corrected_default():

@@ -116,6 +116,29 @@ def linear_attention(m, x):
     return x + F.relu(q) @ (F.relu(k).transpose([0, 2, 1]) @ v) @ m.b
 
 
+def graph_attention(m, x):
+    source, target = paddle.to_tensor([0, 1, 2]), paddle.to_tensor([1, 2, 3])
+    scores = ((x[0] @ m.a)[target] * (x[0] @ m.b)[source]).sum(-1, keepdim=True).exp()
+    return x[0].index_add(target, 0, scores * (x[0] @ m.c)[source]) @ m.d
+
+
+def masked_experts(m, x):
+    scores = F.sigmoid(x @ m.a)
+    scores = scores * F.one_hot(scores.argmax(-1), 2)
+    return x + sum(scores[..., n : n + 1] * (x @ w) for n, w in enumerate([m.b, m.c]))
+
+
+def state_space(m, x):
+    step, into, out_of = (x @ m.a).split([2, 3, 3], -1)
+    state = (F.softplus(step @ m.b)[..., None] * into[:, :, None]).cumsum(1)
+    return x + (state @ out_of[..., None])[..., 0]
+
+
+def swapped(x):
+    return x + x.index_select(paddle.arange(WIDTH) ^ paddle.ones([WIDTH], "int64"), -1)
+
+
+SQUARES = dict.fromkeys("abc", (12, 12))
 MLA = {"a": (12, 18), "b": (12, 8), "c": (6, 27), "d": (15, 12)}
 MLA_FOUND = {"b": MLAInfo("kv_a_proj", 3, [2, 6]), "c": MLAInfo("kv_b_proj", 3, [4, 5]), "d": MLAInfo("o_proj", 3)}
 CONCATENATED = QKVInfo(3, order="concatenated")
@@ -185,6 +208,25 @@ CASES = {
         {"a": (12, 8), "b": (8, 3), "c": (8, 3)},
         {"b": ADAMW, "c": ADAMW},
     ),
+    "einsum": (
+        lambda m, x: x + F.glu(paddle.einsum("btd,df->btf", x, m.a)) @ m.b,
+        {"a": (12, 8), "b": (4, 12)},
+        {"a": FFNInfo()},
+    ),
+    "a norm after a bare weight": (lambda m, x: x + F.layer_norm(x @ m.a, 8) @ m.b, {"a": (12, 8), "b": (8, 12)}, {}),
+    "a penalty on the weights": (
+        lambda m, x: ((x @ m.a).tanh() @ m.b).mean() + m.a.square().sum() + m.b.square().sum(),
+        {"a": (12, 8), "b": (8, 3)},
+        {"b": ADAMW},
+    ),
+    "gathering rows routes nothing": (graph_attention, SQUARES | {"d": (12, 3)}, {"d": ADAMW}),
+    "rope by index routes nothing": (
+        lambda m, x: x + attend(swapped(x @ m.a), swapped(x @ m.b), x @ m.c, 3),
+        SQUARES,
+        dict.fromkeys("abc", HeadsInfo(3)),
+    ),
+    "a masked router": (masked_experts, SQUARES | {"a": (12, 2)}, {"a": ADAMW}),
+    "a state space": (state_space, {"a": (12, 8), "b": (2, 12)}, {"a": Blocks([2, 3, 3])}),
     "a misleading name": (
         lambda m, x: (x @ m.lm_head) @ m.qkv,
         {"lm_head": (12, 8), "qkv": (8, 6)},
@@ -282,6 +324,54 @@ def test_what_it_cannot_tell_is_left_out_with_the_reason():
     assert all(words in infos.unknown[name] and f"Left out {name}" in repr(infos) for name, words in reasons.items())
 
 
+UNCLEAR = {
+    "rescaled": (lambda m, x: (x @ m.first) @ (m.a / x.std()), {"first": (12, 12), "a": (12, 3)}),
+    "added to": (lambda m, x: x + x @ (m.a + m.b.T @ m.b), {"a": (12, 12), "b": (2, 12)}),
+    "ties all its columns": (lambda m, x: x + F.glu(F.layer_norm(x @ m.a, 24)), {"a": (12, 24)}),
+    "some stretches": (lambda m, x: x + x @ m.a[:12], {"a": (24, 12)}),
+    "its name says": (lambda m, x: x + x @ m.head, {"head": (12, 12)}),
+}
+
+
+@pytest.mark.parametrize("words", UNCLEAR)
+def test_a_doubtful_weight_is_left_out_and_misleads_about_no_other(words):
+    function, shapes = UNCLEAR[words]
+    model = Functional(function, **shapes)
+    with pytest.warns(UserWarning, match="left out"):
+        infos = infer_param_infos(model, lambda: model(data()))
+    assert infos == {}
+    assert words in infos.unknown["head" if "head" in shapes else "a"]
+
+
+def test_a_pylayer_does_not_corrupt_pythons_memory():
+    """Paddle would free each saved tuple twice, so that two later ones share their memory."""
+    function, shapes, want = CASES["fused kernel"]
+    model = Functional(function, **shapes)
+    for _ in range(20):
+        assert inferred(model) == want
+        assert [each[0] for each in [(n, n, n) for n in range(3000)]] == list(range(3000))
+
+
+def test_an_embedding_stays_a_table_however_it_is_used():
+    model = nn.LayerList([nn.Embedding(WIDTH, 8), nn.Linear(8, 3)])
+    assert inferred(model, lambda: model[1](data() @ model[0].weight)) == {"0.weight": ADAMW, "1.weight": ADAMW}
+
+
+@pytest.mark.cpu
+def test_a_recurrent_model():
+    model = nn.LayerList([nn.Linear(WIDTH, 8), nn.LSTM(8, 6), nn.Linear(6, 3)])
+    assert inferred(model, lambda: model[2](model[1](model[0](data()))[0])) == {"2.weight": ADAMW}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_it_sees_into_to_static_which_trains_afterwards(full_graph):
+    model = paddle.jit.to_static(nn.Sequential(nn.Linear(WIDTH, 8), nn.GLU(), nn.Linear(4, 3)), full_graph=full_graph)
+    assert inferred(model) == {"0.weight": FFNInfo(), "2.weight": ADAMW}
+    model(data()).sum().backward()
+    assert all(param.grad is not None for param in model.parameters())
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_it_leaves_everything_as_it_was(fails):
     model = nn.Sequential(nn.BatchNorm1D(TOKENS), Block(Design()), nn.Dropout(), nn.Linear(WIDTH, 3))
@@ -329,3 +419,5 @@ def test_a_wrong_forward_is_named():
             infer_param_infos(model, forward)
     with pytest.raises(ValueError, match="returned no tensor that has a gradient"):
         infer_param_infos(model, lambda: model(data()).numpy())
+    with pytest.raises(ValueError, match="Turn recompute"):
+        infer_param_infos(model, lambda: recompute(model, data(), use_reentrant=False, preserve_rng_state=False))

@@ -23,13 +23,16 @@ _TOP_LEVEL_HEAD_NAMES = {"fc", "output", "out", "logits"}
 _EMBEDDING_NAME = re.compile(r"(^|_)(emb|embed|embeddings?|wte|wpe|tokens?)(_|$)")
 _EXPERT = re.compile(r"expert|moe|proj|weight|mlp|ffn", re.IGNORECASE)
 _LOOKS_FUSED = re.compile(
-    r"qkv|query_key_value|c_attn|gate_up|up_gate|kv_b_proj|q_b_proj|(^|_)(w?(kv|qk)|key_value|w1[23])(_|$)",
+    r"qkv|query_key_value|gate_up|up_gate|q_b_proj|(^|_)(w?(kv|qk)|c_attn|key_value|w1[23])(_(?!down)|$)",
     re.IGNORECASE,
 )
 _TABLE_NAME = re.compile(
     r"(^|_)(table|pos|positions?|log|scale|shift|gamma|beta|alpha|query|queries|latents|codebook|prompts?|anchors|mask)(_|\d*$)"
 )
-_MATRIX_NAME = re.compile(r"weight|proj|kernel|matrix|lora|(^|_)w(_|\d*$)|query_key|^query$", re.IGNORECASE)
+_MATRIX_NAME = re.compile(
+    r"weight|proj|kernel|matrix|lora|transform|query_key|^query\d*$|(^|_)(w|to|fc|linear|layer|net|mlp|ffn|mat)(_|\d*$)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -221,8 +224,9 @@ def _by_layer(param: Tensor, site: Site) -> Discovered:
                 "Complete the config, or declare the layout in muon_param_info_map."
             )
             return replace(found, problem=problem)
-    name = path[-2] if len(path) > 1 and path[-1] in ("conv", "linear") else path[-1]
-    widened = max(param.shape[:2]) >= 2 * min(param.shape[:2])
+    name = next((part for part in reversed(path) if not re.fullmatch(r"conv|linear|\d+", part)), "")
+    inputs, outputs = param.shape[:2] if isinstance(site.layers[-1], nn.Linear) else sorted(param.shape[:2])
+    widened = outputs > inputs and outputs % inputs == 0
     if _LOOKS_FUSED.search(name) or (widened and re.match(r"in_proj(_|$)", name)):
         return replace(found, reason=f"{found.reason}; looks fused, but is undeclared: whole", looks_fused=True)
     return found

@@ -56,12 +56,12 @@ def infer_param_infos(model: OneOrMoreModels, forward: Callable[[], Any]) -> dic
     findings: dict[str, Finding | None] = {name: None for each in names.values() for name in each}
     unknown: dict[str, str] = {}
     with stand_ins(model) as recording:
-        with operands_kept(model, recording):
+        with operands_kept(recording):
             outputs = [each for each in tensors_in(forward()) if address_of(each)]
         if not outputs:
             raise ValueError(
-                "forward() returned no tensor that has a gradient. Return the loss or the raw outputs, in training "
-                "mode and outside no_grad, and do not call backward()."
+                "forward() returned no tensor that has a gradient. Return the loss or the raw outputs, alone or in a "
+                "list or a dict. Run in training mode and outside no_grad, and do not call backward()."
             )
         weights = {
             id(p): Weight(p, recording.copies[id(p)], _mixes_channels(p, found[id(p)].reason))
@@ -81,6 +81,8 @@ def infer_param_infos(model: OneOrMoreModels, forward: Callable[[], Any]) -> dic
         with internals.exact_precision():
             columns = Columns(graph, discovery)
             for key, weight in weights.items():
+                if isinstance(discovery.sites(weight.param)[0].layers[-1], paddle.nn.Embedding):
+                    weight.looked_up, weight.untold = True, None
                 if found[key].reason not in _CERTAIN and not weight.param.stop_gradient:
                     try:
                         findings |= dict.fromkeys(names[key], describe(weight, found[key], graph, columns, all_seen))

@@ -21,7 +21,7 @@ class Columns:
         self._graph, self._discovery = graph, discovery
         self._attention = {node: each for each in find_attention(graph) for node in each.nodes}
         self._heads = functools.cache(self._count_heads)
-        self._output_axis = functools.cache(self._find_output_axis)
+        self.output_axis = functools.cache(self._find_output_axis)
         self._roles = functools.cache(self._attention_roles)
 
     def attention_fed_by(self, flow: Flow) -> list[Attention]:
@@ -29,7 +29,7 @@ class Columns:
 
     def layout(self, weight: Weight, flow: Flow) -> LayoutInfo | None:
         """None if all its columns play one part. Raises `UntoldError` if that cannot be told."""
-        axis = self._output_axis(weight)
+        axis = self.output_axis(weight)
         labels, attentions = np.full(weight.param.shape[axis], "", object), self.attention_fed_by(flow)
         for attention in attentions:
             if not all(labels):
@@ -41,6 +41,8 @@ class Columns:
             if opaque := next((node for node in flow.nodes if _is_opaque(node)), None):
                 raise UntoldError(f"its output goes through {opaque.kind}, which may split it")
             return self._after_latent_attention(weight)
+        if not attentions:
+            self._label_by_next_matrix(weight, flow, labels)
         heads = [self._heads(each) for each in attentions]
         usual = axis == (0 if self._discovery.find(weight.param).form.kind == "out_in" else weight.param.ndim - 1)
         layout = fitting.fit(labels.tolist(), heads[0] if len(heads) == 1 and usual else None, axis, weight.param.ndim)
@@ -66,7 +68,7 @@ class Columns:
     def _columns(self, weight: Weight, operand: Tensor, mask: np.ndarray | None = None) -> np.ndarray:
         if weight.escaped:
             raise UntoldError("the model also holds it outside its layers, where it cannot be watched")
-        return _along(reached(operand, mask, [weight])[0], self._output_axis(weight))
+        return _along(reached(operand, mask, [weight])[0], self.output_axis(weight))
 
     def _attention_roles(self, weight: Weight, attention: Attention) -> np.ndarray:
         """For each column, those of "q", "k" and "v" that it reaches."""
@@ -83,6 +85,8 @@ class Columns:
             if all(labels) or node in self._attention or not (gate or is_product_of_activations(node)):
                 continue
             sides = self._sides(weight, node, own)
+            if gate and len(sides) == 2 and all(side.all() for side in sides) and _are_split_apart(node):
+                raise UntoldError("it is split for a gate, but a norm before that ties all its columns together")
             if gate and (len(sides) != 2 or (sides[0] & sides[1]).any() or not all(side.any() for side in sides)):
                 continue
             depth = sum(comes_before([earlier], node) for earlier in used)
@@ -92,6 +96,14 @@ class Columns:
             new = (labels == "") & (marks != "")
             labels[new] = (f"{'gate' if gate else 'product'} {depth} " + marks)[new]
             used += [node] * bool(new.any())
+
+    def _label_by_next_matrix(self, weight: Weight, flow: Flow, labels: np.ndarray) -> None:
+        """Columns that first pass through a matrix of their own differ from those that they later meet."""
+        for number, node in enumerate(flow.next_matrices):
+            if len(node.activations) == 1 and (operands := self._graph.operands(node)):
+                taken = self._columns(weight, operands[[n for n in node.inputs if n].index(node.activations[0])])
+                if len(set(labels[taken])) == 1 and (labels[~taken] == labels[taken][0]).any():
+                    labels[taken] += f" then {number}"
 
     def _sides(self, weight: Weight, node: Node, own: Sequence[bool]) -> list[np.ndarray]:
         if node.kind == "Swiglu" and len(own) == 2 and not all(own):
@@ -139,12 +151,22 @@ class Columns:
         while node not in self._attention and len(node.activations) == 1 and not node.activations[0].matrices:
             node = node.activations[0]
         heads = self._heads(self._attention[node]) if node in self._attention else None
-        is_usual = weight.param.ndim == 2 and self._output_axis(weight) == 1
+        is_usual = weight.param.ndim == 2 and self.output_axis(weight) == 1
         return MLAInfo("o_proj", heads.queries) if heads and heads.rope and is_usual else None
 
 
 def _along(used: np.ndarray, axis: int) -> np.ndarray:
     return np.asarray(used.any(tuple(other for other in range(used.ndim) if other != axis)))
+
+
+def _are_split_apart(node: Node) -> bool:
+    """Whether both operands come straight from one split."""
+    ends = set()
+    for each in node.activations:
+        while not each.kind.startswith("Split") and len(each.activations) == 1 and not each.matrices:
+            each = each.activations[0]
+        ends.add(each)
+    return len(node.activations) == 2 and len(ends) == 1 and ends.pop().kind.startswith("Split")
 
 
 def _is_opaque(node: Node) -> bool:

@@ -19,6 +19,7 @@ ELEMENTWISE = re.compile(
     r"|Scatter\w*|Index(Put|Add|ElementwisePut\w*))$"
 )
 LOOKUP = re.compile(r"Embedding|Gather|IndexSelect|IndexElementwiseGet|TakeAlongAxis|IndexSample|Lookup")
+_PASSES_A_WEIGHT = re.compile(r"(Reshape|Transpose|Flatten|Squeeze|Unsqueeze|Expand|Tile|Cast|Scale|Sum|Multiply)$")
 _REDUCTION = re.compile(
     r"(Mean\w*|Sum|Max|Min|PNorm|FrobeniusNorm|SquaredL2Norm|Logsumexp|\w*(Loss|Entropy|Softmax)\w*)$"
 )
@@ -34,9 +35,11 @@ class Weight:
     mixes_channels: bool
     """Not so for a depthwise convolution, or for a frozen vector that only takes a weighted sum."""
     products: list[Node] = field(default_factory=list)
-    is_table: bool = False
-    """Whether it is looked up, or meets activations element by element."""
-    unknown_operator: str | None = None
+    looked_up: bool = False
+    meets_elements: bool = False
+    """Whether it meets activations element by element."""
+    untold: str | None = None
+    """Why the graph does not show its use."""
     escaped: bool = False
     """Whether the pass used the parameter itself, which the model holds outside its layers too."""
 
@@ -50,6 +53,7 @@ class Node:
     users: list[Node] = field(default_factory=list)
     order: int = -1
     """Inputs come before their users."""
+    is_parameter: bool = False
     made_of: list[Weight] | None = None
     """If it is computed from parameters alone, the weights among them. Otherwise it is an activation."""
     matrices: list[Weight] = field(default_factory=list)
@@ -81,7 +85,8 @@ class Graph:
         self.nodes: list[Node] = []
         self._read([each.grad_fn for each in outputs])
         for node in self.nodes:
-            node.made_of = leaves.get(node.address)
+            node.made_of, node.is_parameter = leaves.get(node.address), node.address in leaves
+        for node in self.nodes:
             if any(node.inputs):
                 _mark(node)
         self._saved: dict[int | None, list[tuple[Sequence[Tensor], int]]] = {}
@@ -117,7 +122,10 @@ class Graph:
         return fitting[0] if fitting and same else None
 
     def result(self, node: Node) -> Tensor | None:
-        return next((call[at] for call, at in self._saved.get(node.address, ())), None)
+        """Not one that it saved beside its own inputs: a gradient sent to a norm's mean would crash Paddle."""
+        inputs = {each.address for each in node.inputs if each}
+        saved = self._saved.get(node.address, ())
+        return next((call[at] for call, at in saved if inputs.isdisjoint(map(address_of, call))), None)
 
 
 def _mark(node: Node) -> None:
@@ -133,20 +141,47 @@ def _mark(node: Node) -> None:
             weight.products.append(node)
             node.matrices += [weight] * weight.mixes_channels
         for weight in (weight for each in factors[:-1] for weight in each.made_of or ()):
-            weight.unknown_operator = "product with another parameter"
+            weight.untold = "it is multiplied by another parameter"
     elif node.activations and not ELEMENTWISE.match(node.kind):
         node.matrices = weights
         for weight in weights:
-            weight.unknown_operator = node.kind
-    elif node.activations or (LOOKUP.search(node.kind) and all(weight.param.ndim == 2 for weight in weights)):
+            weight.untold = f"it goes into {node.kind}, which shows nothing of its use"
+    elif weights and node.activations and (product := _product_of_altered_weight(node)):
+        node.matrices, product.matrices = weights, product.matrices + weights
         for weight in weights:
-            weight.is_table = True
+            weight.untold = "it is rescaled or added to before its product, as by spectral norm"
+    elif node.activations:
+        for weight in weights:
+            weight.meets_elements = True
+    elif LOOKUP.search(node.kind) and all(weight.param.ndim == 2 for weight in weights):
+        for weight in weights:
+            weight.looked_up = True
     elif "PyLayer" in node.kind and weights and not all(node.inputs):
         node.matrices = weights
         for weight in weights:
-            weight.unknown_operator = node.kind
+            weight.untold = f"it goes into {node.kind}, which shows nothing of its use"
     else:
         node.made_of = list(dict.fromkeys(weights))
+
+
+def _product_of_altered_weight(node: Node) -> Node | None:
+    """Spectral norm, modulation and merged LoRA change a weight, and then multiply activations by it."""
+    is_merged = all(
+        each.matrices and all(each.inputs) and not each.activations for each in sources(node.activations[0])
+    )
+    if node.kind not in ("Multiply", "Divide") and not (node.kind == "Add" and is_merged):
+        return None
+    for each in reach(node.users, lambda n: n.users if _PASSES_A_WEIGHT.match(n.kind) else ()):
+        if PRODUCT.search(each.kind) and not any(map(_is_of_parameters, each.inputs[:2])):
+            return each
+    return None
+
+
+def _is_of_parameters(node: Node | None) -> bool:
+    """For a node that is not marked yet: whether it is a parameter, or a view of one."""
+    while node and len(node.inputs) == 1 and node.inputs[0]:
+        node = node.inputs[0]
+    return bool(node and node.is_parameter)
 
 
 def sources(node: Node, *, reduced_too: bool = True) -> list[Node]:

@@ -31,18 +31,26 @@ def stand_ins(model: nn.Layer) -> Iterator[Recording]:
     recording = Recording()
 
     def copy(tensor: Tensor | None, is_parameter: bool) -> Tensor | None:
-        if tensor is not None and id(tensor) not in recording.copies:
+        if tensor is None or not internals.has_memory(tensor):  # Such as a recurrent layer's dropout state.
+            return tensor
+        if id(tensor) not in recording.copies:
             new = recording.copies[id(tensor)] = tensor.detach().clone()
             vars(new).update({key: value for key, value in vars(tensor).items() if key != "main_grad"})
             is_matrix = is_parameter and tensor.ndim > 1 and tensor.is_floating_point()
             new.stop_gradient = tensor.stop_gradient and not is_matrix
-        return recording.copies.get(id(tensor))
+        return recording.copies[id(tensor)]
+
+    def show_data(_: nn.Layer, inputs: tuple[Any, ...]) -> None:
+        """Without a gradient, the input of the first layer would not show as a residual stream."""
+        if inputs and isinstance(data := inputs[0], Tensor) and data.stop_gradient and data.is_floating_point():
+            later.callback(setattr, data, "stop_gradient", True)
+            data.stop_gradient = False
 
     with contextlib.ExitStack() as later:
         later.callback(random.setstate, random.getstate())
         later.callback(np.random.set_state, np.random.get_state())
-        for device in {"cpu", paddle.get_device()}:
-            later.callback(paddle.set_rng_state, paddle.get_rng_state(device), device)
+        later.callback(internals.cpu_generator().set_state, internals.cpu_generator().get_state())
+        later.callback(paddle.set_rng_state, paddle.get_rng_state())
         tracker = get_rng_state_tracker()
         later.callback(tracker.set_states_tracker, tracker.get_states_tracker())
         for layer in model.sublayers(include_self=True):
@@ -51,7 +59,9 @@ def stand_ins(model: nn.Layer) -> Iterator[Recording]:
                 later.callback(_restore, held, dict(held))
                 for name, tensor in list(held.items()):
                     held[name] = copy(tensor, held is internals.own_parameters(layer))
-        with paddle.enable_grad():
+            if any(each is not None for each in internals.own_parameters(layer).values()):
+                later.callback(layer.register_forward_pre_hook(show_data).remove)
+        with paddle.enable_grad(), internals.to_static_off():  # A program made now would keep the copies.
             yield recording
 
 
@@ -61,7 +71,7 @@ def _restore(target: dict[str, Any], saved: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def operands_kept(model: nn.Layer, recording: Recording) -> Iterator[None]:
+def operands_kept(recording: Recording) -> Iterator[None]:
     caller: list[Any] = [None]
 
     def keep(tensor: Tensor) -> Tensor:
@@ -72,19 +82,13 @@ def operands_kept(model: nn.Layer, recording: Recording) -> Iterator[None]:
         recording.calls[-1].append(tensor)
         return tensor
 
-    with contextlib.ExitStack() as later:
-
-        def show_data(_: nn.Layer, inputs: tuple[Any, ...]) -> None:
-            """Without a gradient, the input of the first layer would not show as a residual stream."""
-            if inputs and isinstance(data := inputs[0], Tensor) and data.stop_gradient and data.is_floating_point():
-                later.callback(setattr, data, "stop_gradient", True)
-                data.stop_gradient = False
-
-        for layer in model.sublayers(include_self=True):
-            if any(each is not None for each in internals.own_parameters(layer).values()):
-                later.callback(layer.register_forward_pre_hook(show_data).remove)
-        with internals.einsum_watched(recording.calls.append), paddle.autograd.saved_tensors_hooks(keep, lambda x: x):
+    try:
+        with internals.einsum_watched(recording.calls), internals.saved_tensors_watched(keep):
             yield
+    except ValueError as error:
+        if "one pair of hooks" not in str(error):
+            raise
+        raise ValueError("Turn recompute, and any saved_tensors_hooks, off for infer_param_infos.") from error
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -12,7 +12,7 @@ from ppdet import modeling
 from paddle_muon import HeadsInfo, MuonParamInfo, QKVInfo, infer_param_infos
 
 HEAD = MuonParamInfo(False)
-pytestmark = pytest.mark.filterwarnings("ignore:When training", "ignore:infer_param_infos left out")
+pytestmark = pytest.mark.filterwarnings("ignore:When training")
 
 
 def detr():
@@ -28,7 +28,10 @@ def detr():
         "gt_bbox": [paddle.to_tensor([[0.5, 0.5, 0.2, 0.2]])] * 2,
         "gt_class": [paddle.to_tensor([[1]], "int32")] * 2,
     }
-    wanted = {"in_proj_weight": QKVInfo(2, order="concatenated"), r"(score_head|bbox_head.layers.2)\.weight": HEAD}
+    wanted = {
+        "in_proj_weight": QKVInfo(2, order="concatenated"),
+        r"(score_head|bbox_head.layers.2|embed)\.weight": HEAD,
+    }
     return modeling.DETR(backbone, transformer, head, post_process=None), batch, wanted
 
 
@@ -58,4 +61,4 @@ def test_it_finds_every_head_and_fused_weight(build, rename):
     wanted = by_parameter(model, wanted)
     infos = infer_param_infos(renamed(model) if rename else model, lambda: model(batch))
     assert by_parameter(model, infos) == wanted
-    assert len(infos.unknown) == (build is detr)  # Its queries, which only meet other parameters at first.
+    assert infos.unknown == {}
