@@ -9,8 +9,8 @@ import paddle.distributed as dist
 import pytest
 from helpers import RUNS_HERE, randn, values
 from paddle import nn
-from paddle.distributed import Partial, Replicate, Shard
-from paddle.distributed.auto_parallel.api import dtensor_from_local
+from paddle.distributed import Partial, Replicate, Shard, fleet
+from paddle.distributed.auto_parallel.api import dtensor_from_local, dtensor_to_local
 from ranks import alone_state, local_state
 from reference import MuonReference, relative_error
 from registry import case
@@ -325,8 +325,84 @@ def what_auto_parallel_cannot_take_names_the_way_out(context):
         warnings.simplefilter("ignore")
         plan = {"qkv": dist.ColWiseParallel()}
         dist.parallelize(plain := Model(), make_muon(plain), mesh, {"mp_config": {"parallelize_plan": plan}})
+    with pytest.raises(ValueError, match="do not wrap it"):
+        fleet.distributed_optimizer(optimizer)
+    with pytest.raises(RuntimeError, match="dynamic mode only"):
+        dist.to_static(model, None, None, optimizer)
     with pytest.raises(NotImplementedError, match="save_checkpoint"):
         optimizer.sharded_state_dict({})
     QKClip(optimizer).watch(model.qkv.weight)
     with pytest.raises(NotImplementedError, match="QKClip"):
         assign_and_step(model, optimizer, [0])
+
+
+def experts(count=4):
+    model = nn.LayerList([nn.Linear(6, 6, bias_attr=False) for _ in range(count)])
+    for seed, param in enumerate(model.parameters()):
+        param.set_value(randn(6, 6, seed=seed))
+    return model
+
+
+@case(TWO, on="cpu")
+def an_expert_may_get_tokens_on_only_some_ranks(context):
+    mesh, model, twin = dist.ProcessMesh([0, 1], ["dp"]), experts(), experts()
+    for layer in model:
+        layer.weight = dist.shard_tensor(layer.weight, mesh, [Replicate()])
+    optimizer, alone = (make_muon(each, muon_param_info_map=None) for each in (model, twin))
+    tokens, summed = [paddle.to_tensor(randn(5, 6, seed=rank)) for rank in (0, 1)], [Partial(dist.ReduceType.kRedSum)]
+    for reached in (["0123", "0123"], ["0123", "012"], ["01", "23"], ["01", "23"], ["1", "12"]):
+        weights = (dtensor_to_local(model[int(n)].weight, mesh, summed) for n in reached[context.rank])
+        sum((tokens[context.rank] @ weight).square().sum() for weight in weights).backward()
+        sum(twin[int(n)](x).square().sum() for x, each in zip(tokens, reached) for n in each).backward()
+        for each in (optimizer, alone):
+            each.step()
+            each.clear_grad(set_to_zero=False)
+        assert optimizer.metrics()["grad_norm"] == pytest.approx(alone.metrics()["grad_norm"], rel=1e-5)
+    np.testing.assert_allclose(list(map(held, model.parameters())), list(map(held, twin.parameters())), atol=1e-4)
+
+
+@case(TWO, fault=["lack it", "differs by rank"])
+def a_plain_parameter_must_be_the_same_on_all_ranks(context, fault):
+    model = experts(2)
+    model[0].weight = shard_tensor(model[0].weight, dist.ProcessMesh([0, 1], ["dp"]), [Replicate()])
+    optimizer, before = make_muon(model, muon_param_info_map=None), held(model[1].weight)
+    grad = None if context.rank and fault == "lack it" else paddle.full([6, 6], 1.0 + context.rank)
+    with pytest.raises(ValueError, match=f"1.weight.*{fault}"):
+        optimizer.apply_gradients([(model[1].weight, grad)])
+    np.testing.assert_array_equal(held(model[1].weight), before)
+
+
+@case(TWO, on="cpu")
+def a_muon_that_came_too_early_is_found_out(context):
+    mesh, model = mesh_of(context), Model()
+    loaded, nameless = make_muon(model), Muon(parameters=model.parameters(), muon_exclude_patterns=[])
+    loaded.set_state_dict(loaded.state_dict())
+    tensor_parallel(model, mesh)
+    with pytest.raises(ValueError, match="build Muon after"):
+        train(model, loaded, [0], mesh)
+    with pytest.warns(UserWarning, match="build Muon after"):
+        train(model, nameless, [0], mesh)
+
+
+@case(TWO)
+def state_that_is_matched_by_position_is_not_mixed_up(context):
+    model, mesh = experts(2), dist.ProcessMesh([0, 1], ["mp"])
+    for layer in model:
+        layer.weight = shard_tensor(layer.weight, mesh, [Shard(1)])
+    state = Muon(parameters=model.parameters(), muon_exclude_patterns=[]).state_dict()
+    Muon(parameters=model.parameters(), muon_exclude_patterns=[]).set_state_dict(state)
+    with pytest.raises(ValueError, match="another parameter"):
+        Muon(parameters=model.parameters()[::-1], muon_exclude_patterns=[]).set_state_dict(state)
+
+
+@case(TWO, on="cpu")
+def plain_parameters_resume_from_their_own_state_dict(context):
+    mesh, model, resumed, twin = dist.ProcessMesh([0, 1], ["dp"]), Model(), Model(), Model()
+    optimizer, other, alone = map(make_muon, (model, resumed, twin))
+    train(model, optimizer, [0], mesh)
+    for param, source in zip(resumed.parameters(), model.parameters()):
+        param.set_value(source._local_value())
+    other.set_state_dict(optimizer.state_dict())
+    train(resumed, other, [1], mesh)
+    train(twin, alone, range(2))
+    assert_matches(resumed, twin)

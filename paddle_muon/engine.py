@@ -71,7 +71,7 @@ class Engine:
     first_step_check: Callable[[], None] | None = None
     """For what a load could not check yet."""
     is_joined: bool = False
-    _has_stepped: bool = False
+    has_stepped: bool = False
 
     def step(self, pairs: Iterable[Any], lr: float, clip: Any, overflow: Any) -> tuple[Verdict, list[str]]:
         """Takes (parameter, gradient) pairs. Returns the verdict, and the parameters here that are not finite."""
@@ -224,16 +224,16 @@ class Engine:
         self.place(trainable)
         limits.require_steppable(trainable)
         limits.require_in_place(trainable, self.device)
-        with contextlib.nullcontext() if self._has_stepped else topology.world.together():
+        with contextlib.nullcontext() if self.has_stepped else topology.world.together():
             limits.require_clip_fits(clip, topology, topology.sharding.size > 1)
-            if not self._has_stepped:
+            if not self.has_stepped:
                 limits.require_reachable(self.device, topology)
                 limits.require_ties_known(clip, trainable, topology, overlap=False)
                 limits.require_nonzero_for_hyperball(trainable, topology)
             self.state.allocate()
         if not (self.state.started or self.state.views.ever_handed_out):  # A group's betas may have been edited.
             self._restart_powers()
-        self._has_stepped, self._clip = True, clip
+        self.has_stepped, self._clip = True, clip
         self.state.start()
         self.placement.pack([batch.slices for batch in self.state.batches])
         self._seen, self._plan = self._observe(), None
@@ -287,6 +287,8 @@ class Engine:
 
     def join(self, placement: Placement) -> None:
         """Settles the topology. This is the only place that changes it, and it does so once."""
+        if isinstance(self.placement, MeshPlacement):
+            raise ValueError(f"This Muon cannot be wrapped. {BUILD_IT_LAST}")
         if self.is_joined:
             if (
                 placement.topology != self.topology
@@ -301,9 +303,12 @@ class Engine:
         self.placement, self.is_joined, self._seen = placement, True, None
         self._peers = TensorPeers(self.topology.tensor, self.ortho)
 
-    def follow_meshes(self) -> None:
-        """Joins auto-parallel's meshes. Paddle puts a plain parameter on one when it first meets a sharded input."""
-        spec = next((spec for spec in self.specs if spec.param.is_dist()), None)
+    def follow_meshes(self, *, expected: bool = False) -> None:
+        """Joins auto-parallel's meshes. Paddle puts a plain parameter on one when it first meets a sharded input.
+
+        With `expected`, it does not wait for that.
+        """
+        spec = next((spec for spec in self.specs if spec.param.is_dist() or (expected and not self.is_joined)), None)
         if spec is None or isinstance(self.placement, MeshPlacement):
             return
         if self.is_joined:
@@ -377,7 +382,7 @@ class Engine:
 
     def spec_of(self, param: Any) -> ParamSpec:
         spec = self.find_spec(param)
-        if spec is None and isinstance(param, Tensor) and param.is_dist():
+        if spec is None and isinstance(param, Tensor) and param.is_dist() and not param.stop_gradient:
             raise ValueError(f"{param.name} is not one of this optimizer's parameters. {BUILD_IT_LAST}")
         if spec is None:
             raise ValueError(

@@ -322,7 +322,7 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
                 'The state dict has no "LR_Scheduler", so the schedule would start over. '
                 "Add your scheduler's state_dict() under that key."
             )
-        self.muon_engine.follow_meshes()
+        self.muon_engine.follow_meshes(expected=state_dicts.is_from_these_meshes(state_dict))
         with self.muon_engine.working():
             if state_dicts.HEADER in state_dict:
                 state_dicts.load(self.muon_engine, state_dict, self._frozen_parameters())
@@ -367,8 +367,9 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
 
     def _step(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
         overflow, self._scaler_overflow = self._scaler_overflow, None
-        if self._model is not None and not self.muon_engine.state.started:
-            limits.require_not_replaced(self.muon_engine.specs, self._model)
+        if not self.muon_engine.has_stepped:
+            pairs = list(pairs)
+            limits.require_not_replaced(self.muon_engine.specs, self._model, pairs, self.muon_engine.is_joined)
         if self._group_watch:
             # Paddle's sharding V1 puts its own list of parameters in _param_groups.
             self._group_watch.require_honoured(self._groups if self._under_paddles_sharder else self._param_groups)
@@ -404,6 +405,8 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         """Paddle's sharding V1 narrows it to one rank's parameters, and may be used without fleet's wrapper."""
         engine, hcg = self.muon_engine, getattr(fleet.fleet, "_hcg", None)
         built = hasattr(self, "_stepped_params")
+        if params is None:
+            raise RuntimeError("Muon runs in dynamic mode only, so not under dist.to_static. Call the model itself.")
         if built and (engine.placement.shards or engine.placement.wrapped):
             if params is self._stepped_params:
                 return

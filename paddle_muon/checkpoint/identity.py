@@ -6,6 +6,7 @@ twice. So a state dict records a checksum of some of its values, and its place i
 
 from __future__ import annotations
 
+import math
 import re
 import zlib
 from collections import Counter
@@ -45,22 +46,21 @@ def _places(specs: Sequence[ParamSpec]) -> dict[ParamSpec, int]:
 
 
 def _samples(specs: Sequence[ParamSpec]) -> dict[ParamSpec, int]:
-    specs, device, picked = (
-        [spec for spec in specs if internals.has_values(spec.param) and not spec.flat_slice],
-        Device.default(),
-        [],
-    )
-    for spec in specs:
-        with Device.of(spec.param).plain_arithmetic():
-            spread = ((_SAMPLES, spec.size // _SAMPLES),) if spec.size >= _SAMPLES else ((spec.size, 1),)
+    weights = {spec: internals.local(spec.param) for spec in specs if not spec.flat_slice}
+    weights = {spec: weight for spec, weight in weights.items() if internals.has_values(weight)}
+    device, picked = Device.default(), []
+    for weight in weights.values():
+        with Device.of(weight).plain_arithmetic():
+            size = math.prod(weight.shape)
+            spread = ((_SAMPLES, size // _SAMPLES),) if size >= _SAMPLES else ((size, 1),)
             picked.append(
-                device.fetch(internals.strided(internals.flat(spec.param), 0, spread).contiguous().astype("float32"))
+                device.fetch(internals.strided(internals.flat(weight), 0, spread).contiguous().astype("float32"))
             )
     if not picked:
         return {}
     rows = np.split(paddle.concat(picked).numpy(), np.cumsum([each.shape[0] for each in picked]))
     # Negative if the values are all equal, as in a new bias. Those could be any parameter's.
-    return {spec: zlib.crc32(row.tobytes()) * (1 if np.ptp(row) else -1) for spec, row in zip(specs, rows)}
+    return {spec: zlib.crc32(row.tobytes()) * (1 if np.ptp(row) else -1) for spec, row in zip(weights, rows)}
 
 
 def require_same_parameters(saved: Mapping[ParamSpec, Mapping[str, Any]]) -> Callable[[], None] | None:

@@ -96,6 +96,14 @@ def require_slots(spec: ParamSpec, saved: Iterable[str], needed: Iterable[str]) 
         )
 
 
+def is_from_these_meshes(state: Mapping[str, Any]) -> bool:
+    """Whether it was saved under auto-parallel, on as many ranks as there are now."""
+    header, ranks = json.loads(state.get(HEADER, "{}")), paddle.distributed.get_world_size()
+    plan = header.get("plan")
+    on_meshes = isinstance(plan, dict) and any(isinstance(each, dict) and "mesh" in each for each in plan.values())
+    return on_meshes and ranks > 1 and header["position"]["sharding"][1] == ranks
+
+
 def _read_header(topology: Topology, state: Mapping[str, Any]) -> dict[str, Any]:
     header = json.loads(state[HEADER])
     if header["version"] > VERSION:

@@ -7,8 +7,9 @@ the ranks' shards, and writes the new values back to them. So no rule, layout or
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -18,6 +19,7 @@ from paddle import Tensor
 from .. import internals
 from ..params.specs import ParamSlice, ParamSpec
 from .assignment import Item, Load, assign
+from .mesh_gradients import GradientCensus
 from .meshes import MeshLayout, Stretches, route, shard_of, transport_for
 from .pieces import PieceExchange
 from .placement import Gradients, Placement, Stretch
@@ -52,6 +54,7 @@ class MeshPlacement(Placement):
         self._ranks: dict[ParamSpec, tuple[int, ...]] = {}
         self._copies: dict[ParamSpec, Tensor] = {}
         self._routes: dict[Any, tuple[Any, PieceExchange]] = {}
+        self._gradients = GradientCensus(self.topology.world)
         self._loads = [Load() for _ in self.topology.world.ranks]
 
     def pack(self, batches: Sequence[Sequence[ParamSlice]]) -> None:
@@ -99,7 +102,7 @@ class MeshPlacement(Placement):
         self._followed = description
 
     def loads(self) -> list[Load]:
-        return self._loads
+        return self._loads if self._stretches else []
 
     def owners(self, spec: ParamSpec) -> Transport | None:
         return transport_for(self._ranks[spec]) if spec in self._ranks else None
@@ -111,53 +114,59 @@ class MeshPlacement(Placement):
     # Moving.
 
     def _exchanges(
-        self, what: str, tensors: Mapping[ParamSpec, Tensor], *, to_owners: bool
+        self, what: str, layouts: Mapping[ParamSpec, MeshLayout], tensors: Mapping[ParamSpec, Tensor], to_owners: bool
     ) -> Iterator[tuple[PieceExchange, dict[ParamSpec, Tensor], Any]]:
-        """For each mesh that this rank is in and each dtype: the route, this rank's shards, and the dtype."""
+        """For each mesh that this rank is in and each dtype: the route, this rank's shards, and the dtype.
+
+        The ranks of a mesh must give the same `layouts`. A tensor that this rank lacks counts as zeros.
+        """
         groups: dict[Any, dict[ParamSpec, MeshLayout]] = {}
-        for spec, tensor in tensors.items():
-            layout = MeshLayout.of(spec.name, tensor)
+        for spec, layout in layouts.items():
             if tuple(sorted(layout.ranks)) != self._ranks[spec] or (layout.is_partial and what == "weight"):
                 raise ValueError(
                     f"The {what} of {spec.name} is {'partial, or ' * (what == 'weight')}not on the ranks "
                     f"{list(self._ranks[spec])}, where its state is. Give every parameter its mesh with "
-                    "dist.shard_tensor before the first step."
+                    "dist.shard_tensor before the first step or load."
                 )
             groups.setdefault((self._ranks[spec], spec.param.dtype), {})[spec] = layout
-        for (ranks, dtype), layouts in groups.items():
+        for (ranks, dtype), members in groups.items():
             if transport := transport_for(ranks):
                 key = (what, to_owners, ranks, dtype)
-                if self._routes.get(key, (None,))[0] != layouts:
-                    with transport.together():
-                        for spec, layout in layouts.items():
-                            shard_of(spec.name, tensors[spec], layout)
-                    wanted: Any = {spec: (layout, self._stretches[spec]) for spec, layout in layouts.items()}
-                    self._routes[key] = layouts, route(transport, wanted, to_owners=to_owners)
-                shards = {spec: shard_of(spec.name, tensors[spec], layout) for spec, layout in layouts.items()}
+                is_new = self._routes.get(key, (None,))[0] != members
+                with transport.together() if is_new else contextlib.nullcontext():
+                    shards = {spec: shard_of(spec.name, tensors.get(spec), each) for spec, each in members.items()}
+                if is_new:
+                    wanted: Any = {spec: (layout, self._stretches[spec]) for spec, layout in members.items()}
+                    self._routes[key] = members, route(transport, wanted, to_owners=to_owners)
                 yield self._routes[key][1], shards, dtype
+
+    def _weight_exchanges(self, specs: Iterable[ParamSpec], *, to_owners: bool) -> Iterator[Any]:
+        weights = {spec: spec.param for spec in specs}
+        layouts = {spec: MeshLayout.of(spec.name, spec.param) for spec in weights}
+        return self._exchanges("weight", layouts, weights, to_owners)
 
     def wait_for_weights(self) -> None:
         """Brings the copies up to date, since the weights may have been loaded or edited. Every rank must call it."""
-        weights = {spec: spec.param for spec, copy in self._copies.items() if copy.dtype == spec.param.dtype}
-        for exchange, shards, dtype in self._exchanges("weight", weights, to_owners=True):
+        specs = (spec for spec, copy in self._copies.items() if copy.dtype == spec.param.dtype)
+        for exchange, shards, dtype in self._weight_exchanges(specs, to_owners=True):
             exchange.run(shards, self._copies, dtype, add=False)
 
     def collect(self, given: Gradients) -> Gradients:
-        here = {spec: grad for spec, grad in given.items() if dist.get_rank() in self._ranks[spec]}
+        rank = dist.get_rank()
+        here = {spec: grad for spec, grad in given.items() if rank in self._ranks[spec]}
         here = {spec: grad if grad.is_dist() else internals.densify(grad, spec.shape) for spec, grad in here.items()}
-        owned = [spec for spec in here if dist.get_rank() in self._stretches[spec]]
-        sums = {spec: paddle.zeros(self._copies[spec].shape, "float32") for spec in owned}
-        for exchange, shards, _ in self._exchanges("gradient", here, to_owners=True):
+        layouts = self._gradients.layouts(here, self._ranks)
+        sums = {s: paddle.zeros(self._copies[s].shape, "float32") for s in layouts if rank in self._stretches[s]}
+        for exchange, shards, _ in self._exchanges("gradient", layouts, here, to_owners=True):
             exchange.run(shards, sums, paddle.float32, add=True)
-        grads: Gradients = dict.fromkeys(here)
+        grads: Gradients = dict.fromkeys(spec for spec in layouts if rank in self._ranks[spec])
         for spec, total in sums.items():
-            factor = MeshLayout.of(spec.name, here[spec]).factor
-            grads[spec] = Stretch(total if factor == 1 else total * factor, self._stretches[spec][dist.get_rank()][0])
+            factor = layouts[spec].factor
+            grads[spec] = Stretch(total if factor == 1 else total * factor, self._stretches[spec][rank][0])
         return grads
 
     def finish(self, stepped: bool) -> None:
-        weights = {spec: spec.param for spec in self._copies} if stepped else {}
-        for exchange, shards, dtype in self._exchanges("weight", weights, to_owners=False):
+        for exchange, shards, dtype in self._weight_exchanges(self._copies if stepped else (), to_owners=False):
             exchange.run(self._copies, shards, dtype, add=False)
 
 

@@ -89,9 +89,10 @@ def transport_for(ranks: tuple[int, ...]) -> Transport | None:
     return Transport(group) if dist.get_rank() in ranks else None
 
 
-def shard_of(name: str, tensor: Tensor, layout: MeshLayout) -> Tensor:
-    """This rank's elements, flat."""
-    local, box = internals.local(tensor), layout.position(dist.get_rank())[0]
+def shard_of(name: str, tensor: Tensor | None, layout: MeshLayout) -> Tensor:
+    """This rank's elements, flat. Zeros if it has no tensor."""
+    box = layout.position(dist.get_rank())[0]
+    local = paddle.zeros(list(map(len, box)), "float32") if tensor is None else internals.local(tensor)
     if list(local.shape) != list(map(len, box)):
         raise ValueError(
             f"{name} has a shard of {list(local.shape)} on this rank, where its placements give {list(map(len, box))}. "

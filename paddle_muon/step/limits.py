@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle import nn
+from paddle import Tensor, nn
 
 from .. import internals
 from ..device import Device
@@ -43,12 +43,22 @@ def require_steppable(specs: Sequence[ParamSpec]) -> None:
             raise ValueError(f"{spec.name} has no contiguous memory of its own. Initialise it, or make it contiguous.")
 
 
-def require_not_replaced(specs: Sequence[ParamSpec], model: nn.Layer) -> None:
+def require_not_replaced(
+    specs: Sequence[ParamSpec], model: nn.Layer | None, pairs: Sequence[tuple[Tensor, Tensor | None]], joined: bool
+) -> None:
     """Distributing a model gives it new parameters. The old ones would never get a gradient."""
-    distributed = {name: param for name, param in model.named_parameters() if param.is_dist()}
+    distributed = (
+        {name: param for name, param in model.named_parameters() if param.is_dist()} if model is not None else {}
+    )
     for spec in specs:
         if spec.in_model and distributed.get(spec.name, spec.param) is not spec.param:
             raise ValueError(f"{spec.name} was distributed after Muon was built. {BUILD_IT_LAST}")
+    if model is None and paddle.distributed.get_world_size() > 1:
+        idle = [param for param, grad in pairs if grad is None and not (param.is_dist() or param.stop_gradient)]
+        if idle and (
+            any(spec.param.is_dist() for spec in specs) or not (joined or any(g is not None for _, g in pairs))
+        ):
+            warn(f"{idle[0].name} has no gradient. If the model was distributed since, it never will. {BUILD_IT_LAST}")
 
 
 def require_in_place(specs: Sequence[ParamSpec], device: Device) -> None:
