@@ -14,7 +14,7 @@ if importlib.util.find_spec("paddle") is None:
         'From a checkout, pip install ".[cpu]" or ".[gpu]" does the same.'
     )
 
-if sys.argv[:1] == ["-m"] and __name__ in sys.orig_argv:
+if sys.argv[:1] == ["-m"] and {__name__, f"-m{__name__}"} & set(sys.orig_argv):
     warnings.filterwarnings("ignore", "No ccache found")  # It would bury a command's one-line error.
     environment_before_paddle = dict(os.environ)  # For `run`. Importing Paddle sets OMP_NUM_THREADS=1, among others.
 

@@ -162,3 +162,8 @@ def test_quantisation_aware_training_changes_no_rule_or_block(api):
         quantization.ImperativeQuantAware().quantize(model)
     assert not any(isinstance(layer, nn.Conv2D) for layer in model.sublayers())
     assert layouts(model) == plain
+
+
+def test_a_models_key_may_name_it_as_the_head():
+    optimizer = Muon(model={"head": nn.Linear(4, 3, bias_attr=False), "body": nn.Linear(4, 4, bias_attr=False)})
+    assert rules(optimizer) == {"head.weight": "adamw", "body.weight": "muon"}

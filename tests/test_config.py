@@ -56,6 +56,9 @@ def test_only_what_must_be_a_number_becomes_one(settings, keywords):
         ({"muon_param_info_map": {"qkv": "QKVinfo(2)"}}, r"\['qkv'\].*QKVinfo is not one of"),
         ({"muon_param_info_map": {"qkv": "QKVInfo(2"}}, r"\['qkv'\]"),
         ({"muon_param_info_map": {"qkv": "QKVInfo(heads=2)"}}, "heads"),
+        ({"muon_param_info_map": {"qkv": "MuonParamInfo(use_muon=false)"}}, "false is no value"),
+        ({"offload": "None"}, "write null"),
+        ({"grad_clip": 1.0}, "ClipGradByGlobalNorm"),
         ({"grad_clip": "print(1)"}, "print is not one of"),
     ],
 )

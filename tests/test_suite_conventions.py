@@ -47,7 +47,7 @@ CALLS = {
 
 @pytest.mark.parametrize("suite", CALLS)
 def test_it_sees_the_model_decays_as_asked_and_resumes(factory_of, suite, tmp_path):
-    kind, config = factory_of(suite), {"beta1": 0.8, "epsilon": "1e-7", "no_weight_decay_name": "norm pos_embed"}
+    kind, config = factory_of(suite), {"beta1": 0.8, "epsilon": "1e-7", "no_weight_decay_name": "norm, bias"}
     (model, optimizer), (other, resumed) = ((m := recogniser(), CALLS[suite](kind, m, config)) for _ in range(2))
     assert [spec.name for spec in optimizer.muon_engine.specs if spec.is_muon] == ["body.weight"]
     grads = [randn(*param.shape) * (param.ndim > 1) for param in model.parameters()]
@@ -64,3 +64,12 @@ def test_it_sees_the_model_decays_as_asked_and_resumes(factory_of, suite, tmp_pa
 def test_it_refuses_parameters_in_place_of_the_model(factory_of):
     with pytest.raises(TypeError, match="needs the model itself"):
         factory_of("ppocr")(0.1)(recogniser().parameters())
+
+
+def test_it_prints_the_summary_and_checks_what_is_exempt_from_decay(factory_of, capsys):
+    kind = factory_of("ppcls")
+    with pytest.warns(UserWarning, match="'nrom'"):
+        kind(0.1, no_weight_decay_name="bias nrom")(recogniser())
+    assert "output head" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="one_dim_param_no_weight_decay"):
+        kind(0.1, one_dim_param_no_weight_decay="false")(recogniser())

@@ -20,7 +20,8 @@ def run(command: Sequence[str]) -> None:
     # The command takes this process over, so signals and the exit code are its own.
     try:
         os.execvpe(command[0], list(command), environment)
-    except OSError as error:
+    except (OSError, ValueError) as error:
         hint = " For a script, put python before it." * command[0].endswith(".py")
-        print(f"run: cannot start {command[0]}: {error.strerror}.{hint}", file=sys.stderr)
+        hint += " Put variables before python -m paddle_muon." * ("=" in command[0])
+        print(f"run: cannot start {command[0]}: {getattr(error, 'strerror', error)}.{hint}", file=sys.stderr)
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)

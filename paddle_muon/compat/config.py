@@ -40,6 +40,12 @@ def muon_keywords(settings: Mapping[str, Any], also: Collection[str] = ()) -> di
     return keywords
 
 
+def group_values(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A parameter group's settings, without its parameters and its name."""
+    settings = {key: value for key, value in group.items() if key not in ("params", "name")}
+    return {key: _value(key, x) if key in ("momentum", "weight_decay") else number(x) for key, x in settings.items()}
+
+
 def plain(value: Any) -> Any:
     """Some trainers hand out containers of their own."""
     if isinstance(value, Mapping):
@@ -58,6 +64,10 @@ def number(value: Any) -> Any:
 
 def _value(name: str, value: Any) -> Any:
     takes = _PARAMETERS[name].annotation
+    if isinstance(value, str) and value == "None":
+        raise ValueError(f"{name} is the text 'None'. In YAML, write null.")
+    if name == "grad_clip" and isinstance(number(value), (int, float)):
+        raise ValueError(f"grad_clip is {value!r}. Write a call, such as ClipGradByGlobalNorm({value}).")
     if name == "muon_param_info_map" and isinstance(value, Mapping):
         return {key: _built(f"{name}[{key!r}]", each) for key, each in value.items()}
     if "Callable" in takes and isinstance(value, str) and ":" in value:
@@ -75,6 +85,8 @@ def _built(name: str, text: Any) -> Any:
     """From a call as Python spells it, such as FFNInfo(order="halves"). No other code is run."""
 
     def build(node: ast.expr) -> Any:
+        if isinstance(node, ast.Name):
+            raise ValueError(f"{node.id} is no value in Python, which has True, False, None and text in quotes")
         if not isinstance(node, ast.Call):
             return ast.literal_eval(node)
         if ast.unparse(node.func) not in _CALLS:

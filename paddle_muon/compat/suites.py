@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import paddle
 from paddle import Tensor, nn
 
 from ..checkpoint.state_dict import HEADER
 from ..optimizer import Muon
-from .config import muon_keywords, number
+from ..validation import require_choice, warn
+from .config import group_values, muon_keywords, number
 from .patching import Patches
 
 _DECAY_SETTINGS = ("no_weight_decay_name", "one_dim_param_no_weight_decay")
@@ -23,13 +25,26 @@ def _build(kind: type[Muon], rate: Any, parameters: Any, models: list[Any], sett
     keywords = muon_keywords({key: value for key, value in settings.items() if value is not None}, _DECAY_SETTINGS)
     words, vectors = (keywords.pop(key, None) for key in _DECAY_SETTINGS)
     layers = [model for model in models if isinstance(model, nn.Layer)]  # PaddleScience also lists equations.
+    require_choice("one_dim_param_no_weight_decay", vectors, (True, False, None))
     if words or vectors:
-        words = words.split() if isinstance(words, str) else words or []
-        named = (each for layer in layers for each in layer.named_parameters())
-        exempt = {p.name for name, p in named if any(word in name for word in words) or (vectors and p.ndim == 1)}
+        exempt = _named_by(words or [], layers)
+        exempt |= {param.name for model in models for param in model.parameters() if vectors and param.ndim <= 1}
         chosen = keywords.get("apply_decay_param_fun", bool)
         keywords["apply_decay_param_fun"] = lambda name: name not in exempt and chosen(name)
-    return kind(number(rate), parameters, model=layers[0] if len(layers) == 1 else layers or None, **keywords)
+    optimizer = kind(number(rate), parameters, model=layers[0] if len(layers) == 1 else layers or None, **keywords)
+    if paddle.distributed.get_rank() == 0:  # A config has no other way to ask for it.
+        print(optimizer.summary())
+    return optimizer
+
+
+def _named_by(words: Any, layers: list[nn.Layer]) -> set[str]:
+    found: set[str] = set()
+    for word in words.replace(",", " ").split() if isinstance(words, str) else words:
+        named = {param.name for layer in layers for name, param in layer.named_parameters() if word in name}
+        if not named:
+            warn(f"no_weight_decay_name has {word!r}, which is in no parameter's name.")
+        found |= named
+    return found
 
 
 class MuonFactory:
@@ -69,12 +84,16 @@ def _patch_detection(patches: Patches, module: ModuleType) -> None:
     @functools.wraps(stock)
     def build(self: Any, learning_rate: Any, model: Any = None) -> Any:
         """It takes AdamW's path, the only one on which `regularizer` does not replace `weight_decay`."""
-        if self.optimizer["type"] != "Muon":
+        if self.optimizer["type"] not in ("Muon", "muon"):
             return stock(self, learning_rate, model)
+        if "grad_clip" in self.optimizer:
+            raise ValueError(
+                "PaddleDetection gives Muon its grad_clip. Set OptimizerBuilder's clip_grad_by_norm instead."
+            )
 
         def muon(learning_rate: Any, parameters: Any, **settings: Any) -> Muon:
             for group in (each for each in parameters if isinstance(each, dict)):
-                group.update({key: number(value) for key, value in group.items() if key not in ("params", "name")})
+                group.update(group_values(group))
             return _build(_DetectionMuon, learning_rate, parameters, [model], settings)
 
         builder = copy.copy(self)
@@ -89,6 +108,10 @@ def _patch_detection(patches: Patches, module: ModuleType) -> None:
 def _patch_segmentation(patches: Patches, module: ModuleType) -> None:
     def factory(weight_decay: Any = None, grad_clip_cfg: Any = None, custom_cfg: Any = None, **settings: Any) -> Any:
         decay = number(0.01 if weight_decay is None else weight_decay)
+        settings.pop("_inherited_", None)  # PaddleSeg removes it only if a base file has an optimizer.
+        custom_cfg = custom_cfg and [{**each, **group_values(each)} for each in custom_cfg]
+        if isinstance(decay, str) and any("weight_decay_mult" in each for each in custom_cfg or ()):
+            raise ValueError(f"weight_decay_mult cannot scale the function {decay!r}. Give weight_decay a number.")
         # It scales the decay for custom_cfg's groups, and takes only a float.
         base = module.BaseOptimizer(
             float(decay) if isinstance(decay, (int, float)) else None, grad_clip_cfg, custom_cfg

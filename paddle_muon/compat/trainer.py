@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -31,6 +32,7 @@ _UNSUPPORTED = (
     "sharded_model_from_ema",
     "enable_auto_parallel",
 )
+_TRAINERS_NS_STEPS = 5  # Its default, whatever the coefficients.
 
 
 class MuonTrainerMixin:
@@ -122,23 +124,22 @@ def _build(trainer: Any, lr_scheduler: Any, parameters: Any, chosen: dict[str, A
         "learning_rate": trainer.lr_scheduler if lr_scheduler is None else lr_scheduler,
         "parameters": groups if grouped else groups[0]["params"],
         "model": model,
-        "weight_decay": args.weight_decay,
+        "weight_decay": number(args.weight_decay),
         "apply_decay_param_fun": None if grouped else lambda name: name not in exempt,
-        "grad_clip": paddle.nn.ClipGradByGlobalNorm(args.max_grad_norm) if args.max_grad_norm > 0 else None,
-        "adam_beta1": args.adam_beta1,
-        "adam_beta2": args.adam_beta2,
+        "grad_clip": paddle.nn.ClipGradByGlobalNorm(norm) if (norm := number(args.max_grad_norm)) > 0 else None,
+        "adam_beta1": number(args.adam_beta1),
+        "adam_beta2": number(args.adam_beta2),
         "adam_epsilon": number(args.adam_epsilon),
         "multi_precision": True,
-        "momentum": args.muon_momentum,
+        "momentum": number(args.muon_momentum),
         "ns_steps": args.muon_ns_steps,
         "ns_coeff_type": args.muon_ns_coeff_type,
-        "ns_coeffs": args.muon_ns_coeffs,
+        "ns_coeffs": number(args.muon_ns_coeffs),
         "muon_version": args.muon_version,
-        "muon_extra_scale_factor": args.muon_extra_scale_factor,
+        "muon_extra_scale_factor": number(args.muon_extra_scale_factor),
         "muon_exclude_patterns": args.muon_exclude_patterns,
         "muon_qkv_update_mode": args.muon_qkv_update_mode,
         "muon_ffn_split": args.muon_ffn_split,
-        "muon_param_info_map": _declared_by(model, args, {p.name for group in groups for p in group["params"]}),
         "offload": "host" if args.tensorwise_offload_optimizer else None,
         "momentum_dtype": "bfloat16" if args.use_lowprecision_moment else "float32",
     }
@@ -147,7 +148,11 @@ def _build(trainer: Any, lr_scheduler: Any, parameters: Any, chosen: dict[str, A
     require_choice("shard_gradients", shard_gradients, (True, False))
     if shard_gradients and [each.value for each in args.sharding] != ["stage1"]:
         raise ValueError('shard_gradients needs sharding="stage1", where this package\'s sharder does the work.')
-    optimizer = Muon(**options | chosen | given)
+    if given.keys() & {"ns_coeffs", "ns_coeff_type"} and args.muon_ns_steps == _TRAINERS_NS_STEPS:
+        options["ns_steps"] = None
+    options |= chosen | given
+    stepped = {param.name for group in groups for param in group["params"]}
+    optimizer = Muon(**options | {"muon_param_info_map": _info_map(model, options, stepped)})
     require_plain_arrays(optimizer.muon_engine.options)  # Now, and not at the first save.
     optimizer.shard_gradients = shard_gradients
     return optimizer
@@ -162,10 +167,12 @@ def _require_supported(args: Any) -> None:
             raise ValueError(f'Muon needs {name}="flex_checkpoint", not {getattr(args, name)!r}.')
 
 
-def _declared_by(model: Any, args: Any, stepped: set[str]) -> dict[str, Any] | None:
-    """The model's own map, or its layers', less the entries for parameters that are not trained."""
-    settings = ("muon_qkv_update_mode", "muon_ffn_split", "muon_exclude_patterns")
-    configs = {name: getattr(args, name) for name in settings}
+def _info_map(model: Any, options: Mapping[str, Any], stepped: set[str]) -> Any:
+    """The user's entries, and for the other trained parameters the model's own, or its layers'."""
+    configs = {name: options[name] for name in ("muon_qkv_update_mode", "muon_ffn_split", "muon_exclude_patterns")}
+    given = options.get("muon_param_info_map") or {}
+    if not isinstance(given, Mapping):
+        return given  # For Muon to refuse.
     with Patches() as patches:
         add_import_paths(patches)  # The model imports them as it builds the map, and the mixin has not installed them.
         if hasattr(model, "build_muon_param_info_map"):
@@ -173,8 +180,11 @@ def _declared_by(model: Any, args: Any, stepped: set[str]) -> dict[str, Any] | N
             declared = model.build_muon_param_info_map(model, model.config)
         else:
             declared = slices_of_layers(model, configs)
-    idle = {param.name for param in model.parameters()} - stepped
-    return {key: info for key, info in declared.items() if key not in idle} or None
+    left = {param.name for param in model.parameters()} - stepped
+    for key in given if declared else ():
+        with contextlib.suppress(re.error, TypeError):  # Muon names a bad pattern.
+            left |= {p.name for name, p in model.named_parameters() if re.search(key, name) or re.search(key, p.name)}
+    return {key: info for key, info in declared.items() if key not in left} | dict(given) or None
 
 
 def _holds_muon(optimizer: Any) -> bool:
@@ -272,11 +282,11 @@ def _require_saved(path: str, saved: set[str], keys: list[str]) -> None:
     )
     if unused:
         raise ValueError(
-            f"{path} holds {some(unused)}, so it was trained with AdamW or NorMuon where this run has plain Muon. "
+            f"{path} holds {some(unused)}, so it was trained with AdamW, NorMuon or amsgrad, and this run is not. "
             "Use the optim and settings that it was saved with, or ignore_load_lr_and_optim=True to start fresh."
         )
     if missing:
         raise ValueError(
-            f"{path} lacks the optimizer state {some(missing)}. Use the muon_exclude_patterns and frozen parameters "
-            "that it was saved with, or ignore_load_lr_and_optim=True to start with fresh state."
+            f"{path} lacks the optimizer state {some(missing)}. Use the muon_exclude_patterns, normuon_beta, amsgrad "
+            "and frozen parameters that it was saved with, or ignore_load_lr_and_optim=True to start with fresh state."
         )

@@ -18,7 +18,7 @@ from .models import Models, unwrap
 _CONVS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 _TRANSPOSED_CONVS = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
 _RNN_GATES = ((nn.LSTMCell, 4), (nn.GRUCell, 3), (nn.SimpleRNNCell, 1))
-_HEAD_NAMES = {"lm_head", "head", "classifier", "score", "embed_out", "output_head", "output_layer"}
+_HEAD_NAMES = {"lm_head", "head", "classifier", "score", "embed_out", "last_fc", "output_head", "output_layer"}
 _TOP_LEVEL_HEAD_NAMES = {"fc", "output", "out", "logits"}
 _EMBEDDING_NAME = re.compile(r"(^|_)(emb|embed|embeddings?|wte|wpe|tokens?)(_|$)")
 _EXPERT = re.compile(r"expert|moe|proj|weight|mlp|ffn", re.IGNORECASE)
@@ -84,11 +84,9 @@ class Discovery:
             if id(param) not in self._sites:
                 self._params.append(param)
             self._sites.setdefault(id(param), []).append(site)
-        self._heads: set[int] = set()
+        self._heads = self._find_heads()
         if isinstance(model, Models):
             self._heads.update(*(Discovery(each)._heads for each in model.values()))
-        else:
-            self._heads = self._find_heads()
 
     @property
     def parameters(self) -> list[Tensor]:

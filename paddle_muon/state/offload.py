@@ -165,7 +165,7 @@ class DiskStore(_OffloadedStore):
 
     def __init__(self, directory: str, device: Device) -> None:
         super().__init__()
-        self._directory = directory
+        self._directory = os.path.expanduser(directory)
         self._device, self._arguments = device, (directory, device)
         self._open()
 

@@ -14,7 +14,7 @@ from helpers import assert_same
 from paddleformers.trainer import Trainer, TrainingArguments
 from tiny import HALFWAY, SAVING, HalfModel, make_model, make_trainer, own_loop, scrambled, train, weights_of
 
-from paddle_muon import Blocks, Muon, compat
+from paddle_muon import Blocks, Muon, MuonParamInfo, compat
 from paddle_muon.checkpoint.flex import COUNTS
 from paddle_muon.compat import MuonTrainerMixin
 from paddle_muon.engine import find_engine
@@ -205,6 +205,26 @@ def test_a_models_own_map_is_honoured(request, tmp_path, by_mixin):
         train(model, tmp_path)
     own_loop(twin, muon_exclude_patterns=["down_proj"], muon_param_info_map={"o_proj": Blocks([tiny.WIDTH // 2] * 2)})
     assert tiny.worst_difference(weights_of(model), weights_of(twin), weights_of(make_model())) < 1e-3
+
+
+def test_muon_options_reach_a_models_own_map_and_add_to_it(installed, tmp_path):
+    def build_muon_param_info_map(model, config):
+        left_out = ["embed", "lm_head", *config.muon_configs["muon_exclude_patterns"]]
+        named = ((name, p) for name, p in model.named_parameters() if p.ndim == 2)
+        halves = MuonParamInfo(layout=Blocks([tiny.WIDTH // 2] * 2, axis=0))
+        return {p.name: MuonParamInfo(False) if any(x in n for x in left_out) else halves for n, p in named}
+
+    model, steps = make_model(), [[2.0, -1.5, 0.5]] * 7
+    model.build_muon_param_info_map = build_muon_param_info_map
+    options = {"muon_exclude_patterns": ["down_proj"], "muon_param_info_map": {"o_proj": "MuonParamInfo()"}}
+    trainer = make_trainer(model, tmp_path, muon_options=options | {"ns_coeffs": steps}, muon_momentum="9e-1")
+    rules, engine = rules_of(trainer), find_engine(trainer.optimizer)
+    blocks = {
+        spec.name.split(".")[-2]: sum(spec.layout.unit_blocks().values()) for spec in engine.specs if spec.is_muon
+    }
+    assert (blocks["o_proj"], blocks["qkv_proj"]) == (1, 2)
+    assert {rule for name, rule in rules.items() if "down_proj" in name} == {"adamw"}
+    assert (engine.options.momentum, len(engine.ortho.schedule.steps)) == (0.9, 7)
 
 
 def test_tensorwise_offload_is_our_offload_and_leaves_paddle_unpatched(installed, tmp_path):

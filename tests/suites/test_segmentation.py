@@ -13,11 +13,12 @@ train_dataset: {type: Dataset}
 model: {type: BiSeNetV2, num_classes: 3, lambd: 0.125}
 lr_scheduler: {type: PolynomialDecay, learning_rate: 0.01, end_lr: 0}
 optimizer:
+  _inherited_: false
   type: Muon
   weight_decay: 1e-1
   epsilon: 1e-6
   grad_clip_cfg: {name: ClipGradByGlobalNorm, clip_norm: 1.0}
-  custom_cfg: [{name: aux_head, lr_mult: 0.5, weight_decay_mult: 2}, {name: nothing}]
+  custom_cfg: [{name: aux_head, lr_mult: 5e-1, weight_decay_mult: 2}, {name: nothing}]
 """
 
 
@@ -52,3 +53,8 @@ def test_it_builds_muon_which_resumes_with_the_same_updates(first_step, tmp_path
 def test_a_typo_is_named(tmp_path):
     with pytest.raises(ValueError, match="Did you mean epsilon"):
         build(tmp_path, CONFIG.replace("epsilon", "epsillon"))
+
+
+def test_a_decay_that_cannot_be_scaled_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match="weight_decay_mult cannot scale"):
+        build(tmp_path, CONFIG.replace("1e-1", "math:cos"))

@@ -12,6 +12,11 @@ _HERE = os.path.dirname(__file__)
 def _install(module: ModuleType) -> None:
     # If it is paddle_muon that imports Paddle, it must finish first.
     if module.__name__ == "paddle_muon" or "paddle_muon" not in sys.modules:
+        if module.__name__ == "paddle" and importlib.util.find_spec("paddle_muon") is None:
+            raise ImportError(
+                f"python -m paddle_muon run has started {sys.executable}, which lacks paddle_muon. Install it there, "
+                "or put the environment that has it first on PATH."
+            )
         importlib.import_module("paddle_muon.compat").install()
 
 
