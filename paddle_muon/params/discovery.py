@@ -224,7 +224,7 @@ def _by_layer(param: Tensor, site: Site) -> Discovered:
             return replace(found, problem=problem)
     name = next((part for part in reversed(path) if not re.fullmatch(r"conv|linear|\d+", part)), "")
     inputs, outputs = param.shape[:2] if isinstance(site.layers[-1], nn.Linear) else sorted(param.shape[:2])
-    widened = outputs > inputs and outputs % inputs == 0
+    widened = outputs > inputs > 0 and outputs % inputs == 0
     if _LOOKS_FUSED.search(name) or (widened and re.match(r"in_proj(_|$)", name)):
         return replace(found, reason=f"{found.reason}; looks fused, but is undeclared: whole", looks_fused=True)
     return found
