@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from helpers import RUNS_HERE
 from launching import ROOT, launch
 
 # The Trainer's page needs PaddleFormers, so tests/formers runs its Python.
@@ -38,6 +39,8 @@ def commands():
 
 @pytest.mark.parametrize("code", [pytest.param(code, id=name) for name, code in blocks("python")])
 def test_a_python_block_runs(code, tmp_path, recwarn):
+    if "ProcessMesh" in code and RUNS_HERE["simulated"]:
+        pytest.skip("Paddle cannot reshard on the simulated device.")
     if "fleet.init" in code or "ProcessMesh" in code:
         (tmp_path / "train.py").write_text(code)
         status, logs = launch(2, tmp_path / "train.py", [], tmp_path)

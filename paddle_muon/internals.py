@@ -297,7 +297,9 @@ def bits(vector: Tensor) -> Tensor:
 
     Paddle 3.0 crashes on a view with a wider dtype, and 3.1 and 3.2 are untested.
     """
-    return vector.view("int16" if paddle.__version__.startswith(("3.0.", "3.1.", "3.2.")) else "int32")
+    view = vector.view("int16" if paddle.__version__.startswith(("3.0.", "3.1.", "3.2.")) else "int32")
+    # A view with a wider dtype halves a slice's offset, and so shows other memory. as_strided sets it again.
+    return paddle.as_strided(view, view.shape, [1], vector._offset())
 
 
 def row_norms(matrix: Tensor, order: float) -> Tensor:

@@ -17,6 +17,14 @@ def test_a_strided_view_of_a_span_reads_and_writes_in_place(dtype):
     assert np.flatnonzero(values(base) == 0).tolist() == [0, 5, 7, 11, 13]
 
 
+@pytest.mark.parametrize("start", [0, 2, 16])
+def test_the_bits_of_a_span_are_its_own_memory(start):
+    base = paddle.arange(32, dtype="float32").astype("bfloat16")
+    bits = internals.bits(internals.span(base, start, start + 8))
+    assert bits.clone().numpy().tobytes() == base.numpy()[start : start + 8].tobytes()
+    assert bits.data_ptr() == internals.address(base, start)
+
+
 def test_a_rehomed_parameter_keeps_its_shape_and_its_home_through_loading_and_release():
     param, buffer = parameter(np.ones((2, 3))), paddle.zeros([8])
     internals.rehome(param, internals.span(buffer, 2, 8))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from paddle import nn
 from simulated_device.counters import counted
 
-from paddle_muon import Muon, MuonParamInfo, MuonShardingOptimizer, load_checkpoint, save_checkpoint
+from paddle_muon import Muon, MuonParamInfo, MuonShardingOptimizer, internals, load_checkpoint, save_checkpoint
 from paddle_muon.backends.select import make_backend
 from paddle_muon.device import Device
 
@@ -136,6 +136,25 @@ def test_the_checksum_sees_any_change_and_any_move(backend, length, change, data
     checksum = make_backend(backend, Device.default()).checksum
     same_bits = tensors[0].numpy().tobytes() == tensors[1].numpy().tobytes()
     assert np.array_equal(*(checksum([each]).numpy() for each in tensors)) == same_bits
+
+
+@given(st.sampled_from([1, 2, 3, 64, 2043, 7001]), st.integers(0, 40), st.sampled_from(["bfloat16", "float16"]))
+def test_the_checksum_is_the_same_wherever_in_a_buffer_the_weights_lie(backend, length, start, dtype):
+    weights = internals.span(paddle.to_tensor(randn(start + length + 3)).astype(dtype), start, start + length)
+    checksum = make_backend(backend, Device.default()).checksum
+    np.testing.assert_array_equal(checksum([weights]).numpy(), checksum([weights.clone()]).numpy())
+
+
+@pytest.mark.parametrize("row", [0, 17, 39])
+def test_an_edit_anywhere_in_a_weight_that_takes_several_batches_is_kept(row, backend):
+    table = parameter(randn(40, 10), "bfloat16")
+    optimizer = Muon(0.01, [table], muon_exclude_patterns=["."], muon_max_group_bytes=400, backend=backend)
+    train([table], optimizer, [1])
+    edited = values(table)
+    edited[row] = 8
+    assign(table, edited)
+    train([table], optimizer, [2])
+    assert np.abs(values(table) - edited).max() < 0.1
 
 
 @pytest.mark.simulated

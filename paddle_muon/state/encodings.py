@@ -123,7 +123,7 @@ class Remainder(Encoding):
 
 
 def _bits(values: Tensor) -> Tensor:
-    """`values` must start its memory: Paddle gives a view of a slice the wrong offset."""
+    """Of fp32 values. Paddle keeps a slice's offset only in a view whose dtype is as wide."""
     return values.view("int32")
 
 
