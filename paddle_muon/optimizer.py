@@ -370,6 +370,7 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         if not self.muon_engine.has_stepped:
             pairs = list(pairs)
             limits.require_not_replaced(self.muon_engine.specs, self._model, pairs, self.muon_engine.is_joined)
+            pairs = iter(pairs)  # It lets go of the list at its end, as the generator in `step` does.
         if self._group_watch:
             # Paddle's sharding V1 puts its own list of parameters in _param_groups.
             self._group_watch.require_honoured(self._groups if self._under_paddles_sharder else self._param_groups)
