@@ -95,3 +95,25 @@ def test_a_run_with_schedules_that_is_killed_in_a_non_blocking_save_resumes_bit_
     code, _ = launch(2, ROOT / "dist_tests/worker.py", arguments, tmp_path, 120)
     assert code != 0, "The save ended before this point."
     run("sharding2", 2, "_resume_as_if_never_killed", tmp_path)
+
+
+LAST_STEP = """
+from cases_forward_overlap import Chain, build, everything, train
+from helpers import assert_same
+from worker import Context
+
+context = Context("sharding2", ".")
+context.configure()
+train(context, plain := build(context, Chain(), False))
+want = everything(plain)
+train(context, overlapped := build(context, Chain(), True))
+if context.rank == 0:
+    assert_same(everything(overlapped), want)
+"""
+
+
+@pytest.mark.card
+def test_a_rank_may_exit_while_its_weights_are_in_flight(tmp_path):
+    (tmp_path / "train.py").write_text(LAST_STEP)
+    status, logs = launch(2, tmp_path / "train.py", [], tmp_path)
+    assert status == 0, logs

@@ -18,7 +18,8 @@ _WAIT = re.compile(r"\.(wait|wait_event|synchronize)\(")
 _NO_WAIT = ".__class__ and (lambda *_: None)("
 _NOT_THE_DEVICE = "triton|^checkpoint/"  # The waits in checkpoint/ are for threads.
 _RANKS = "dist_tests/test_ranks.py"
-_FORWARD_OVERLAP = [[_RANKS, "-k", "[sharding2- and (however_a_weight or whatever_follows or freed_weights)"]]
+_FORWARD_OVERLAP = [[_RANKS, "-k", "[sharding2- and (however_a or whatever_follows or freed_weights or is_compiled)"]]
+_AUTO_PARALLEL = [[_RANKS, "-k", "any_placements and uneven-plain and not sharding2"]]
 # The quickest tests that reach each file's waits.
 _TESTS = {
     "state/offload.py": [["tests/test_offload.py", "-k", "host"]],
@@ -31,14 +32,17 @@ _TESTS = {
     "distributed/gathering.py": [[_RANKS, "-k", "[tensor2-every_layout and normuon"]],
     "distributed/gradients.py": [[_RANKS, "-k", "[data2-sharding2- and (overlap_matches or any_order)"]],
     "distributed/whole_gradients.py": [
-        [_RANKS, "-k", "[sharding2- and (unused_w or dropped or wrong_num or may_scale)"]
+        [_RANKS, "-k", "[sharding2- and (unused_w or dropped or wrong_num or may_scale)"],
+        [_RANKS, "-k", "[data2-sharding2-overlap_matches"],
     ],
     "distributed/sharded_gradients.py": [[_RANKS, "-k", "[sharding3- and any_order"]],
     "distributed/arrivals.py": _FORWARD_OVERLAP,
-    "distributed/weights.py": _FORWARD_OVERLAP,
+    "distributed/weights.py": [*_FORWARD_OVERLAP, ["dist_tests/test_across_jobs.py", "-k", "may_exit"]],
+    "distributed/pieces.py": _AUTO_PARALLEL,
+    "distributed/mesh_gradients.py": _AUTO_PARALLEL,
     "distributed/placement.py": [[_RANKS, "-k", "[sharding3-every_clip"]],
     "distributed/sharded_placement.py": [
-        [_RANKS, "-k", "[sharding2- and (unused_weights or freed_weights or dropped or wrong_number)"],
+        [_RANKS, "-k", "[sharding2- and (unused_weights or freed_weights or dropped or wrong_number or may_scale)"],
         [_RANKS, "-k", "[data2-sharding2-overlap_matches"],
         *_FORWARD_OVERLAP,
     ],

@@ -27,7 +27,7 @@ class WeightExchange:
         self.forget()
 
     def forget(self) -> None:
-        self.wait()
+        """Nothing is in flight: only a load drops state that has stepped, and it waits first."""
         self._buffers: list[FlatBuffer] = []
         self._awaited_in_step: list[ParamSpec] = []
         self._buckets: list[CommBucket] | None = None
