@@ -41,12 +41,14 @@ MODULES = [
     "cases_sequences",
 ]
 _cases = {name: {} for name in TOPOLOGIES}
+SLOW = set()  # The (topology, name) of each case that make test leaves to make test-slow.
 
 
-def case(*topologies, on=None, **grid):
+def case(*topologies, on=None, slow=None, **grid):
     """Registers a function of (context, **one point of the grid) for these topologies.
 
     `on` keeps it to the "cpu", a "card" or the "simulated" device, as the markers of those names do for a test.
+    `slow` is a function of (topology, *point) that says which points to mark as slow.
     One whose name starts with an underscore is not a test by itself: a test in a test_*.py module launches it.
     """
 
@@ -56,6 +58,8 @@ def case(*topologies, on=None, **grid):
         ):
             name = "-".join([function.__name__, *map(str, point)])
             _cases[topology][name] = (function, dict(zip(grid, point)))
+            if slow and slow(topology, *point):
+                SLOW.add((topology, name))
         return function
 
     return register

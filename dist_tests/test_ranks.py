@@ -4,11 +4,16 @@ from math import prod
 
 import pytest
 from launching import Job
-from registry import TOPOLOGIES, all_cases
+from registry import SLOW, TOPOLOGIES, all_cases
 
-# A topology's cases share one launch, so pytest-xdist must give them all to one worker.
+
+def marks(topology, name):
+    # A topology's cases share one launch, so pytest-xdist must give them all to one worker.
+    return [pytest.mark.xdist_group(topology), *([pytest.mark.slow] if (topology, name) in SLOW else [])]
+
+
 CASES = [
-    pytest.param(topology, name, marks=pytest.mark.xdist_group(topology))
+    pytest.param(topology, name, marks=marks(topology, name))
     for topology, cases in all_cases().items()
     for name in cases
     if name[0] != "_"
