@@ -56,7 +56,8 @@ def state_size(optimizer):
     return sum(int(v.size) for v in optimizer.state_dict().values() if isinstance(v, paddle.Tensor))
 
 
-EACH_OPTION_ONCE = [
+# Together they use every value of every option.
+QUICK_COMBINATIONS = [
     ("per_head", True, "simple"),
     ("per_head", False, "quintic"),
     ("qkv_sep", True, "polar_express"),
@@ -66,7 +67,7 @@ EACH_OPTION_ONCE = [
 
 @case(
     "sharding2", "sharding3", "data2-sharding2",
-    slow=lambda topology, *point: topology != "sharding2" and point not in EACH_OPTION_ONCE,
+    slow=lambda topology, *point: topology != "sharding2" and point not in QUICK_COMBINATIONS,
     mode=["per_head", "qkv_sep", "full"], ffn=[True, False], preset=["simple", "quintic", "polar_express", "aol"],
 )  # fmt: skip
 def matches_one_process(context, mode, ffn, preset):

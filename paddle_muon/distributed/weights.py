@@ -27,7 +27,7 @@ class WeightExchange:
         self.forget()
 
     def forget(self) -> None:
-        """Nothing is in flight: only a load drops state that has stepped, and it waits first."""
+        """Drops the buffers. It need not wait: after the first step only a load calls it, and a load waits first."""
         self._buffers: list[FlatBuffer] = []
         self._awaited_in_step: list[ParamSpec] = []
         self._buckets: list[CommBucket] | None = None
