@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import threading
+import time
 from unittest import mock
 
 import numpy as np
@@ -20,11 +21,12 @@ from paddle.distributed import fleet
 from ranks import BACKENDS, alone_state, make_model, make_muon, whole_state
 from reference import AdamWReference, MuonReference, tensor_metrics
 from registry import case
+from shared_folders import nfs, no_rename
 from simulated_device.counters import counted
 from tensor_cases import TENSOR_CASES, layer_for, local
 
 from paddle_muon import Muon, load_checkpoint, save_checkpoint
-from paddle_muon.checkpoint import background, parts
+from paddle_muon.checkpoint import background, writer
 from paddle_muon.commands import main
 from paddle_muon.distributed.transport import Transport
 
@@ -103,7 +105,7 @@ def a_non_blocking_save_makes_no_collective_after_it_returns(context):
     train(context, model, optimizer, range(2))
     real, threads = Transport.share, set()
     with (
-        cut_short(parts, "write_tensors", 0, lambda: go.wait(60 * (context.rank == 1))),
+        cut_short(writer, "write_tensors", 0, lambda: go.wait(60 * (context.rank == 1))),
         mock.patch.object(Transport, "share", lambda *a: threads.add(threading.current_thread()) or real(*a)),
     ):
         saving = save_checkpoint(path, model, optimizer, blocking=False)
@@ -121,6 +123,28 @@ def a_non_blocking_save_makes_no_collective_after_it_returns(context):
     assert_same(train(context, *resumed, range(2, 4)), wanted)
 
 
+@case("sharding2", blocking=[True, False], slow_rank=[0, 1])
+def ranks_on_nfs_see_each_others_files_at_once(context, blocking, slow_rank):
+    path, run, resumed = context.directory / f"nfs-{blocking}-{slow_rank}" / "run", build(context), build(context)
+    late = cut_short(writer, "write_tensors", 0, lambda: time.sleep(0.1 * (context.rank == slow_rank)))
+    with nfs(), late, mock.patch.multiple(background, _PATIENCE=5, _GRACE=5):
+        assert not (path / "manifest.json").exists()  # As a script asks before it resumes.
+        context.share(None)
+        for extra in ("first", "second"):
+            if saving := save_checkpoint(path, *run, extra, blocking=blocking):
+                saving.wait()
+            assert load_checkpoint(path, *resumed) == extra
+
+
+@case("sharding2", blocking=[True, False])
+def a_folder_that_cannot_rename_is_refused_on_every_rank(context, blocking):
+    path = context.directory / f"object-store-{blocking}"
+    with no_rename(), pytest.raises(OSError, match="cannot rename"):
+        save_checkpoint(path, *build(context), blocking=blocking)
+    context.share(None)
+    assert not os.listdir(path)
+
+
 def fill_disk(*_):
     raise OSError("No space left")
 
@@ -132,7 +156,7 @@ def one_ranks_error_in_the_background_reaches_every_rank(context, victim, room_f
     save_checkpoint(path, *run, "old")
     with contextlib.ExitStack() as patches:
         if context.rank == victim:
-            patches.enter_context(mock.patch.object(parts, "write_tensors", fill_disk))
+            patches.enter_context(mock.patch.object(writer, "write_tensors", fill_disk))
         if not room_for_a_report:
             patches.enter_context(mock.patch.object(type(path), "write_text", fill_disk))
         saving = save_checkpoint(path, *run, "new", blocking=False)
@@ -149,7 +173,7 @@ def a_rank_that_makes_no_progress_is_not_awaited_for_ever(context, stuck):
     path, go, run = context.directory / f"stuck-{stuck}", threading.Event(), build(context)
     with (
         mock.patch.object(background, "_PATIENCE", 0.5),
-        cut_short(parts, "write_tensors", 0, lambda: go.wait(60 * (context.rank == stuck))),
+        cut_short(writer, "write_tensors", 0, lambda: go.wait(60 * (context.rank == stuck))),
         mock.patch.object(background, "_GRACE", 0.1),
     ):
         saving = save_checkpoint(path, *run, blocking=False)

@@ -1,6 +1,5 @@
 """Weights that travel during the next forward pass; and the calls of a step, beside those that the planner counts."""
 
-import contextlib
 import copy
 import gc
 import types
@@ -20,7 +19,9 @@ from ranks import make_model, make_muon, small_buckets
 from registry import case
 from shapes import Row, in_forward_order
 from shard_plans import Cards, items_of, ours
-from simulated_device.counters import counted, races_excused, totals
+from simulated_device.counters import counted, races_excused
+from simulated_device.poses import posing
+from simulated_device.poses.collectives import GROUPS
 
 from paddle_muon import internals, load_checkpoint, save_checkpoint
 from paddle_muon.distributed.transport import Pending, Transport
@@ -257,40 +258,32 @@ def the_device_sees_the_calls_and_bytes_that_the_planner_counts(context, overlap
     rows, cards = in_forward_order(ROWS), Cards(context.size, 2)
     params = [parameter(randn(*row.shape), "bfloat16") for row in rows]
     adamw = [f"^{param.name}$" for param, row in zip(params, rows) if row.rule == "adamw"]
-    sizes, grouped = [], internals.grouped_collectives
-
-    @contextlib.contextmanager
-    def watched(group, tasks):
-        """Paddle does not pass groups on to a plug-in, so they are counted here."""
-        before = totals().under("collectives").total()
-        with grouped(group, tasks):
-            yield
-            sizes.append(totals().under("collectives").total() - before)
-            assert len(tasks()) == sizes[-1]  # NCCL's process group needs exactly these.
-
     with small_buckets(), mock.patch.object(Transport, "machines", cards.machines(range(context.size))):
         optimizer = context.shard(unit_muon(params, muon_exclude_patterns=adamw))
         for _ in range(2):
             for param in params:
                 param.main_grad = paddle.ones(param.shape)
-            with counted() as counts, mock.patch.object(internals, "grouped_collectives", watched):
-                sizes.clear()
+            GROUPS.clear()
+            with counted() as counts:
                 optimizer.step()
     planned = traffic(calls_of(ours(items_of(ROWS), cards, 300), cards, overlap, 300))
     messages = counts.under("collectives").total() - counts["collectives.all_reduce"]
-    counts["collective_calls"] = messages - sum(sizes) + len(sizes)
+    counts["collective_calls"] = messages - GROUPS["collectives"] + GROUPS["calls"]
     seen = {key: n for key, n in counts.items() if "collective" in key and "all_reduce" not in key}
     assert seen == planned, (seen, planned)
     assert (planned["collective_calls"] == 2) != overlap
 
 
-@case("sharding3", on="card")
-def grouping_the_calls_changes_no_bit(context):
+@case("sharding3", on="simulated", kind=["xpu", "plug-in"])
+def the_back_ends_that_cannot_group_calls_give_the_same_bits_as_nccl(context, kind):
     def run():
+        GROUPS.clear()
         built = build(context, make_model(), False, make_muon)
         return train(context, built, range(2)) | everything(built)
 
     with small_buckets():
         want = run()
-        with mock.patch.object(internals, "can_group_collectives", lambda group: False):
+        assert GROUPS["calls"]
+        with posing(kind=kind):
             assert_same(run(), want)
+        assert not GROUPS

@@ -13,7 +13,8 @@ import paddle
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PATHS = os.pathsep.join(str(ROOT / folder) for folder in (".", "dist_tests", "tests", "tools"))
+_FOLDERS = [str(ROOT / folder) for folder in (".", "dist_tests", "tests", "tools")]
+PATHS = os.pathsep.join(filter(None, [*_FOLDERS, os.environ.get("PYTHONPATH")]))
 
 
 def free_ports():

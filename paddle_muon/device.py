@@ -22,6 +22,7 @@ class Device:
         """As `paddle.set_device` takes it, such as "cpu" or "gpu:1"."""
         self.place = place
         self.is_cpu = name == "cpu"
+        self.is_cuda = isinstance(place, paddle.CUDAPlace)
 
     def __deepcopy__(self, memo: Any) -> Device:
         return self
@@ -45,7 +46,14 @@ class Device:
     def has_kernel(self, name: str, dtype: str) -> bool:
         """Trying the operator would not tell: Paddle silently runs a kernel that a card lacks on the CPU."""
         backends = internals.kernel_backends(name, dtype)
-        return "CPU" in backends if self.is_cpu else bool(backends - {"CPU", "ONEDNN", "MKLDNN"})
+        if self.is_cpu:
+            return "CPU" in backends
+        return bool(backends - {"CPU", "ONEDNN", "MKLDNN"})
+
+    @functools.cached_property
+    def capability(self) -> tuple[int, int]:
+        """A CUDA card's compute capability."""
+        return paddle.device.cuda.get_device_capability(self.place)
 
     @functools.cached_property
     def product_dtypes(self) -> tuple[str, ...]:
@@ -56,9 +64,11 @@ class Device:
         if self.is_cpu:
             return ("float32",)
         dtypes = ["float16", "float32", "bfloat16"]
-        if isinstance(self.place, paddle.CUDAPlace):  # One build has the kernels of every generation of card.
-            major, _ = paddle.device.cuda.get_device_capability(self.place)
-            dtypes = dtypes if major >= 8 else ["float16", "float32"] if major == 7 else ["float32", "float16"]
+        # One build has the kernels of every generation of card.
+        if self.is_cuda and self.capability < (7, 0):
+            dtypes = ["float32", "float16"]
+        elif self.is_cuda and self.capability < (8, 0):
+            dtypes = ["float16", "float32"]
         return tuple(dtype for dtype in dtypes if dtype == "float32" or self._multiplies_well(dtype))
 
     def _multiplies_well(self, dtype: str) -> bool:
@@ -97,22 +107,27 @@ class Device:
         with self.plain_arithmetic():
             return paddle.full([1], 1.006, "float32").astype("bfloat16").astype("float32").item() > 1
 
-    @property
-    def host_place(self) -> Any:
-        """The host memory that it copies to and from fastest: pinned, where Paddle has that for it."""
-        if isinstance(self.place, paddle.CUDAPlace):
-            return paddle.CUDAPinnedPlace()
+    def host_zeros(self, length: int, dtype: str) -> Tensor:
+        """In the host memory that it copies to and from fastest: pinned, where Paddle has that for it."""
+        if self.is_cuda:
+            return internals.cuda_pinned_zeros(length, dtype)
+        zeros = np.zeros(length, internals.numpy_dtype(dtype))
         if isinstance(self.place, paddle.XPUPlace) and hasattr(paddle, "XPUPinnedPlace"):
-            return paddle.XPUPinnedPlace()
-        return paddle.CPUPlace()
+            return paddle.to_tensor(zeros, place=paddle.XPUPinnedPlace())
+        return paddle.to_tensor(zeros, place=paddle.CPUPlace())
+
+    def new_event(self, *, timed: bool = False) -> Any:
+        with self.plain_arithmetic():
+            paddle.empty([1])  # An event belongs to the current card, and only an operator makes a card current.
+            return paddle.device.Event(enable_timing=timed)
 
     def timing_events(self) -> tuple[Any, Any] | None:
-        """Two events that can tell the device's time between them. None on the CPU, and on Paddle's plug-ins."""
-        if self.is_cpu:
-            return None
-        with internals.place_guard(self.place):
-            start, end = (paddle.device.Event(enable_timing=True) for _ in range(2))
-        return (start, end) if hasattr(start.event_base, "elapsed_time") else None
+        """Two events that can tell the device's time between them. Only CUDA's can, and not in every Paddle."""
+        if self.is_cuda:
+            start, end = self.new_event(timed=True), self.new_event(timed=True)
+            if hasattr(start.event_base, "elapsed_time"):
+                return start, end
+        return None
 
     def fetch(self, tensor: Tensor) -> Tensor:
         """The tensor itself if it is here, else a copy that is."""

@@ -469,23 +469,26 @@ class Engine:
             assignment: With `restored`, the owners to repeat, as `Placement.describe` gave them.
         """
         was_interrupted = self._interrupted
-        with self.working(), self.changing("A load"), world.together():
-            self.placement.wait_for_weights()
-            if was_interrupted:  # Its gradients may be half reduced.
-                self.placement.clear_grad(self._params, set_to_zero=False)
-            if restored is not None:
-                self.drop_state()
-                self.placement.follow(assignment)
-                for spec, saved in restored.items():
-                    spec.choice, spec.layout, spec.split = saved.choice, saved.layout, saved.split
-                share_segments_with_biases(self.specs)
-            self.place(specs, replacing=True)
-            self.placement.prepare()
-            self.state.allocate()
-            yield self.state
-            self.state.start(loaded=True)
-            self._seen = self.first_step_check = None
-            self.last_step.forget()
+        with self.working():
+            # Making room may fail. That loses something only if there was state.
+            with self.changing("A load") if self.has_values() else contextlib.nullcontext(), world.together():
+                self.placement.wait_for_weights()
+                if was_interrupted:  # Its gradients may be half reduced.
+                    self.placement.clear_grad(self._params, set_to_zero=False)
+                if restored is not None:
+                    self.drop_state()
+                    self.placement.follow(assignment)
+                    for spec, saved in restored.items():
+                        spec.choice, spec.layout, spec.split = saved.choice, saved.layout, saved.split
+                    share_segments_with_biases(self.specs)
+                self.place(specs, replacing=True)
+                self.placement.prepare()
+                self.state.allocate()
+            with self.changing("A load"), world.together():
+                yield self.state
+                self.state.start(loaded=True)
+                self._seen = self.first_step_check = None
+                self.last_step.forget()
 
     def placement_holds(self) -> bool:
         """Whether the next step keeps the owners: no parameter was cast, moved or frozen since they were chosen."""

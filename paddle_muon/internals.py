@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import gc
 import math
@@ -31,6 +32,8 @@ ShardOptimizer = auto_parallel._ShardOptimizer
 HALF = (paddle.float16, paddle.bfloat16)
 CAN_RELEASE = hasattr(Tensor, "_clear_to_zero_allocation")
 """Paddle 3.0 can only free a tensor in a way that crashes the process if it is then used."""
+_FP16_SUMS = "FLAGS_gemm_use_half_precision_compute_type"  # Only a GPU build has it.
+_STORED_TYPES = {"float32": "FP32", "bfloat16": "BF16", "int8": "INT8", "int16": "INT16"}
 
 
 def _generic(place: Any) -> Any:
@@ -51,21 +54,27 @@ def place_guard(place: Any) -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def exact_precision() -> Iterator[None]:
-    """Turns off AMP, and TF32, in which Paddle 3.0 to 3.2 compute fp32 products by default.
+    """Turns off AMP, sums in fp16, and TF32, in which Paddle 3.0 to 3.2 compute fp32 products by default.
 
     `auto_cast(enable=False)` would not do: it resets the AMP dtype, and registers `master_grad`'s hook.
     """
-    tracer = framework._dygraph_tracer()
-    level, tf32 = tracer._amp_level, getattr(core, "get_cublas_switch", bool)()
+    tracer, flags = framework._dygraph_tracer(), core.globals()
+    level = tracer._amp_level
+    tf32 = getattr(core, "get_cublas_switch", bool)()
+    fp16_sums = _FP16_SUMS in flags and flags[_FP16_SUMS]
     tracer._amp_level = core.AmpLevel.O0
     if tf32:
         core.set_cublas_switch(False)
+    if fp16_sums:
+        flags[_FP16_SUMS] = False
     try:
         yield
     finally:
         tracer._amp_level = level
         if tf32:
             core.set_cublas_switch(True)
+        if fp16_sums:
+            flags[_FP16_SUMS] = True
 
 
 @functools.cache
@@ -216,6 +225,18 @@ def is_pinned(tensor: Tensor) -> bool:
     return tensor.place.is_cuda_pinned_place() or getattr(tensor.place, "is_xpu_pinned_place", bool)()
 
 
+def cuda_pinned_zeros(length: int, dtype: str) -> Tensor:
+    """Raises a MemoryError if there is no room. Paddle itself would only log that, and write through a null pointer."""
+    memory = core.DenseTensor()
+    memory._set_dims([length])
+    if not memory._mutable_data(paddle.CUDAPinnedPlace(), getattr(core.VarDesc.VarType, _STORED_TYPES[dtype])):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))  # It is never freed, since that would crash too.
+        raise MemoryError("Paddle pins at most FLAGS_fraction_of_cuda_pinned_memory_to_use of the host's memory")
+    vector = _wrap(memory)
+    host_bytes(vector).fill(0)
+    return vector
+
+
 def write(target: Tensor, value: Tensor) -> None:
     """Copies `value` into the memory that `target` views, converting its dtype and device."""
     value = flat(value)
@@ -283,9 +304,32 @@ def has_plain_gradient(param: Tensor) -> bool:
 def densify(grad: Tensor, shape: Sequence[int]) -> Tensor:
     if not grad.is_selected_rows():
         return grad
-    rows = moved(from_numpy(np.array(grad.rows(), np.int64)), framework._current_expected_place())
     values = _wrap(grad.get_selected_rows().get_tensor()).astype("float32")
-    return paddle.index_add(paddle.zeros(shape, "float32"), rows, 0, values)
+    return add_rows(paddle.zeros(shape, "float32"), np.array(grad.rows(), np.int64), values)
+
+
+def add_rows(table: Tensor, rows: np.ndarray, values: Tensor) -> Tensor:
+    """`table` with each `values[i]` added to its row `rows[i]`. It may write to `table`.
+
+    CUDA's `index_add` sums a repeated row in any order. So repeats are first summed in pairs, until none is left.
+    """
+
+    def indices(array: np.ndarray) -> Tensor:
+        """Unlike a copy from the host, `assign` does not wait for the device. It takes a limited size."""
+        pieces = np.split(array.astype(np.int32), range(1 << 20, len(array), 1 << 20))
+        return joined([paddle.assign(piece) for piece in pieces])
+
+    while len(rows):
+        order = np.argsort(rows, kind="stable")
+        rows = rows[order]
+        is_second = (np.arange(len(rows)) - np.searchsorted(rows, rows)) % 2 == 1
+        firsts = paddle.gather(values, indices(order[~is_second]))
+        if not is_second.any():
+            return paddle.index_add_(table, indices(rows), 0, firsts)
+        partners = np.cumsum(~is_second)[is_second] - 1
+        values = paddle.index_add_(firsts, indices(partners), 0, paddle.gather(values, indices(order[is_second])))
+        rows = rows[~is_second]
+    return table
 
 
 def squared_norm(vector: Tensor) -> Tensor:
@@ -351,14 +395,13 @@ class _Memory:
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
     """A writable view of a contiguous fp32 tensor in host memory. DLPack's would be read-only before NumPy 2."""
-    on_host = tensor.place.is_cpu_place() or is_pinned(tensor)
-    if tensor.dtype != paddle.float32 or not on_host or not tensor.is_contiguous():
+    if tensor.dtype != paddle.float32 or not tensor.place.is_cpu_place() or not tensor.is_contiguous():
         raise ValueError(f"Expected contiguous float32 host memory, not {tensor.dtype} on {tensor.place}.")
     return np.asarray(_Memory(tensor, tuple(tensor.shape), "<f4"))
 
 
 def host_bytes(tensor: Tensor) -> np.ndarray:
-    """The memory of a contiguous CPU tensor."""
+    """The memory of a contiguous tensor on the host, pinned or not."""
     return np.asarray(_Memory(tensor, (math.prod(tensor.shape) * tensor.element_size(),), "|u1"))
 
 
@@ -467,13 +510,6 @@ def grouped_collectives(group: Any, tasks: Callable[[], list[Any]]) -> Iterator[
         group.process_group._end_coalescing(tasks())
 
 
-def can_group_collectives(group: Any) -> bool:
-    """Paddle 3.3 takes the request for a plug-in too, and ignores it. XPU's groups may not take collectives."""
-    if group.backend.lower() == "nccl":  # That check waits for each collective, which within a group has not begun.
-        return not any(paddle.get_flags("FLAGS_enable_nccl_dynamic_check").values())
-    return group.backend.lower() == "xccl" and (int(paddle.version.major), int(paddle.version.minor)) >= (3, 3)
-
-
 def own_parameters(layer: Any) -> dict[str, Any]:
     """The dict in which `layer.weight`, `parameters()` and `state_dict()` all look a layer's parameters up."""
     return vars(layer)["_parameters"]
@@ -484,20 +520,17 @@ def own_buffers(layer: Any) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def einsum_watched(calls: list[list[Tensor]]) -> Iterator[None]:
-    """Lists each call's operands and its result, in place of the rearranged copies that it saves for backward."""
-    stock = paddle._C_ops.einsum
-
-    def einsum(operands: Sequence[Tensor], *others: Any) -> Any:
-        start, results = len(calls), stock(operands, *others)
-        calls[start:] = [list(operands), [results[0]]]
-        return results
-
-    paddle._C_ops.einsum = einsum
+def operator_wrapped(name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Has one of Paddle's operators call `replacement(operator, ...)` for a while, if this version has it."""
+    stock = getattr(paddle._C_ops, name, None)
+    if stock is None:
+        yield
+        return
+    setattr(paddle._C_ops, name, functools.partial(replacement, stock))
     try:
         yield
     finally:
-        paddle._C_ops.einsum = stock
+        setattr(paddle._C_ops, name, stock)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import pathlib
 import shutil
 from unittest import mock
 
-from paddle_muon.checkpoint import manifest, parts
+from paddle_muon.checkpoint import manifest, writer
 from paddle_muon.distributed.transport import Transport
 
 
@@ -23,7 +23,7 @@ def at_each_point(callback):
         return call
 
     places = [
-        (parts, "write_tensors"),
+        (writer, "write_tensors"),
         (manifest.os, "replace"),
         (manifest.os, "unlink"),
         (shutil, "rmtree"),

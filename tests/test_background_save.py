@@ -20,7 +20,7 @@ from kill_points import at_each_point
 from test_checkpoint import build, fill_disk, train
 
 from paddle_muon import load_checkpoint, save_checkpoint
-from paddle_muon.checkpoint import manifest, parts
+from paddle_muon.checkpoint import manifest, writer
 
 SCHEDULES = {"momentum": lambda step: 0.5 + step / 20, "weight_decay": lambda step: 1 / (1 + step)}
 
@@ -29,7 +29,7 @@ SCHEDULES = {"momentum": lambda step: 0.5 + step / 20, "weight_decay": lambda st
 def writing_held_up(seconds=60):
     """Until the block ends, or for so long."""
     go = threading.Event()
-    with cut_short(parts, "write_tensors", 0, lambda: go.wait(seconds)):
+    with cut_short(writer, "write_tensors", 0, lambda: go.wait(seconds)):
         try:
             yield
         finally:
@@ -68,7 +68,7 @@ def test_a_second_save_reuses_the_first_ones_memory_which_goes_with_the_optimize
             save_checkpoint(tmp_path, model, optimizer, blocking=False).wait() or large_arrays() for _ in range(2)
         ]
         del optimizer
-        assert [*counts, large_arrays()] == [2, 2, 0]
+        assert [*counts, large_arrays()] == [1, 1, 0]
     finally:
         tracemalloc.stop()
 
@@ -76,8 +76,8 @@ def test_a_second_save_reuses_the_first_ones_memory_which_goes_with_the_optimize
 def test_with_disk_offload_no_state_is_held_in_memory(tmp_path):
     model, optimizer = build(offload="disk", offload_dir=tmp_path)
     wanted, threads = train(model, optimizer, [1]), []
-    real = parts.write_tensors
-    with mock.patch.object(parts, "write_tensors", lambda *a: threads.append(threading.current_thread()) or real(*a)):
+    real = writer.write_tensors
+    with mock.patch.object(writer, "write_tensors", lambda *a: threads.append(threading.current_thread()) or real(*a)):
         save_checkpoint(tmp_path, model, optimizer, blocking=False).wait()
     assert set(threads) == {threading.main_thread()}
     load_checkpoint(tmp_path, *(resumed := build()))
@@ -96,7 +96,7 @@ def test_a_later_save_or_load_waits_for_it(tmp_path):
     assert load_checkpoint(tmp_path, *run) == 3
 
 
-@pytest.mark.parametrize("failing", [(parts, "write_tensors"), (Path, "write_text"), (os, "replace")], ids=str)
+@pytest.mark.parametrize("failing", [(writer, "write_tensors"), (Path, "write_text"), (manifest, "sync")], ids=str)
 @pytest.mark.parametrize("told_by", ["wait", "the next save"])
 def test_an_error_surfaces_once_and_the_earlier_checkpoint_stays(failing, told_by, tmp_path):
     run = build()
@@ -127,10 +127,10 @@ SCRIPT = """
 import sys, time
 import paddle
 from paddle_muon import Muon, save_checkpoint
-from paddle_muon.checkpoint import parts
+from paddle_muon.checkpoint import writer
 
-write = parts.write_tensors
-parts.write_tensors = lambda path, entries: time.sleep(0.3) or write(path / sys.argv[2], entries)
+write = writer.write_tensors
+writer.write_tensors = lambda path, *rest: time.sleep(0.3) or write(path / sys.argv[2], *rest)
 model = paddle.nn.Linear(2, 2)
 save_checkpoint(sys.argv[1], model, Muon(model=model), "saved", blocking=False)
 """

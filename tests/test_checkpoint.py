@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -17,10 +18,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from kill_points import at_each_point
 from paddle import nn
+from shared_folders import no_rename
 
 from paddle_muon import FFNInfo, Muon, load_checkpoint, save_checkpoint
 from paddle_muon.checkpoint import manifest
-from paddle_muon.checkpoint.parts import PartReader, PartWriter
+from paddle_muon.checkpoint.parts import PartReader
+from paddle_muon.checkpoint.writer import PartWriter, Share
+from paddle_muon.commands import main
 from paddle_muon.params.forms import Split
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -214,10 +218,40 @@ def fill_disk(*_):
 
 def test_a_full_disk_keeps_the_earlier_checkpoint(saved, monkeypatch):
     before = sorted(saved.rglob("*"))
-    monkeypatch.setattr("paddle_muon.checkpoint.parts.write_tensors", fill_disk)
+    monkeypatch.setattr("paddle_muon.checkpoint.writer.write_tensors", fill_disk)
     with pytest.raises(OSError, match="Cannot write"):
         save_checkpoint(saved, *build())
     assert sorted(saved.rglob("*")) == before
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_folder_that_cannot_rename_is_refused_before_anything_is_written(saved, blocking):
+    before = sorted(saved.rglob("*"))
+    with no_rename(), mock.patch("paddle_muon.checkpoint.writer.write_tensors") as write:
+        with pytest.raises(OSError, match=r"cannot rename a file .* Save to a disk"):
+            save_checkpoint(saved, *build(), blocking=blocking)
+        with pytest.raises(SystemExit, match="cannot rename a file"):
+            main(["export", str(saved), str(saved / "model.safetensors")])
+    assert not write.called
+    assert sorted(saved.rglob("*")) == before
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+def test_a_rank_writes_two_files_however_many_batches_it_has(blocking, tmp_path, monkeypatch):
+    def large():
+        model = nn.Sequential(*(nn.Linear(300, 300) for _ in range(8)))
+        return model, Muon(model=model, muon_max_group_bytes=400_000, ns_steps=1)
+
+    monkeypatch.setattr("paddle_muon.checkpoint.save._MIB", 100_000)
+    monkeypatch.setattr("paddle_muon.checkpoint.save._BUFFER_BYTES", 250_000, raising=False)
+    run, resumed = large(), large()
+    step(run[1], run[0].parameters(), [randn(*param.shape) for param in run[0].parameters()])
+    if saving := save_checkpoint(tmp_path, *run, blocking=blocking):
+        saving.wait()
+    assert len(list(tmp_path.glob("parts-*/*"))) == 2
+    load_checkpoint(tmp_path, *resumed)
+    assert_same(tensors_of(resumed[1]), tensors_of(run[1]))
+    np.testing.assert_array_equal(*(model[7].weight.numpy() for model, _ in (run, resumed)))
 
 
 def places(node, trail=()):
@@ -313,8 +347,9 @@ def test_any_stretch_of_any_shard_reads_back_at_any_other_degree(
     writer = PartWriter(directory, "rank", 8 * limit)
     for rank in range(before):
         local, split = shard(before, rank)
-        writer.add("x", paddle.to_tensor(local.ravel()), 0, local.shape, split, rank)
-        writer.end_file()
+        cut = data.draw(st.integers(1, local.size - 1))
+        shares = [Share("x", "float32", local.shape, *ends, split, rank) for ends in ((0, cut), (cut, local.size))]
+        writer.add_file(shares, map(paddle.to_tensor, np.split(local.ravel(), [cut])))
     rank = data.draw(st.integers(0, after - 1))
     local, split = shard(after, rank)
     start = data.draw(st.integers(0, local.size - 1))

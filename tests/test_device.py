@@ -24,6 +24,11 @@ OTHER_CARD = CARD.partition(":")[0] + ":1"
 MIXES = [(CARD, "cpu"), ("cpu", CARD), pytest.param(OTHER_CARD, CARD, marks=pytest.mark.simulated)]
 
 
+def known_as(name):
+    """The simulated device poses as a GPU to the package alone."""
+    return name.replace("npu", "gpu")
+
+
 @contextlib.contextmanager
 def default_device(name):
     paddle.set_device(name)
@@ -87,8 +92,8 @@ def test_the_default_device_changes_no_bit(home, default, offload, clip, tmp_pat
             train(models[2], third, [4])
             assert paddle.get_device() == current
         state = [value for value in third.state_dict().values() if isinstance(value, paddle.Tensor)]
-        assert {Device.of(tensor).name for tensor in state} == {"cpu" if offload else home}
-        assert {Device.of(param).name for param in models[2].parameters()} == {home}
+        assert {Device.of(tensor).name for tensor in state} == {"cpu" if offload else known_as(home)}
+        assert {Device.of(param).name for param in models[2].parameters()} == {known_as(home)}
         results.append(everything(models[2], third, home))
     assert_same(*results)
 
@@ -101,7 +106,7 @@ def test_orthogonalize_follows_its_argument(home, default):
         want = orthogonalize(x, ns_matmul_dtype="float32").numpy()
     with default_device(default):
         got = orthogonalize(x, ns_matmul_dtype="float32")
-    assert Device.of(got).name == home
+    assert Device.of(got).name == known_as(home)
     np.testing.assert_array_equal(got.numpy(), want)
 
 
@@ -109,7 +114,7 @@ def test_orthogonalize_follows_its_argument(home, default):
 def test_parameters_on_two_devices_are_refused_unless_the_strays_are_frozen():
     model = make_model()
     model[2].to("cpu")
-    with pytest.raises(ValueError, match=f"0.weight is on {CARD}, but 2.weight is on cpu"):
+    with pytest.raises(ValueError, match=f"0.weight is on {known_as(CARD)}, but 2.weight is on cpu"):
         make_muon(model)
     model[2].weight.stop_gradient = model[2].bias.stop_gradient = True
     optimizer = make_muon(model, parameters=model.parameters())
@@ -131,7 +136,7 @@ def test_a_model_may_move_before_the_first_step_but_later_must_come_back(start, 
     train(model, optimizer, [1])
     model.to(start)
     assert optimizer.state_dict()
-    with pytest.raises(ValueError, match=f'Move it back with model.to\\("{end}"\\)'):
+    with pytest.raises(ValueError, match=f'Move it back with model.to\\("{known_as(end)}"\\)'):
         train(model, optimizer, [2])
     model.to(end)
     train(model, optimizer, [2])
@@ -205,6 +210,7 @@ print(paddle.get_device(), *Device.default().product_dtypes, counts["kernels.bad
 )
 def test_a_device_is_used_for_what_it_can_do_whatever_its_name(name, lacks, answer):
     settings = {"SIMULATED_DEVICE_NAME": name, "SIMULATED_DEVICE_LACKS": lacks, "PYTHONPATH": os.pathsep.join(sys.path)}
+    settings["SIMULATED_DEVICE_POSE"] = "plug-in"
     result = subprocess.run(
         [sys.executable, "-c", _ASK_THE_DEVICE], env=os.environ | settings, capture_output=True, text=True
     )

@@ -421,3 +421,41 @@ def test_a_wrong_forward_is_named():
         infer_param_infos(model, lambda: model(data()).numpy())
     with pytest.raises(ValueError, match="Turn recompute"):
         infer_param_infos(model, lambda: recompute(model, data(), use_reentrant=False, preserve_rng_state=False))
+
+
+SELECTING = {
+    "where": lambda x: paddle.where(x > 0, x, paddle.zeros_like(x)),
+    "where, second operand": lambda x: paddle.where(x <= 0, 0.0, x),
+    "where_": lambda x: paddle.where_(x > 0, x + 0, paddle.zeros_like(x)),
+    "masked_fill": lambda x: x.masked_fill(x < 0, 0.0),
+    "clip": lambda x: x.clip(0),
+    "clip_": lambda x: (x + 0).clip_(0),
+    "relu_": lambda x: F.relu_(x + 0),
+    "maximum": lambda x: paddle.maximum(x, paddle.zeros_like(x)),
+    "fmax": lambda x: paddle.fmax(paddle.zeros_like(x), x),
+    "softshrink": lambda x: F.softshrink(x, 1e3),
+    "hardshrink": lambda x: F.hardshrink(x, 1e3),
+    **{name: getattr(F, name) for name in ("relu", "relu6", "hardtanh", "hardsigmoid", "thresholded_relu")},
+    "hardswish": F.hardswish,
+}
+
+
+@pytest.mark.parametrize("activation", SELECTING)
+def test_a_fused_weight_is_found_behind_units_that_no_token_activates(activation):
+    class Layer(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.c = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, 20), nn.Linear(10, WIDTH)
+            for layer in (self.a, self.b):
+                layer.bias.set_value(np.resize(np.float32([-100, 0.5, 0.5, 0.5, -100]), layer.bias.shape))
+
+        def forward(self, x):
+            qkv = SELECTING[activation](self.a(x)).reshape([2, TOKENS, 3, 3, 4]).transpose([2, 0, 3, 1, 4])
+            mixed = F.softmax(qkv[0] @ qkv[1].transpose([0, 1, 3, 2])) @ qkv[2]
+            x = x + mixed.transpose([0, 2, 1, 3]).flatten(2)
+            gate, up = self.b(x).chunk(2, -1)
+            return x + self.c(SELECTING[activation](gate) * up)
+
+    found = inferred(Layer())
+    assert found["a.weight"] == QKVInfo(3, order="concatenated")
+    assert found["b.weight"] == FFNInfo()

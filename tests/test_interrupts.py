@@ -10,7 +10,7 @@ from helpers import assert_same, cut_short, randn, set_grad, tensors_of, values
 from paddle import nn
 
 from paddle_muon import Muon, MuonShardingOptimizer, load_checkpoint, save_checkpoint
-from paddle_muon.checkpoint import parts
+from paddle_muon.checkpoint import parts, writer
 from paddle_muon.rules.muon import MuonRule
 
 
@@ -75,7 +75,7 @@ def test_a_signal_during_a_save_waits_for_it(build, handle, tmp_path):
     run = build()
     want = train(*run, [1])
     handle(signal.SIGTERM, lambda *_: save_checkpoint(tmp_path / "saved", *run, extra="second"))
-    with cut_short(parts, "write_tensors", 0, lambda: signal.raise_signal(signal.SIGTERM)):
+    with cut_short(writer, "write_tensors", 0, lambda: signal.raise_signal(signal.SIGTERM)):
         save_checkpoint(tmp_path / "saved", *run, extra="first")
     resumed = build()
     assert load_checkpoint(tmp_path / "saved", *resumed) == "second"
@@ -128,7 +128,7 @@ def test_what_killed_saves_left_is_removed_before_the_next_one_writes(first_save
     for folder in ("parts-0123456789ab", "parts-of-mine"):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "rank0-0.safetensors").write_bytes(bytes(100))
-    full_disk = cut_short(parts, "write_tensors", 0, lambda: seen.extend(p.name for p in tmp_path.iterdir()) or fail())
+    full_disk = cut_short(writer, "write_tensors", 0, lambda: seen.extend(p.name for p in tmp_path.iterdir()) or fail())
     with full_disk, pytest.raises(OSError):
         save_checkpoint(tmp_path, layer, optimizer)
     assert "parts-of-mine" in seen
@@ -143,7 +143,7 @@ def test_a_step_on_another_thread_waits_for_a_save(build, tmp_path):
     for param in run[0].parameters():
         set_grad(param, randn(*param.shape))
     stepping = threading.Thread(target=run[1].step)
-    with cut_short(parts.PartWriter, "add", 2, lambda: stepping.start() or stepping.join(0.3)):
+    with cut_short(writer.PartWriter, "add_file", 1, lambda: stepping.start() or stepping.join(0.3)):
         save_checkpoint(tmp_path / "saved", *run)
     stepping.join()
     load_checkpoint(tmp_path / "saved", *resumed)

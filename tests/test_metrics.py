@@ -6,13 +6,13 @@ import math
 from unittest import mock
 
 import numpy as np
-import paddle
 import pytest
-from helpers import ON_CARD, make_scaler, parameter, randn, set_grad, step, values
+from helpers import make_scaler, parameter, randn, set_grad, step, values
 from paddle import nn
 from reference import AdamWReference, MuonReference, positions, tensor_metrics
 from sign_rule import sign_rule_added
 from simulated_device.counters import counted
+from simulated_device.poses import events
 
 from paddle_muon import FFNInfo, Muon, MuonParamInfo, load_checkpoint, save_checkpoint
 
@@ -201,16 +201,14 @@ def test_measuring_adds_no_wait_and_between_samples_no_kernel_for_each_tensor(po
 
 @pytest.mark.simulated
 def test_where_events_can_be_timed_the_step_only_records_them():
-    """Paddle's plug-ins cannot time theirs, so this lends them CUDA's method."""
-    assert ON_CARD
-    with mock.patch.object(paddle.base.core.CustomDeviceEvent, "elapsed_time", create=True, return_value=12.5) as timed:
+    with mock.patch.object(events.Event, "elapsed_time", return_value=12.5) as timed:
         model, optimizer = build(on_nonfinite="ignore")
         step(optimizer, model.parameters(), gradients(0))
         for param, grad in zip(model.parameters(), gradients(1)):
             set_grad(param, grad)
         calls = mock.Mock()
         calls.attach_mock(timed, "elapsed_time")
-        with mock.patch.multiple(paddle.device.Event, record=calls.record, synchronize=calls.synchronize):
+        with mock.patch.multiple(events.Event, record=calls.record, synchronize=calls.synchronize):
             optimizer.step()
             assert [call[0] for call in calls.mock_calls] == ["record", "record"]
             assert optimizer.metrics()["step_ms"] == 12.5

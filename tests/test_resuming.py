@@ -137,11 +137,11 @@ def test_a_buffer_that_is_a_view_loads_in_place(view, tmp_path):
     np.testing.assert_array_equal(runs[1][0].table.numpy(), view(want))
 
 
-def test_loading_opens_each_file_a_few_times_however_many_tensors_it_has(tmp_path):
+def test_loading_reads_each_files_index_once_however_many_tensors_it_has(tmp_path):
     model = nn.ParameterList([parameter(randn(2, 2)) for _ in range(300)])
     optimizer = Muon(model=model)
     save_checkpoint(tmp_path, model, optimizer)
-    with mock.patch.object(parts, "safe_open", wraps=parts.safe_open) as opened:
+    with mock.patch.object(parts, "read_offsets", wraps=parts.read_offsets) as opened:
         load_checkpoint(tmp_path, model, optimizer)
     assert opened.call_count == 2  # The weights' file, and the state's.
 

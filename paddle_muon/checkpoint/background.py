@@ -18,12 +18,12 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from . import manifest as manifests
+from .folders import exists, sync
 from .manifest import Manifest
-from .parts import PartWriter, sync
+from .writer import PartWriter
 
 _PATIENCE = 600.0  # Seconds for which another rank may show no progress. It touches its file every 64 MiB.
 _GRACE = 60.0  # Seconds for which the first rank waits until the others have seen the outcome.
@@ -90,7 +90,7 @@ class PendingSave:
         root, others = self._directory.parent, range(1, self._ranks)
         try:
             for rank in others:
-                self._await(rank, self._marker("written", rank).exists)
+                self._await(rank, self._marker("written", rank))
             for rank in () if problem else range(self._ranks):
                 report = _read(self._marker("written" if rank else "writing", rank))
                 if "files" not in report:
@@ -114,27 +114,27 @@ class PendingSave:
         for rank in range(1, self._ranks):
             written = self._marker("written", rank)
             with contextlib.suppress(OSError):
-                if problem and written.exists():
+                if problem and exists(written):
                     written.write_text(json.dumps({"error": problem}))
             with contextlib.suppress(OSError):
                 told.append(written.rename(self._marker("failed" if problem else "saved", rank)))
         deadline = time.monotonic() + _GRACE
-        while any(path.exists() for path in told) and time.monotonic() < deadline:
+        while any(map(exists, told)) and time.monotonic() < deadline:
             time.sleep(0.01)
         self._marker("writing").unlink(missing_ok=True)
 
     def _await_outcome(self, problem: str | None) -> str | None:
         saved, failed = self._marker("saved"), self._marker("failed")
-        self._await(0, lambda: saved.exists() or failed.exists())
+        self._await(0, saved, failed)
         if not saved.exists():
             problem = problem or _read(failed).get("error", "another rank could not write its files")
         (failed if problem else saved).unlink(missing_ok=True)
         return problem
 
-    def _await(self, rank: int, is_done: Callable[[], bool]) -> None:
-        """Gives up if that rank's file has not changed for long, as when it was killed."""
+    def _await(self, rank: int, *markers: Path) -> None:
+        """Until one of these exists. Gives up if that rank's file has not changed for long, as when it was killed."""
         seen, since, pause = None, time.monotonic(), 0.005
-        while not is_done():
+        while not any(map(exists, markers)):
             if not self._directory.is_dir():
                 raise FileNotFoundError(
                     f"{self._directory} has been removed. See the first rank's error, if it has one."

@@ -71,24 +71,25 @@ def load_checkpoint(
         background.finish_earlier_save(report=False)
         manifest = manifests.read(root)
     held, everywhere = inventory(model, engine.specs if engine else [], topology, manifest.weights)
-    with PartReader(root / manifest.directory, manifest.tensors, min(max(batch_bytes // 2, _MIB), 8 * _MIB)) as reader:
-        with world.together():
-            files = sorted(manifest.files if engine else manifest.files_without_state())
-            manifests.require_present(root, manifest, files)
-            manifests.verify_files(root, manifest, files[world.rank :: world.size])
-            chosen = Selection(root, manifest, held, everywhere, strict)
-            if scheduler:
-                chosen.add_scheduler(scheduler)
-            if engine:
-                chosen.add_states(engine)
-            chosen.add_weights(convert=not (engine and strict))
-        with world.together():  # Only now have the other ranks verified their share of the files.
-            extra = extras.read(root, manifest, reader)
+    reader = PartReader(root / manifest.directory, manifest.tensors)
+    with world.together():
+        files = sorted(manifest.files if engine else manifest.files_without_state())
+        files.sort(key=lambda name: manifest.files[name]["bytes"])  # So that each rank verifies as much.
+        manifests.require_present(root, manifest, files)
+        manifests.verify_files(root, manifest, files[world.rank :: world.size])
+        chosen = Selection(root, manifest, held, everywhere, strict)
+        if scheduler:
+            chosen.add_scheduler(scheduler)
         if engine:
-            _read_all(reader, manifest, held, chosen, engine, topology)
-        else:
-            with world.together():
-                _read_model(reader, held, chosen, topology, batch_bytes)
+            chosen.add_states(engine)
+        chosen.add_weights(convert=not (engine and strict))
+    with world.together():  # Only now have the other ranks verified their share of the files.
+        extra = extras.read(root, manifest, reader)
+    if engine:
+        _read_all(reader, manifest, held, chosen, engine, topology)
+    else:
+        with world.together():
+            _read_model(reader, held, chosen, topology, batch_bytes)
     if scheduler and chosen.scheduler:
         schedulers.restore(scheduler, chosen.scheduler["state"], chosen.scheduler["attributes"])
     choices.announce(chosen.restored)

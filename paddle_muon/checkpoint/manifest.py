@@ -17,7 +17,8 @@ from safetensors import safe_open
 
 from ..internals import numpy_dtype
 from ..params.forms import Split
-from .parts import FilePart, Stored, checksum, sync
+from .folders import exists, refresh, sync
+from .parts import FilePart, Stored, checksum
 
 NAME = "manifest.json"
 VERSION = 2
@@ -89,7 +90,7 @@ def remove_unused_parts(root: Path) -> None:
 
 def read(root: Path) -> Manifest:
     path = root / NAME
-    if not path.is_file():
+    if not (exists(path) and path.is_file()):
         raise FileNotFoundError(f"{path} does not exist. Give the directory that save_checkpoint wrote.")
     try:
         document = json.loads(path.read_bytes())
@@ -165,6 +166,7 @@ def require_whole(manifest: Manifest) -> None:
 
 
 def require_present(root: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    refresh(root / manifest.directory)
     for name in names:
         path, size = root / manifest.directory / name, manifest.files[name]["bytes"]
         if not path.is_file():

@@ -1,27 +1,22 @@
-"""A checkpoint's tensors: written as flat stretches, and read back as any other stretches."""
+"""A checkpoint's tensors: stored as flat parts, and read back as any other ranges."""
 
 from __future__ import annotations
 
+import functools
 import math
-import os
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
-from safetensors import safe_open
 
 from .. import internals
 from ..internals import numpy_dtype
 from ..params.forms import Split
-from .tensor_file import Entry, type_code, write_tensors
-
-_MOST_OPEN_FILES = 64
-_ALIGNMENT = 16  # Bytes: the widest dtype's.
+from .tensor_file import read_offsets
 
 
 @dataclass(frozen=True)
@@ -68,75 +63,6 @@ def checksum(path: Path) -> int:
     return value
 
 
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-class PartWriter:
-    """Writes one rank's parts, starting a new file whenever `limit` bytes have gathered in memory.
-
-    Given `buffers`, it holds the files in memory until `write_held`. It uses the arrays of `limit` bytes in that list,
-    and adds to it, so that a later writer can use them again: new memory takes several times as long to fill.
-    """
-
-    def __init__(self, directory: Path, prefix: str, limit: int, buffers: list[np.ndarray] | None = None) -> None:
-        self._directory, self._prefix, self._limit = directory, prefix, max(limit, _ALIGNMENT)
-        self._hold, self._buffers = buffers is not None, [] if buffers is None else buffers
-        self._waiting: dict[str, Entry] = {}
-        self._held: dict[str, dict[str, Entry]] = {}
-        self._used = 0
-        self.tensors: dict[str, Stored] = {}
-        self.files: dict[str, dict[str, int]] = {}
-        """The length and checksum of each. Both are zero while it is held."""
-
-    @property
-    def _file(self) -> str:
-        return f"{self._prefix}-{len(self.files)}.safetensors"
-
-    def add(self, key: str, values: Tensor, start: int, shape: Sequence[int], split: Split | None, shard: int) -> None:
-        stored = self.tensors.setdefault(key, Stored(internals.dtype_name(values.dtype), tuple(shape), split, []))
-        try:
-            type_code(stored.dtype)
-        except TypeError as error:
-            raise TypeError(
-                f"Cannot save {key}: {error}. Cast it, or make it a buffer with persistable=False."
-            ) from None
-        dtype, lo = numpy_dtype(stored.dtype), 0
-        while lo < values.shape[0]:
-            if len(self._buffers) == len(self._held):
-                self._buffers.append(np.empty(self._limit, np.uint8))
-            hi = min(lo + (self._limit - self._used) // dtype.itemsize, values.shape[0])
-            part = FilePart(self._file, shard if split else 0, start + lo, start + hi)
-            array = np.frombuffer(self._buffers[len(self._held)], dtype, hi - lo, self._used)
-            internals.transfer(internals.from_numpy(array), internals.span(values, lo, hi), blocking=True)
-            self._waiting[part.name(key)] = Entry(dtype.name, array.shape, [array])
-            stored.parts.append(part)
-            self._used, lo = self._used + -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT, hi
-            if self._limit - self._used < _ALIGNMENT:
-                self.end_file()
-
-    def end_file(self) -> None:
-        if self._waiting:
-            name = self._file
-            self._held[name], self.files[name] = self._waiting, {"bytes": 0, "crc32": 0}
-            self._waiting, self._used = {}, 0
-        if not self._hold:
-            self.write_held()
-
-    def write_held(self, after_each: Callable[[], None] = lambda: None) -> None:
-        """It uses no part of Paddle, so any thread may call it."""
-        for name in list(self._held):
-            try:
-                self.files[name] = write_tensors(self._directory / name, self._held.pop(name))
-            except OSError as error:
-                raise OSError(f"Cannot write {self._directory / name}: {error}") from None
-            after_each()
-
-
 def _stretches(shape: Sequence[int], split: Split | None, shard: int) -> Iterator[tuple[int, int, int]]:
     """Where a shard lies along its split axis: (index in the shard, index in the whole, length)."""
     local = 0
@@ -146,19 +72,9 @@ def _stretches(shape: Sequence[int], split: Split | None, shard: int) -> Iterato
 
 
 class PartReader:
-    """Keeps files open, since opening one reads its whole index. Their mapped pages count as resident memory
-    though, so it closes them all once `limit` bytes have been read."""
-
-    def __init__(self, directory: Path, tensors: dict[str, Stored], limit: int = 1 << 20) -> None:
-        self._directory, self._tensors, self._limit = directory, tensors, limit
-        self._files: dict[str, Any] = {}
-        self._bytes = 0
-
-    def __enter__(self) -> PartReader:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._files, self._bytes = {}, 0
+    def __init__(self, directory: Path, tensors: dict[str, Stored]) -> None:
+        self._directory, self._tensors = directory, tensors
+        self._offsets = functools.cache(lambda file: read_offsets(directory / file))
 
     def _read(self, key: str, shard: int, start: int, stop: int) -> np.ndarray:
         stored = self._tensors[key]
@@ -166,13 +82,11 @@ class PartReader:
         for part in stored.parts:
             lo, hi = max(start, part.start), min(stop, part.stop)
             if part.shard == shard and lo < hi:
-                if self._bytes >= self._limit or len(self._files) >= _MOST_OPEN_FILES:
-                    self.__exit__()
-                if part.file not in self._files:
-                    self._files[part.file] = safe_open(self._directory / part.file, "np")
-                found = self._files[part.file].get_slice(part.name(key))
-                out[lo - start : hi - start] = found[lo - part.start : hi - part.start]
-                self._bytes += (hi - lo) * out.itemsize
+                target = out[lo - start : hi - start].view(np.uint8)
+                with (self._directory / part.file).open("rb") as file:
+                    file.seek(self._offsets(part.file)[part.name(key)] + (lo - part.start) * out.itemsize)
+                    if file.readinto(target.data) < len(target):
+                        raise OSError(f"{self._directory / part.file} ends early. Has it changed since it was checked?")
         return out
 
     def read(

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 import secrets
 import shutil
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +23,23 @@ from ..distributed.topology import Topology
 from ..engine import Engine
 from ..interrupts import signals_deferred
 from ..params.models import OneOrMoreModels, as_model
+from ..params.specs import ParamSpec
 from ..params.storage import elements_of, own_elements
+from ..rules.base import Slot
 from ..state.optimizer_state import OptimizerState
 from ..validation import require_choice
-from . import background, choices, fit, schedulers
+from . import background, choices, fit, folders, schedulers
 from . import extra as extras
 from . import manifest as manifests
 from .background import PendingSave
 from .inventory import ModelTensor, inventory, open_optimizer
 from .manifest import Manifest
-from .parts import PartWriter, Stored, sync
+from .parts import Stored
+from .tensor_file import widest_first
+from .writer import PartWriter, Share
 
 _MIB = 1 << 20
-_FILE_BYTES = 64 * _MIB
+_BUFFER_BYTES = 64 * _MIB
 _host_copies: weakref.WeakKeyDictionary[Engine, list[np.ndarray]] = weakref.WeakKeyDictionary()
 """The memory of each optimizer's non-blocking saves. It is kept from one to the next."""
 
@@ -82,7 +89,9 @@ def save_checkpoint(
         _require_usable(root)
         if world.rank == 0 and root.is_dir():
             manifests.remove_unused_parts(root)
-    with engine.saving() as state:
+    with contextlib.ExitStack() as stack:
+        with world.together():  # It makes the state if need be, for which one rank may lack the room.
+            state = stack.enter_context(engine.saving())
         held, everywhere = inventory(model, engine.specs, topology)
         names, modes = zip(*world.share((f"parts-{secrets.token_hex(6)}", blocking)))
         if len(set(modes)) > 1:
@@ -91,10 +100,17 @@ def save_checkpoint(
         writer = _make_writer(directory, engine, blocking)
         try:
             with world.together():
-                directory.mkdir(parents=True, exist_ok=True)
+                if world.rank == 0:
+                    directory.mkdir(parents=True)
+                    folders.require_rename(directory)
+            with world.together():
+                _require_in_sight(directory)
                 _add_model(writer, held, stretches, arrays if world.rank == 0 else [], topology)
                 about = _add_state(writer, held, state, engine.placement, topology)
-                sync(directory) if blocking else background.marker(directory, world.rank, "writing").touch()
+                if blocking:
+                    folders.sync(directory)
+                else:
+                    background.marker(directory, world.rank, "writing").touch()
             aliases = {alias: name for name, item in held.items() for alias in item.aliases}
             reports = world.share((writer.files, writer.tensors, about, aliases))
             manifest = None
@@ -106,8 +122,6 @@ def save_checkpoint(
                     fit.require_same_tensors(root, manifest, everywhere, everywhere)
                     if blocking:
                         manifests.require_present(root, manifest, manifest.files)
-                    else:
-                        _require_in_sight(directory, world.size)
         except Exception:
             shutil.rmtree(directory, ignore_errors=True)
             raise
@@ -123,21 +137,20 @@ def save_checkpoint(
 def _make_writer(directory: Path, engine: Engine, blocking: bool) -> PartWriter:
     prefix = f"rank{dist.get_rank()}"
     if blocking or engine.state.store.on_disk:  # State on disk may not fit in memory, so it is written at once.
-        return PartWriter(directory, prefix, min(max(engine.options.max_group_bytes // 2, _MIB), _FILE_BYTES))
-    return PartWriter(directory, prefix, _FILE_BYTES, _host_copies.setdefault(engine, []))
+        return PartWriter(directory, prefix, min(max(engine.options.max_group_bytes // 2, _MIB), _BUFFER_BYTES))
+    return PartWriter(directory, prefix, _BUFFER_BYTES, _host_copies.setdefault(engine, []))
 
 
 def _require_usable(root: Path) -> None:
-    if root.exists() and not root.is_dir():
+    if folders.exists(root) and not root.is_dir():
         raise NotADirectoryError(f"{root} is a file. A checkpoint is a directory: choose another path.")
-    if (root / manifests.NAME).exists() and not any(map(manifests.PARTS.fullmatch, os.listdir(root))):
+    if folders.exists(root / manifests.NAME) and not any(map(manifests.PARTS.fullmatch, os.listdir(root))):
         raise FileExistsError(f"{root / manifests.NAME} is not a checkpoint's. Choose another directory.")
 
 
-def _require_in_sight(directory: Path, ranks: int) -> None:
-    for rank in range(ranks):
-        if not (path := background.marker(directory, rank, "writing")).exists():
-            raise FileNotFoundError(f"{path} is missing. Every rank must see the whole directory.")
+def _require_in_sight(directory: Path) -> None:
+    if not folders.exists(directory):
+        raise FileNotFoundError(f"The first rank's {directory} is missing. Every rank must see the whole directory.")
 
 
 def _distributed_stretches(held: dict[str, ModelTensor]) -> dict[str, tuple[Tensor, int] | None]:
@@ -158,32 +171,47 @@ def _add_model(
     arrays: extras.Arrays,
     topology: Topology,
 ) -> None:
-    """In files of their own, so that loading the weights reads none of the state."""
+    """In a file of their own, so that loading the weights reads none of the state."""
+    shares: dict[str, Share] = {}
+    values: dict[str, Callable[[], Tensor]] = {}  # Late, since a tensor that is not contiguous gives a copy.
     for name, item in held.items():
-        start, stop = own_elements(item.tensor)
-        if name not in stretches and item.written_here and start < stop:
-            stretches[name] = elements_of(item.tensor, start, stop), start
-        if stretch := stretches.pop(name, None):
-            values, start = stretch
-            writer.add(f"model/{name}", values, start, item.tensor.shape, item.split, topology.tensor.rank)
+        tensor, key = item.tensor, f"model/{name}"
+        start, stop = own_elements(tensor)
+        if stretch := stretches.get(name):
+            vector, start = stretch
+            stop = start + vector.shape[0]
+            values[key] = functools.partial(internals.flat, vector)
+        elif name not in stretches and item.written_here:
+            values[key] = functools.partial(elements_of, tensor, start, stop)
+        if key in values and start < stop:
+            dtype = internals.dtype_name(tensor.dtype)
+            shares[key] = Share(key, dtype, tensor.shape, start, stop, item.split, topology.tensor.rank)
     for number, (_, data) in enumerate(arrays):
-        writer.add(f"extra/{number}", internals.from_numpy(data), 0, data.shape, None, 0)
-    writer.end_file()
+        key = f"extra/{number}"
+        shares[key] = Share(key, "uint8", data.shape, 0, len(data))
+        values[key] = functools.partial(internals.from_numpy, data)
+    keys = widest_first({key: share.dtype for key, share in shares.items()})
+    writer.add_file([shares[key] for key in keys], (values[key]() for key in keys))
 
 
 def _add_state(
     writer: PartWriter, held: dict[str, ModelTensor], state: OptimizerState, placement: Placement, topology: Topology
 ) -> dict[str, Any]:
     """Returns this rank's share of the manifest's `parameters`."""
-    position, about = topology.tensor.rank, {}
+    position = topology.tensor.rank
     names = {item.spec: name for name, item in held.items() if item.spec}
-    for each in state.lent_slices(write=False):
-        spec, slot = each.spec, each.slot
+
+    def is_saved_here(spec: ParamSpec, slot: Slot) -> bool:
         repeated = spec.split and not slot.split and position > 0
-        if placement.is_first_copy(spec, topology) and not repeated:
-            writer.add(f"{slot.name}/{names[spec]}", each.values, each.start, slot.shape, slot.split, position)
+        return placement.is_first_copy(spec, topology) and not repeated
+
+    shares, about = [], {}
+    for spec, slot, start, stop in state.lent_ranges():
+        if is_saved_here(spec, slot):
+            shares.append(Share(f"{slot.name}/{names[spec]}", "float32", slot.shape, start, stop, slot.split, position))
             about[names[spec]] = choices.describe_state(state, spec)
-    writer.end_file()
+    slices = state.lent_slices(write=False)
+    writer.add_file(shares, (each.values for each in slices if is_saved_here(each.spec, each.slot)))
     return about
 
 

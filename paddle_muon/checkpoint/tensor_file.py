@@ -1,6 +1,7 @@
-"""Writes a safetensors file a chunk at a time.
+"""Writes a safetensors file a chunk at a time, and finds the tensors in one.
 
-The library's own writer needs every tensor in memory at once, and has no bf16 for NumPy.
+The library's own writer needs every tensor in memory at once, and has no bf16 for NumPy. Its reader maps the file, so
+all that was read counts as resident memory.
 """
 
 from __future__ import annotations
@@ -23,8 +24,10 @@ from ..internals import numpy_dtype
 class Entry(NamedTuple):
     dtype: str
     shape: Sequence[int]
-    chunks: Iterable[np.ndarray]
-    """Its elements in order, as contiguous vectors."""
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * numpy_dtype(self.dtype).itemsize
 
 
 @functools.cache
@@ -38,25 +41,38 @@ def type_code(dtype: str) -> str:
     return "BF16" if dtype == "bfloat16" else header["x"]["dtype"]
 
 
-def write_tensors(path: Path, entries: Mapping[str, Entry]) -> dict[str, int]:
-    """Returns the file's length and checksum, once it is on the disk. Other threads run while it writes."""
-    # The widest first, so that each starts on a multiple of its width.
-    names = sorted(entries, key=lambda name: -numpy_dtype(entries[name].dtype).itemsize)
+def widest_first(dtypes: Mapping[str, str]) -> list[str]:
+    """The order of these names in which each tensor starts on a multiple of its width."""
+    return sorted(dtypes, key=lambda name: -numpy_dtype(dtypes[name]).itemsize)
+
+
+def write_tensors(path: Path, entries: Mapping[str, Entry], chunks: Iterable[np.ndarray]) -> dict[str, int]:
+    """Returns the file's length and checksum, once it is on the disk. Other threads run while it writes.
+
+    `chunks` are contiguous vectors that hold the entries' elements, in order. Each is written before the next is taken.
+    """
     header, end = {}, 0
-    for name in names:
-        dtype, shape, _ = entries[name]
-        start, end = end, end + math.prod(shape) * numpy_dtype(dtype).itemsize
-        header[name] = {"dtype": type_code(dtype), "shape": list(shape), "data_offsets": [start, end]}
+    for name, entry in entries.items():
+        offsets = [end, end + entry.bytes]
+        header[name] = {"dtype": type_code(entry.dtype), "shape": list(entry.shape), "data_offsets": offsets}
+        end += entry.bytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     head = len(text).to_bytes(8, "little") + text
     checksum = zlib.crc32(head)
     with path.open("wb") as file:
         file.write(head)
-        for name in names:
-            for chunk in entries[name].chunks:
-                file.write(chunk.data)
-                checksum = zlib.crc32(chunk.data, checksum)
+        for chunk in chunks:
+            file.write(chunk.data)
+            checksum = zlib.crc32(chunk.data, checksum)
         file.flush()
         os.fsync(file.fileno())
     return {"bytes": len(head) + end, "crc32": checksum}
+
+
+def read_offsets(path: Path) -> dict[str, int]:
+    """The byte at which each tensor starts, in a file that was verified."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    return {name: 8 + length + about["data_offsets"][0] for name, about in header.items() if name != "__metadata__"}

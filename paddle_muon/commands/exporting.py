@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from ..checkpoint import manifest as manifests
+from ..checkpoint.folders import require_rename
 from ..checkpoint.manifest import Manifest
 from ..checkpoint.parts import PartReader
 from ..checkpoint.state_dict import some
-from ..checkpoint.tensor_file import Entry, write_tensors
+from ..checkpoint.tensor_file import Entry, widest_first, write_tensors
 from .progress import bar, size, verify
 
 _CHUNK = 1 << 21  # Elements.
@@ -30,7 +31,10 @@ def export(root: Path, output: Path) -> None:
     sources = {name: name for name in weights} | manifest.aliases
     total = sum(weights[name].bytes for name in sources.values())
     draft = output.with_name(f".{secrets.token_hex(6)}.partial")
-    with PartReader(root / manifest.directory, manifest.tensors) as reader, bar("Writing", total) as progress:
+    reader = PartReader(root / manifest.directory, manifest.tensors)
+    names = widest_first({name: weights[source].dtype for name, source in sources.items()})
+    entries = {name: Entry(weights[sources[name]].dtype, weights[sources[name]].whole_shape) for name in names}
+    with bar("Writing", total) as progress:
 
         def chunks(name: str) -> Iterator[np.ndarray]:
             shape = weights[name].whole_shape
@@ -39,9 +43,8 @@ def export(root: Path, output: Path) -> None:
                 yield chunk
                 progress.update(chunk.nbytes)
 
-        entries = {name: Entry(weights[of].dtype, weights[of].whole_shape, chunks(of)) for name, of in sources.items()}
         try:
-            write_tensors(draft, entries)
+            write_tensors(draft, entries, (chunk for name in names for chunk in chunks(sources[name])))
             os.replace(draft, output)
         except OSError as error:
             raise OSError(f"Cannot write {output}: {error}") from None
@@ -60,6 +63,7 @@ def _require_usable(root: Path, manifest: Manifest, output: Path) -> None:
     place = output.parent.resolve()
     if place == (root / manifest.directory).resolve() or place / output.name == root.resolve() / manifests.NAME:
         raise ValueError(f"{output} would be one of the checkpoint's own files. Choose another path.")
+    require_rename(output.parent)
 
 
 def _notes(manifest: Manifest) -> Iterator[str]:

@@ -260,6 +260,8 @@ def load_checkpoint(trainer: Any, stock: Callable[[str], None], resume_from_chec
     )
     try:
         with Patches() as patches:
+            # It would copy every tensor to pinned memory, or to the card. Our state is offloaded already.
+            patches.set(args, "tensorwise_offload_optimizer", False)
             if getattr(fleet.fleet, "_hcg", None) is None:  # The loader asks for it even where it has no use for it.
                 patches.set(fleet, "get_hybrid_communicate_group", lambda: None)
             stock(path)

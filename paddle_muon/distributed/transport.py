@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -96,17 +95,14 @@ class Transport:
         owned: Callable[[Tensor, int], Pending],
         shared: Callable[[Tensor], Pending],
     ) -> Pending:
-        """A back end that cannot group collectives makes them one after another."""
+        """Only NCCL groups them. Paddle ignores the request for a plug-in, and XPU's groups may not take them."""
         pending = Pending()
-        grouped = len(parts) > 1 and self._can_group
-        with internals.grouped_collectives(self._group, pending.tasks) if grouped else contextlib.nullcontext():
+        with contextlib.ExitStack() as group:
+            if self.backend == "nccl" and len(parts) > 1:
+                group.enter_context(internals.grouped_collectives(self._group, pending.tasks))
             for vector, owner in parts:
                 pending.add(shared(vector) if owner is None else owned(vector, owner))
         return pending
-
-    @functools.cached_property
-    def _can_group(self) -> bool:
-        return self._group is not None and internals.can_group_collectives(self._group)
 
     @property
     def machines(self) -> list[str]:
@@ -152,7 +148,9 @@ class Transport:
         given = dist.ParallelEnv()
         if self.backend == "xccl":
             return paddle.CustomPlace(given.device_type, given.device_id)
-        return (paddle.XPUPlace if self.backend == "bkcl" else paddle.CUDAPlace)(given.device_id)
+        if self.backend == "bkcl":
+            return paddle.XPUPlace(given.device_id)
+        return paddle.CUDAPlace(given.device_id)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

@@ -119,7 +119,7 @@ class _Report:
         device = Device.default()
         failed = [subject for subject, failures in self._failures.items() if failures]
         card = device.name
-        if isinstance(device.place, paddle.CUDAPlace):
+        if device.is_cuda:
             card += f" ({paddle.device.cuda.get_device_name(device.place)}, CUDA {paddle.version.cuda()})"
         ranks = f"{self._world.size} ranks over {self._world.backend}" if self._world.size > 1 else "one process"
         lines = [

@@ -27,7 +27,11 @@ _MIB = 1 << 20
 
 def default_group_bytes(offload: str | None, device: Device) -> int:
     """Offload holds two batches of state, so they must be small. A GPU needs larger ones to stay busy."""
-    return 256 * _MIB if offload is None else 4 * _MIB if device.is_cpu else 32 * _MIB
+    if offload is None:
+        return 256 * _MIB
+    if device.is_cpu:
+        return 4 * _MIB
+    return 32 * _MIB
 
 
 def make_store(offload: str | None, directory: Any, device: Device) -> Store:
@@ -36,9 +40,12 @@ def make_store(offload: str | None, directory: Any, device: Device) -> Store:
         raise ValueError('offload="disk" and offload_dir go together. Give both, or neither.')
     if offload == "disk":
         return DiskStore(os.fspath(directory), device)
-    if offload == "host" and device.is_cpu:
+    if offload is None:
+        return Store()
+    if device.is_cpu:
         warn('offload="host" has nothing to gain on CPU, where state is in host memory already. See offload="disk".')
-    return HostStore(device) if offload == "host" and not device.is_cpu else Store()
+        return Store()
+    return HostStore(device)
 
 
 class _OffloadedStore(Store):
@@ -74,12 +81,25 @@ class HostStore(_OffloadedStore):
                 f'{device.name}. Use offload="disk".'
             ) from error
         # Recorded again and again: on a plug-in device, dropping an event makes the host wait for it.
-        with internals.place_guard(device.place):
-            self._computed, self._copied = paddle.device.Event(), paddle.device.Event()
+        self._computed, self._copied = device.new_event(), device.new_event()
         weakref.finalize(self, self._stream.synchronize)  # Before the memory that copies may still write to is freed.
 
+    def add(self, sizes: dict[Hashable, Sizes]) -> None:
+        try:
+            super().add(sizes)
+        except (MemoryError, OSError) as error:
+            cause = str(error).rstrip(".")
+        else:
+            return
+        # Outside the handler, whose traceback would keep the memory that was found.
+        needed = sum(_bytes(slots)[1] for slots in sizes.values())
+        raise MemoryError(
+            f'offload="host" needs {needed / _MIB:,.1f} MiB of pinned host memory on this rank, and there is not so '
+            f'much ({cause}). Nothing was updated. Make room, or use offload="disk" or momentum_dtype="bfloat16".'
+        )
+
     def _zeros(self, length: int, dtype: str) -> Tensor:
-        return paddle.to_tensor(np.zeros(length, internals.numpy_dtype(dtype)), place=self._device.host_place)
+        return self._device.host_zeros(length, dtype)
 
     def home(self, key: Hashable) -> State:
         self.synchronize()
@@ -240,8 +260,9 @@ class DiskStore(_OffloadedStore):
                 lent = {slot: self._device.fetch(vector) for slot, vector in host.items()}
                 yield lent
                 if write:
-                    for slot in () if self._device.is_cpu else host:
-                        internals.write(host[slot], lent[slot])
+                    if not self._device.is_cpu:
+                        for slot, vector in host.items():
+                            internals.write(vector, lent[slot])
                     writes.append(disk.submit(self._transfer, os.pwritev, part, buffers[number % 2]))
             for written in writes:
                 written.result()

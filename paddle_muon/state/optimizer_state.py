@@ -169,13 +169,26 @@ class OptimizerState:
         for batch in self._stored:
             yield from self._slices(batch, self.store.home(batch), lambda kind: kind.stored)
 
+    def lent_ranges(self) -> Iterator[tuple[ParamSpec, Slot, int, int]]:
+        """What `lent_slices` will give, without the values."""
+        for batch in self.batches:
+            for owned in batch.slices:
+                for slot in self.params[owned.spec].slots.values():
+                    start, stop = _numbers(owned, slot)
+                    if start < stop:
+                        yield owned.spec, slot, start, stop
+
     def _slices(
         self, batch: Batch, state: State, slots: Callable[[ParamState], dict[str, Slot]]
     ) -> Iterator[StateSlice]:
         for owned, position in batch.positions():
-            for name, values in batch.state_of(state, position, owned.units).items():
-                slot = slots(self.params[owned.spec])[name]
-                start = owned.first * slot.unit_size
-                stop = min(owned.last * slot.unit_size, math.prod(slot.shape))  # A flat slice may end in padding.
+            vectors = batch.state_of(state, position, owned.units)
+            for name, slot in slots(self.params[owned.spec]).items():
+                start, stop = _numbers(owned, slot)
                 if start < stop:
-                    yield StateSlice(owned.spec, slot, start, stop, internals.span(values, 0, stop - start))
+                    yield StateSlice(owned.spec, slot, start, stop, internals.span(vectors[name], 0, stop - start))
+
+
+def _numbers(owned: ParamSlice, slot: Slot) -> tuple[int, int]:
+    """Where a slice's share of a slot starts and stops. A flat slice may end in padding, which is left out."""
+    return owned.first * slot.unit_size, min(owned.last * slot.unit_size, math.prod(slot.shape))

@@ -105,8 +105,8 @@ class TensorSample:
             np.add.at(counts, places + 1, elements)
         table = paddle.assign(counts.astype(np.float32))
         if parts:
-            places = paddle.assign(np.concatenate([places for places, _, _ in parts]).astype(np.int32))
-            table = paddle.index_add(table, places, 0, paddle.concat([squares for _, squares, _ in parts]))
+            places = np.concatenate([places for places, _, _ in parts])
+            table = internals.add_rows(table, places, paddle.concat([squares for _, squares, _ in parts]))
         if not placement.shards:  # Paddle's own sharder gives each parameter whole to one rank.
             placement.topology.sharding.all_reduce(table).wait()
         rows = {spec: internals.span(table, spec.index * _WIDTH, (spec.index + 1) * _WIDTH) for spec in specs}

@@ -20,6 +20,7 @@ from .fitting import UntoldError
 from .graph import Graph, Weight, address_of
 from .report import InferredMap
 from .roles import Finding, describe
+from .selections import marks_carried
 from .watching import operands_kept, stand_ins, tensors_in
 
 _CERTAIN = ("bias", "norm", "depthwise convolution", "recurrent, by gate")
@@ -56,7 +57,7 @@ def infer_param_infos(model: OneOrMoreModels, forward: Callable[[], Any]) -> dic
     findings: dict[str, Finding | None] = {name: None for each in names.values() for name in each}
     unknown: dict[str, str] = {}
     with stand_ins(model) as recording:
-        with operands_kept(recording):
+        with operands_kept(recording), marks_carried():
             outputs = [each for each in tensors_in(forward()) if address_of(each)]
         if not outputs:
             raise ValueError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
@@ -82,8 +82,14 @@ def operands_kept(recording: Recording) -> Iterator[None]:
         recording.calls[-1].append(tensor)
         return tensor
 
+    def einsum(stock: Callable[..., Any], operands: Sequence[Tensor], *others: Any) -> Any:
+        """Lists its operands and its result, in place of the rearranged copies that it saves."""
+        start, results = len(recording.calls), stock(operands, *others)
+        recording.calls[start:] = [list(operands), [results[0]]]
+        return results
+
     try:
-        with internals.einsum_watched(recording.calls), internals.saved_tensors_watched(keep):
+        with internals.operator_wrapped("einsum", einsum), internals.saved_tensors_watched(keep):
             yield
     except ValueError as error:
         if "one pair of hooks" not in str(error):

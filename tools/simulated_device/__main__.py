@@ -7,8 +7,9 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
-from build import BuildError, build
+from build import BuildError, build, driver_folder
 
 
 def main(command: list[str]) -> int | str:
@@ -20,8 +21,16 @@ def main(command: list[str]) -> int | str:
         return str(error)
     with tempfile.TemporaryDirectory(prefix="simulated-device-") as mailbox:
         settings = {"CUSTOM_DEVICE_ROOT": str(folder), "SIMULATED_DEVICE_MAILBOX": mailbox}
-        # The command finds this Python's own programs first, as if its environment were activated.
-        settings["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+        # Trials of the kernels on this device must not be remembered beside those on real cards.
+        settings["XDG_CACHE_HOME"] = os.path.join(mailbox, "cache")
+        settings["TRITON_LIBCUDA_PATH"] = str(driver_folder(folder))
+        first = {
+            "PATH": os.path.dirname(sys.executable),  # As if this Python's environment were activated.
+            "PYTHONPATH": str(Path(__file__).absolute().with_name("startup")),
+            "LD_LIBRARY_PATH": str(driver_folder(folder)),
+        }
+        for name, entry in first.items():
+            settings[name] = os.pathsep.join(filter(None, [entry, os.environ.get(name)]))
         try:
             return subprocess.call(command, env=os.environ | settings)
         except FileNotFoundError:

@@ -23,6 +23,11 @@ class BuildError(Exception):
     pass
 
 
+def driver_folder(folder: Path) -> Path:
+    """Where the mock libcuda is. Paddle would take it for a plug-in if it lay beside the library."""
+    return folder.with_name(f"{folder.name}-driver")
+
+
 def build() -> Path:
     """Returns a folder that holds the library alone, as CUSTOM_DEVICE_ROOT must. It compiles only after a change."""
     paddle = Path(importlib.util.find_spec("paddle").origin).parent
@@ -47,7 +52,10 @@ def build() -> Path:
             raise BuildError(f"{result.stderr}\n{_NEEDS}, and Paddle 3.3 for CPU on Linux. {_WAY_OUT}")
         sys.stderr.write(result.stderr)
 
-    folder.mkdir(parents=True, exist_ok=True)
+    for each in (folder, driver_folder(folder)):
+        each.mkdir(parents=True, exist_ok=True)
+    driver = driver_folder(folder) / "libcuda.so.1"
+    run("-shared", "-fPIC", f"-Wl,-soname,{driver.name}", "-x", "c", SOURCES / "libcuda.c", "-o", driver)
     with tempfile.TemporaryDirectory(dir=BUILDS) as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = {source: Path(scratch, f"{source.stem}.o") for source in SOURCES.glob("*.cc")}
         list(pool.map(lambda source: run(*flags, "-c", source, "-o", objects[source]), objects))

@@ -3,20 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import functools
-import os
 from collections import Counter
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
 import paddle
 
-from .build import LIBRARY
-
-_LIBRARY = Path(os.environ.get("CUSTOM_DEVICE_ROOT", ""), LIBRARY)
-ACTIVE = "CUSTOM_DEVICE_ROOT" in os.environ and _LIBRARY.exists()
-"""Whether this process runs with the simulated device."""
+from .library import ACTIVE, library
 
 
 class Counts(Counter):
@@ -38,18 +30,10 @@ class Counts(Counter):
         return self["kernels.matmul"] + self["kernels.baddbmm"]
 
 
-@functools.cache
-def _reader() -> Callable[[], bytes]:
-    if not ACTIVE:
-        raise RuntimeError("This needs the simulated device. Put `python tools/simulated_device` before the command.")
-    function = ctypes.CDLL(str(_LIBRARY)).simulated_device_counters
-    function.restype = ctypes.c_char_p
-    return function
-
-
 def totals() -> Counts:
     """Everything since the process started."""
-    return Counts({name: int(value) for name, value in map(str.split, _reader()().decode().splitlines())})
+    lines = library().simulated_device_counters().decode().splitlines()
+    return Counts({name: int(value) for name, value in map(str.split, lines)})
 
 
 @contextlib.contextmanager
@@ -96,3 +80,13 @@ def races_excused() -> Iterator[None]:
         yield
     finally:
         _excused.append(_races() - before)
+
+
+@contextlib.contextmanager
+def kernels_watched() -> Iterator[None]:
+    """Each kernel that runs in the block also counts as "watched.<name>.<dtype>"."""
+    library().simulated_device_watch(1)
+    try:
+        yield
+    finally:
+        library().simulated_device_watch(-1)

@@ -49,7 +49,7 @@ phi::Kernel MakeKernel(const std::string& name, const phi::Kernel& cpu, bool sta
   if (name == "adam" || name == "adamw") {  // The powers of beta and the skip flag may stay on the host.
     for (int position : {6, 7, 9}) arguments.input_defs()[position].backend = Backend::ALL_BACKEND;
   }
-  auto* kernel = new DeviceKernel{name, cpu, stands_in || TakesMixedTypes(name, dtype)};
+  auto* kernel = new DeviceKernel{name, dtype, cpu, stands_in || TakesMixedTypes(name, dtype)};
   auto launch = [kernel](phi::KernelContext* context) { Launch(*kernel, context); };
   phi::Kernel made(launch, MakeTypedFunction(arguments, launch));
   *made.mutable_args_def() = arguments;

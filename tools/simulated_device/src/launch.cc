@@ -1,5 +1,6 @@
 #include "launch.h"
 
+#include <algorithm>
 #include <list>
 #include <set>
 
@@ -18,6 +19,12 @@ using Range = std::pair<int, int>;
 
 const std::set<std::string> kProducts = {"matmul", "bmm", "baddbmm", "addmm"};
 const std::set<std::string> kAllocations = {"empty", "empty_like"};
+
+// On CUDA these choose between the incoming gradient and zero, so an inactive unit stops a NaN. The CPU's multiply.
+// See paddle/phi/kernels/funcs/activation_functor.h.
+const std::set<std::string> kSelecting = {"relu_grad",       "relu6_grad",      "hardtanh_grad",        "hardsigmoid_grad",
+                                          "softshrink_grad", "hard_shrink_grad", "thresholded_relu_grad"};
+int watchers = 0;
 
 // Positions among adamw's inputs and outputs.
 constexpr int kWeight = 0, kMaster = 8, kWeightOut = 0, kMasterOut = 6;
@@ -70,6 +77,19 @@ void RunAdamWithMaster(const DeviceKernel& kernel, const phi::KernelContext& con
   Convert(*master, weight);
 }
 
+// The inputs are the forward pass's tensor and the incoming gradient. A gradient of ones shows the inactive units.
+void RunSelecting(const DeviceKernel& kernel, const phi::KernelContext& context, const Tensors& tensors) {
+  DenseTensor *result = tensors.outputs[0], ones, slopes;
+  for (DenseTensor* each : {&ones, &slopes}) {
+    context.GetDeviceContext<phi::DeviceContext>().Alloc(&each->Resize(result->dims()), phi::DataType::FLOAT32);
+  }
+  std::fill_n(reinterpret_cast<float*>(HostData(ones)), ones.numel(), 1.0f);
+  RunOnHost(kernel, context, {{tensors.inputs[0], &ones}, {&slopes}});
+  RunOnHost(kernel, context, tensors);
+  auto *values = reinterpret_cast<float*>(HostData(*result)), *slope = reinterpret_cast<float*>(HostData(slopes));
+  for (int64_t i = 0; i < result->numel(); ++i) values[i] = slope[i] == 0 ? 0 : values[i];
+}
+
 std::vector<Access> AccessesOf(const Tensors& tensors) {
   std::vector<Access> accesses;
   auto add = [&](const DenseTensor* tensor, bool writes) {
@@ -96,15 +116,20 @@ int64_t ProductFlops(const Tensors& tensors) {
 
 }  // namespace
 
+extern "C" void simulated_device_watch(int change) { watchers += change; }
+
 void Launch(const DeviceKernel& kernel, phi::KernelContext* context) {
   auto stream = static_cast<C_Stream>(context->GetDeviceContext<phi::CustomContext>().stream());
   Tensors tensors = TensorsOf(context);
   Flush(stream);
   if (kernel.name == "adamw" && tensors.inputs[kMaster] && tensors.outputs[kMasterOut]) {
     RunAdamWithMaster(kernel, *context, tensors);
+  } else if (kSelecting.count(kernel.name) && kernel.dtype == phi::DataType::FLOAT32) {
+    RunSelecting(kernel, *context, tensors);
   } else {
     RunOnHost(kernel, *context, tensors);
   }
+  if (watchers) Count("watched." + kernel.name + "." + phi::DataTypeToString(kernel.dtype));
 
   std::vector<Access> accesses = AccessesOf(tensors);
   if (kAllocations.count(kernel.name)) {  // A card launches nothing for these.

@@ -10,6 +10,7 @@ namespace simulated {
 
 struct DeviceKernel {
   std::string name;
+  phi::DataType dtype;
   phi::Kernel cpu;
   bool widen;  // Whether the CPU kernel is an fp32 one, standing in for half precision.
 };

@@ -139,6 +139,10 @@ void EndGroup() {
   for (const auto& [card, stream] : compute_streams) Flush(stream);
 }
 
+extern "C" int simulated_device_current_card() { return current_card; }
+
+extern "C" void simulated_device_flush(C_Stream stream) { Flush(stream); }
+
 void AddStreamFunctions(C_DeviceInterface* device) {
   device->set_device = [](C_Device card) {
     current_card = card->id;
