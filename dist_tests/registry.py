@@ -39,20 +39,24 @@ MODULES = [
     "cases_group_sharded",
     "cases_auto_parallel",
     "cases_sequences",
+    "cases_default_products",
+    "cases_kernels",
 ]
 _cases = {name: {} for name in TOPOLOGIES}
 SLOW = set()  # The (topology, name) of each case that make test leaves to make test-slow.
 
 
-def case(*topologies, on=None, slow=None, **grid):
+def case(*topologies, on=None, slow=None, default_products=False, **grid):
     """Registers a function of (context, **one point of the grid) for these topologies.
 
-    `on` keeps it to the "cpu", a "card" or the "simulated" device, as the markers of those names do for a test.
+    `on` keeps it to the "cpu", a "card", the "simulated" device or its "kernels", as those markers do for a test.
+    A case multiplies in fp32, unless it has `default_products`.
     `slow` is a function of (topology, *point) that says which points to mark as slow.
     One whose name starts with an underscore is not a test by itself: a test in a test_*.py module launches it.
     """
 
     def register(function):
+        function.on, function.default_products = on, default_products
         for topology, point in itertools.product(
             topologies if RUNS_HERE.get(on, True) else (), itertools.product(*grid.values())
         ):

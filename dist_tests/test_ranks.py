@@ -9,7 +9,12 @@ from registry import SLOW, TOPOLOGIES, all_cases
 
 def marks(topology, name):
     # A topology's cases share one launch, so pytest-xdist must give them all to one worker.
-    return [pytest.mark.xdist_group(topology), *([pytest.mark.slow] if (topology, name) in SLOW else [])]
+    found = [pytest.mark.xdist_group(topology)]
+    if (topology, name) in SLOW:
+        found.append(pytest.mark.slow)
+    if all_cases()[topology][name][0].on == "kernels":
+        found.append(pytest.mark.kernels)
+    return found
 
 
 CASES = [

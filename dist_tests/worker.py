@@ -1,5 +1,6 @@
 """One rank of a test job: python worker.py TOPOLOGY DIRECTORY CASE...."""
 
+import contextlib
 import json
 import sys
 import traceback
@@ -67,7 +68,7 @@ def main(topology, directory, *only):
             context.configure()
             paddle.seed(0)
             try:
-                with isolated(), fp32_products():
+                with isolated(), contextlib.nullcontext() if function.default_products else fp32_products():
                     function(context, **point)
                 failure = None
             except BaseException:  # pytest's own failures are not Exceptions.

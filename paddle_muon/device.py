@@ -37,6 +37,11 @@ class Device:
         """Where Paddle makes new tensors."""
         return _device_at(internals.default_place())
 
+    @staticmethod
+    def named(name: str) -> Device:
+        """A CUDA card, such as "gpu:1"."""
+        return _device_at(internals.generic_place(paddle.CUDAPlace(int(name.removeprefix("gpu:")))))
+
     @contextlib.contextmanager
     def plain_arithmetic(self) -> Iterator[None]:
         """New tensors and kernels go to this device, whatever the default is, with no autograd, AMP or TF32."""

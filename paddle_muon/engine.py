@@ -18,6 +18,7 @@ from . import internals
 from .backends.select import make_backend
 from .device import Device, common_device
 from .distributed.assignment import Load
+from .distributed.backend_agreement import settle_backend
 from .distributed.fleet_hook import USE_OUR_SHARDER
 from .distributed.mesh_placement import BUILD_IT_LAST, MeshPlacement
 from .distributed.placement import Gradients, Placement
@@ -79,12 +80,12 @@ class Engine:
             self.require_whole()
             self.placement.require_current()
             self.placement.wait_for_weights()
-            backend, options, clip = self.ortho.backend, self.options, internals.plain_clip(clip)
+            options, clip = self.options, internals.plain_clip(clip)
             scheduled = options.scheduled_values(self.groups, self.state.counts.updates)
             self.last_step.begin()
             given = self.gradients_by_spec(pairs)
             self._prepare_step(given, clip)
-            grads = self.placement.collect(given)
+            backend, grads = self.ortho.backend, self.placement.collect(given)
             edits = self.weight_edits() if self.weight_edits else {}
             plan, reader = self._plan_for(grads), GradientReader(grads, options.max_elements)
             check, checked = FiniteCheck(plan, reader, self.placement, backend, clip), options.on_nonfinite != "ignore"
@@ -221,6 +222,7 @@ class Engine:
         if self.first_step_check:
             self.first_step_check()
             self.first_step_check = None
+        self._settle_backend(trainable, Transport() if self.has_stepped else topology.world)
         self.place(trainable)
         limits.require_steppable(trainable)
         limits.require_in_place(trainable, self.device)
@@ -279,6 +281,7 @@ class Engine:
         if self.topology.world.carries(self.device):  # Otherwise the model has yet to move, and the first step checks.
             with self.device.plain_arithmetic():
                 limits.require_nonzero_for_hyperball(specs, self.topology)
+        self._settle_backend(specs, Transport())
         self.specs += specs
         self._params = [spec.param for spec in self.specs]
         self.groups = list({id(spec.group): spec.group for spec in self.specs}.values())
@@ -299,6 +302,7 @@ class Engine:
                 raise ValueError("This Muon belongs to a sharder, or to other process groups, already. Wrap a new one.")
             return
         if placement.shards:
+            self._settle_backend(self.specs, placement.topology.world)  # The owners depend on its costs.
             self.drop_state()
         self.placement, self.is_joined, self._seen = placement, True, None
         self._peers = TensorPeers(self.topology.tensor, self.ortho)
@@ -339,6 +343,13 @@ class Engine:
 
     def _restart_powers(self) -> None:
         self.state.powers[:] = [self.state.betas(spec) for spec in self.specs]
+
+    def _settle_backend(self, specs: Sequence[ParamSpec], world: Transport) -> None:
+        settle_backend(self.ortho, self.backend_asked, self.device, specs, world, started=self.has_stepped)
+
+    @property
+    def backend_asked(self) -> str:
+        return self._device_options.backend
 
     def _use_device(self, device: Device) -> None:
         given = self._device_options

@@ -9,8 +9,9 @@ import paddle
 from paddle import Tensor
 
 from . import internals
-from .backends.select import make_backend
+from .backends.select import make_backend, refusal, without_kernels
 from .device import Device
+from .layout import BlockView, Layout
 from .ortho.methods import Orthogonalizer
 from .ortho.schedules import make_schedule
 
@@ -55,6 +56,13 @@ def orthogonalize(
         with device.plain_arithmetic():
             return x.detach().clone()
     rows, cols = x.shape[-2:]
+    with device.plain_arithmetic():
+        whole = Layout((BlockView(0, (), ((rows, cols),), ((cols, 1),)),))
+        problem = engine.problem_with(whole, "float32", ortho.dtype)
+    if problem and backend == "triton":
+        raise refusal(device, problem)
+    if problem:
+        ortho.use(engine := without_kernels(device, problem))
     with device.plain_arithmetic(), engine.session():
         result = device.fetch(internals.flat(x)).astype("float32").clone().reshape([-1, rows, cols])
         blocks = engine.view(result)

@@ -36,7 +36,7 @@ _FP16_SUMS = "FLAGS_gemm_use_half_precision_compute_type"  # Only a GPU build ha
 _STORED_TYPES = {"float32": "FP32", "bfloat16": "BF16", "int8": "INT8", "int16": "INT16"}
 
 
-def _generic(place: Any) -> Any:
+def generic_place(place: Any) -> Any:
     """A `CPUPlace`, `CUDAPlace` or the like, as the one type that tensors report."""
     generic = core.Place()
     generic.set_place(place)
@@ -44,7 +44,7 @@ def _generic(place: Any) -> Any:
 
 
 def default_place() -> Any:
-    return _generic(framework._current_expected_place())
+    return generic_place(framework._current_expected_place())
 
 
 def place_guard(place: Any) -> contextlib.AbstractContextManager[None]:
@@ -216,7 +216,7 @@ def moved(tensor: Tensor, place: Any) -> Tensor:
     """The tensor itself if it is on `place`, else a copy there."""
     return (
         tensor
-        if tensor.place._equals(place if type(place) is core.Place else _generic(place))
+        if tensor.place._equals(place if type(place) is core.Place else generic_place(place))
         else tensor._copy_to(place, True)
     )
 
@@ -508,6 +508,11 @@ def grouped_collectives(group: Any, tasks: Callable[[], list[Any]]) -> Iterator[
         yield
     finally:
         group.process_group._end_coalescing(tasks())
+
+
+def global_store() -> Any:
+    """The keys and values that all ranks share, once `init_parallel_env` has run."""
+    return core.create_or_get_global_tcp_store()
 
 
 def own_parameters(layer: Any) -> dict[str, Any]:

@@ -74,8 +74,9 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             cheapest for each shape. "mud" is a different, cheaper orthogonalisation.
         ns_matmul_dtype: The dtype of the matrix products: "float32", "float16" or "bfloat16". By default, fp16 on a
             card that has it, and otherwise fp32.
-        backend: What does the arithmetic: "paddle" (Paddle's operators, the default on a card), "blas" (NumPy, the
-            default on CPU) or "triton" (experimental kernels for NVIDIA cards).
+        backend: What does the arithmetic: "paddle" (Paddle's operators), "blas" (NumPy, on CPU) or "triton" (fused
+            kernels for NVIDIA cards). "auto" takes "blas" on CPU, "triton" on a card where the kernels pass their
+            trial, and otherwise "paddle".
         muon_version: How a block's shape scales its update: 1 is `sqrt(max(1, out / in))`, 2 is `sqrt(out / in)`, and
             3 is `sqrt(max(in, out))`.
         muon_extra_scale_factor: A further multiplier. With version 3, 0.2 matches the size of AdamW's updates.
@@ -234,10 +235,10 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         _warn_of_fused_weights(specs)
 
     def summary(self) -> str:
-        """A table of each parameter's rule, blocks and scale, with the reason. Under sharding, each rank's load."""
+        """A table of each parameter's rule, blocks and scale, with the reason; the backend; and each rank's load."""
         engine = self.muon_engine
         loads = [(load.state_bytes, load.cost) for load in engine.placement.loads()]
-        return summarize(engine.specs, engine.options, loads)
+        return summarize(engine.specs, engine.options, loads, engine.ortho.backend)
 
     def step(self) -> None:
         """Reduces the gradients, checks and clips them, and updates every parameter that has one."""

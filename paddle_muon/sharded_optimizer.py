@@ -282,12 +282,15 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
 
 def _describe_settings(engine: Engine, clip: Any, **others: Any) -> dict[str, str]:
     bounds = {name: getattr(clip, name) for name in ("clip_norm", "min", "max") if hasattr(clip, name)}
+    backend = engine.ortho.backend.name
+    if engine.device.is_cuda:  # The ranks have yet to settle what "auto" means there.
+        backend = engine.backend_asked
     values = {
         **{name: "a function" if callable(value) else value for name, value in vars(engine.options).items()},
         "the Newton-Schulz schedule": engine.ortho.schedule,
         "ns_method": engine.ortho.method,
         "ns_matmul_dtype": engine.ortho.dtype,
-        "backend": engine.ortho.backend.name,
+        "backend": backend,
         "multi_precision": engine.multi_precision,
         "grad_clip": clip and (type(clip).__name__, bounds),
         **others,

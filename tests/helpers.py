@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,7 @@ from paddle_muon.device import Device
 
 ON_CARD = paddle.get_device() != "cpu"
 RUNS_HERE = {"cpu": not ON_CARD, "card": ON_CARD, "simulated": counters.ACTIVE}
+RUNS_HERE["kernels"] = counters.ACTIVE and os.environ.get("SIMULATED_DEVICE_TRITON") == "interpreted"
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("samples/*/signatures.json"))
 IDENTITY_GAIN = 0.76544  # What five "simple" steps make of the 4 x 4 identity.
 I4 = np.eye(4, dtype=np.float32)

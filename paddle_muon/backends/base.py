@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..layout import BlockView
+from ..layout import BlockView, Layout
 from .tiles import Kind, Tiling
 
 Array = Any
@@ -84,6 +84,12 @@ class Backend(ABC):
     """The most elements that it wants in one job of `run`, unless one block is larger."""
     converts = False
     """Whether `directions` reads half-precision gradients, and `descend` writes `Operands.rounded`."""
+    why_no_kernels: str | None = None
+    """If "auto" chose it on an NVIDIA card, what was wrong with the Triton kernels."""
+
+    def problem_with(self, layout: Layout, weight_dtype: str, dtype: str) -> str | None:
+        """Why it cannot be trusted with such a weight and products in `dtype`, in a sentence. It may try them out."""
+        return None
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:

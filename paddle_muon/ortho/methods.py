@@ -42,6 +42,10 @@ class Orthogonalizer:
         self._chosen: dict[tuple[int, int], str] = {}
         self.dtype = dtype or backend.product_dtypes[0]
 
+    def use(self, backend: Backend) -> None:
+        """Changes to another backend, with the same arrays and dtypes."""
+        self.backend, self._chosen = backend, {}
+
     def method_for(self, rows: int, cols: int) -> str:
         """Depends on the block's shape alone, so a block's result never depends on its batch."""
         if self.method != "auto":

@@ -6,11 +6,14 @@ import re
 from collections.abc import Sequence
 
 from .. import internals
+from ..backends.base import Backend
 from ..options import Options
 from .specs import ParamSpec
 
 
-def summarize(specs: Sequence[ParamSpec], options: Options, loads: Sequence[tuple[int, float]]) -> str:
+def summarize(
+    specs: Sequence[ParamSpec], options: Options, loads: Sequence[tuple[int, float]], backend: Backend
+) -> str:
     folded: dict[tuple[str, ...], list[str]] = {}
     for spec in specs:
         folded.setdefault((re.sub(r"\d+", "#", spec.name), *_columns(spec, options)), []).append(spec.name)
@@ -22,6 +25,9 @@ def summarize(specs: Sequence[ParamSpec], options: Options, loads: Sequence[tupl
     for rule, title in (("muon", "Muon"), ("adamw", "AdamW")):
         sizes = [spec.size for spec in trainable if spec.choice.rule == rule]
         lines.append(f"{title}: {len(sizes)} tensors, {sum(sizes):,} elements ({sum(sizes) / total:.1%})")
+    lines.append(f"Backend: {backend.name}")
+    if backend.why_no_kernels:
+        lines[-1] += f", not the faster Triton kernels. {backend.why_no_kernels}"
     if loads:
         work = sum(cost for _, cost in loads) or 1
         shares = [(str(rank), f"{size:,}", f"{cost / work:.1%}") for rank, (size, cost) in enumerate(loads)]

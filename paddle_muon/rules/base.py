@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..backends.base import AdamCoefficients, Array, Coefficient
+from ..backends.base import AdamCoefficients, Array, Backend, Coefficient
 from ..layout import Side
 from ..options import Options
 from ..ortho.methods import Orthogonalizer
@@ -123,7 +123,10 @@ class Rule(ABC):
     def __init__(self, options: Options, ortho: Orthogonalizer) -> None:
         self.options = options
         self.ortho = ortho
-        self.backend = ortho.backend
+
+    @property
+    def backend(self) -> Backend:
+        return self.ortho.backend
 
     @abstractmethod
     def applies_to(self, spec: ParamSpec) -> bool: ...

@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 
-from ..backends.select import BACKENDS, make_backend
+from ..backends.select import BACKENDS
 from ..device import Device
 from ..distributed.transport import Transport
 from . import cluster, local
@@ -39,9 +39,7 @@ def run_check() -> None:
 
     backends = []
     for backend in BACKENDS:
-        try:
-            make_backend(backend, device)
-        except (ImportError, RuntimeError, ValueError) as reason:
+        if reason := next(filter(None, world.share(local.why_no_backend(backend))), None):
             report.say(f'  backend="{backend}": not available. {reason}')
         else:
             backends.append(backend)

@@ -74,6 +74,15 @@ def _reference_changes(gradients: list[list[np.ndarray]]) -> Iterator[np.ndarray
         yield weight - START
 
 
+def why_no_backend(backend: str) -> str | None:
+    """Kernels that fail their trial, or their comparison on the check's shapes, are never used unless asked for."""
+    try:
+        Model(LARGE).muon(backend=backend)
+    except Exception as reason:
+        return str(reason)
+    return None
+
+
 def check_backend(backend: str, stopwatch: Stopwatch) -> str:
     """Compares its updates, made with its default products, with float64. Then times it."""
     model = Model(LARGE)

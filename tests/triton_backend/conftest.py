@@ -1,19 +1,18 @@
 import os
 
 import pytest
+from simulated_device.poses.kernels import mend_interpreter
 
 # Triton reads this as it defines each kernel, so it has to be set before Triton is imported.
 os.environ["TRITON_INTERPRET"] = "1"
+mend_interpreter()
 
 
 @pytest.fixture(scope="session")
 def backend():
     from paddle_muon.backends.triton.backend import TritonBackend
 
-    backend = TritonBackend()
-    # Gets the first-use check's launches out of the way of tests that count their own.
-    assert backend._fused
-    return backend
+    return TritonBackend()
 
 
 @pytest.fixture

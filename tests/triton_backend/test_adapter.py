@@ -10,9 +10,12 @@ import pytest
 import triton
 from triton.runtime.errors import OutOfResources
 
+from paddle_muon import Muon, orthogonalize
+from paddle_muon.backends import select
 from paddle_muon.backends.triton import elementwise_kernels, launch, product_kernel, products
-from paddle_muon.backends.triton.backend import TritonBackend, _Paddle
+from paddle_muon.backends.triton.backend import _Paddle
 from paddle_muon.backends.triton.primitives import Primitives
+from paddle_muon.device import Device
 
 
 class Broken:
@@ -39,16 +42,22 @@ class Broken:
 def test_a_broken_kernel_is_refused_at_every_use(monkeypatch, module, kernel, primitive):
     monkeypatch.setattr(paddle, "empty", lambda shape, dtype: paddle.zeros(shape, dtype))
     monkeypatch.setattr(module, kernel, Broken(getattr(module, kernel)))
-    backend = TritonBackend()
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match=f'disagrees with backend="paddle" on cpu: {primitive}'):
-            backend.gram(paddle.ones([1, 4, 4]))
+    select._kernels.cache_clear()
+    message = f"kernel for {primitive}.* disagrees with Paddle's operators on blocks of 9 x 20"
+    with pytest.raises(RuntimeError, match=message):
+        Muon(model=paddle.nn.Linear(9, 20), backend="triton")
+    with pytest.raises(RuntimeError, match=message):
+        orthogonalize(paddle.ones([9, 20]), backend="triton")
 
 
 def test_without_a_cuda_device_the_error_gives_the_way_out(monkeypatch):
-    monkeypatch.setattr(launch, "interpreting", lambda: False)
-    with pytest.raises(RuntimeError, match=r'needs a CUDA device, but .* is cpu.*backend="paddle"'):
-        TritonBackend()
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(RuntimeError, match=r'cannot run on cpu. The kernels need an NVIDIA card.*backend="paddle"'):
+        Muon(model=paddle.nn.Linear(4, 4), backend="triton")
+
+
+def test_the_interpreter_does_not_change_the_default_on_cpu():
+    assert "Backend: blas" in Muon(model=paddle.nn.Linear(4, 4)).summary()
 
 
 def python(code):
@@ -59,9 +68,10 @@ def python(code):
 def test_without_triton_the_error_gives_the_way_out():
     result = python(
         "import sys; sys.modules['triton'] = None\n"
-        "from paddle_muon.backends.triton.backend import TritonBackend; TritonBackend()"
+        "import paddle, paddle_muon; paddle_muon.Muon(model=paddle.nn.Linear(4, 4), backend='triton')"
     )
-    assert 'Run pip install ".[triton]", or use backend="paddle".' in result.stderr
+    assert "ImportError" in result.stderr
+    assert 'pip install "triton==3.6.*". Or use backend="paddle".' in result.stderr
 
 
 def test_it_runs_without_importing_pytorch():
@@ -97,7 +107,7 @@ def test_launches_take_the_frameworks_current_stream_and_restore_tritons_driver(
 @pytest.mark.parametrize("side", [64, 1001])
 def test_small_and_unaligned_blocks_use_the_frameworks_products(launches, on_a_device, side):
     plain = mock.Mock()
-    kernels, x = Primitives(_Paddle(), plain), paddle.empty([1, side, side], "float16")
+    kernels, x = Primitives(_Paddle(Device.default()), plain), paddle.empty([1, side, side], "float16")
     assert kernels.gram(x) is plain.gram.return_value
     assert kernels.symmetric(x, x, 1.0, x, 1.0) is plain.symmetric.return_value
     assert kernels.apply(x, x, 1.0) is plain.apply.return_value
@@ -117,7 +127,7 @@ def test_tuning_keeps_the_fastest_tile_that_fits(on_a_device, monkeypatch):
     monkeypatch.setattr(products.Multiplier, "_run", run)
     monkeypatch.setattr(products, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
     monkeypatch.setattr(_Paddle, "synchronize", lambda self: None)
-    kernels, x = Primitives(_Paddle(), None), paddle.empty([1, 1024, 1024], "float16")
+    kernels, x = Primitives(_Paddle(Device.default()), None), paddle.empty([1, 1024, 1024], "float16")
     kernels.gram(x)
     assert slow in used
     used.clear()

@@ -8,16 +8,16 @@ from paddle import nn
 from reference import MuonReference, newton_schulz, relative_error
 
 from paddle_muon import Muon
-from paddle_muon.backends.triton import backend as adapter
+from paddle_muon.backends.triton.backend import TritonBackend
 
 TOLERANCE = {"float32": 1e-4, "float16": 2e-2}
 dtypes = pytest.mark.parametrize("dtype", TOLERANCE)
 
 
 @pytest.fixture(autouse=True)
-def checked_once(backend, monkeypatch):
-    """`backend` has passed the first-use check, which is slow in the interpreter."""
-    monkeypatch.setattr(adapter, "require_agreement", lambda *args: None)
+def unchecked(monkeypatch):
+    """Comparing each shape with Paddle's operators is slow in the interpreter, and has tests of its own."""
+    monkeypatch.setattr(TritonBackend, "problem_with", lambda *args: None)
 
 
 def assert_follows(reference, optimizer, param, dtype, steps=2):

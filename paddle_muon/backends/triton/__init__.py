@@ -1,1 +1,1 @@
-"""Fused GPU kernels. Only `backend` imports Paddle, and it imports Triton when it is constructed."""
+"""Fused GPU kernels. `trial` decides whether a card may use them, and imports no Triton. `backend` is the adapter."""

@@ -1,8 +1,10 @@
-"""Compares each kernel with the Paddle backend, on made-up data, before any touches a model."""
+"""Compares the kernels with Paddle's operators, on made-up data, before they touch a model's blocks of that shape."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import math
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,70 +18,81 @@ from ..base import Backend, Operands
 if TYPE_CHECKING:
     from .primitives import Primitives
 
-Comparison = tuple[str, Tensor, Tensor]
-"""A primitive's name, the kernel's result, and Paddle's in fp32."""
-
-# Two blocks side by side, each large enough for the product kernel and not a whole number of tiles.
-_SHORT, _LONG = 272, 304
-_STACK = BlockView(offset=0, batch=((2, _LONG),), rows=((_SHORT, 2 * _LONG),), cols=((_LONG, 1),))
-
-_TOLERANCES = {"float32": 1e-5, "float16": 2e-3}
-# Paddle's own fp32 products may run in tf32.
-_PRODUCT_TOLERANCE = 2e-3
+# As a share of the largest element. Each is a few times what rounding to that dtype may lose.
+_TOLERANCES = {"float32": 2e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
+_PERIOD = 65521  # A prime, so that no two rows of made-up data are equal.
+_SMALL = 1 << 20  # Elements. Smaller blocks are compared two at a time.
 
 
-def require_agreement(fused: Primitives, plain: Backend, dtype: str) -> None:
-    """`dtype` is that of the products. Paddle's random state is left alone."""
-    rng = np.random.default_rng(0)
-    for name, ours, theirs in _passes(fused, plain, rng):
-        _require_close(name, ours, theirs, _TOLERANCES[internals.dtype_name(ours.dtype)])
-    for name, ours, theirs in _products(fused, plain, rng, dtype):
-        _require_close(name, ours, theirs, _PRODUCT_TOLERANCE)
+class Disagreement(Exception):
+    pass
 
 
-def _require_close(name: str, ours: Tensor, theirs: Tensor, tolerance: float) -> None:
-    expected = theirs.numpy().astype(np.float64)
-    error = np.linalg.norm(ours.numpy() - expected) / np.linalg.norm(expected)
-    if not error <= tolerance:
-        raise RuntimeError(
-            f'backend="triton" disagrees with backend="paddle" on {paddle.get_device()}: {name} has a '
-            f"relative error of {error:.2g}, where {tolerance:g} is allowed. "
-            'Use backend="paddle", and report this with your versions of Paddle and Triton.'
-        )
+def compare_passes(fused: Primitives, plain: Backend, view: BlockView, weight_dtype: str, dtype: str) -> None:
+    """The kernels before and after the products, on the first blocks of `view`."""
+    view = replace(next(view.chunks(_blocks(*view.shape[1:]))), offset=0)
+    length = 1 + sum((size - 1) * stride for size, stride in view.dims)
+    direction = _compare_directions(fused, plain, view, length, weight_dtype, dtype)
+
+    weight = _random(length, seed=2)
+    rounded = None if weight_dtype == "float32" else weight.astype(weight_dtype)
+    ours, theirs = Operands(None, weight.clone(), None, rounded=rounded), Operands(None, weight, None)
+    fused.descend([(ours, view)], direction, 0.75, 0.5)
+    plain.descend([(theirs, view)], direction, 0.75, 0.5)
+    _require_close("descend", ours.weight, theirs.weight)
+    if rounded is not None:
+        _require_close("descend (half-precision weight)", rounded, theirs.weight)
 
 
-def _random(rng: np.random.Generator, *shape: int) -> Tensor:
-    return paddle.to_tensor(rng.standard_normal(shape, dtype=np.float32))
+def _compare_directions(
+    fused: Primitives, plain: Backend, view: BlockView, length: int, grad_dtype: str, dtype: str
+) -> Tensor:
+    """Returns the direction, in `dtype`."""
+    grad, moment = _random(length, seed=0).astype(grad_dtype), _random(length, seed=1)
+    ours, theirs = Operands(grad, None, moment.clone()), Operands(grad, None, moment)
+    grad_scale = paddle.full([1], 0.5, "float32")
+    direction, norms = fused.directions([(ours, view)], 0.9, True, grad_scale)
+    expected, _, _ = plain.directions([(theirs, view)], 0.9, True, grad_scale)
+    _require_close("directions (momentum)", ours.moment1, theirs.moment1)
+    del grad, moment, ours, theirs
+    _require_close("directions", direction, expected)
+
+    rounded = direction.clone().astype(dtype)
+    unit = plain.normalize(expected, "float32")
+    _require_close("normalize", fused.normalize(direction.clone(), dtype, norms), unit)
+    _require_close("normalize (no norms given)", fused.normalize(direction, dtype), unit)
+    return rounded
 
 
-def _passes(fused: Primitives, plain: Backend, rng: np.random.Generator) -> Iterator[Comparison]:
-    grad, weight, moment = (_random(rng, _STACK.size) for _ in range(3))
-    grad, grad_scale = grad.astype("float16"), paddle.full([1], 0.5, "float32")
-    rounded = paddle.zeros([_STACK.size], "float32").astype("float16")
-    ours = Operands(grad, weight.clone(), moment.clone(), rounded=rounded)
-    theirs = Operands(grad.astype("float32"), weight, moment)
-
-    u, norms = fused.directions([(ours, _STACK)], 0.9, True, grad_scale)
-    expected, _, _ = plain.directions([(theirs, _STACK)], 0.9, True, grad_scale)
-    yield "directions", u, expected
-    yield "directions (momentum)", ours.moment1, theirs.moment1
-
-    unit = plain.normalize(expected.clone(), "float32")
-    yield "normalize", fused.normalize(u.clone(), "float32", norms), unit
-    yield "normalize (no norms given)", fused.normalize(u, "float32"), unit
-
-    fused.descend([(ours, _STACK)], expected, 0.75, 0.5)
-    plain.descend([(theirs, _STACK)], expected, 0.75, 0.5)
-    yield "descend", ours.weight, theirs.weight
-    yield "descend (half-precision weight)", rounded, theirs.weight
+def compare_products(fused: Primitives, plain: Backend, shape: tuple[int, int], dtype: str) -> None:
+    blocks = _blocks(*shape)
+    x = (_random(blocks * math.prod(shape), seed=3) * max(shape) ** -0.5).astype(dtype).reshape([blocks, *shape])
+    r = fused.gram(x)
+    exact_x, exact_r = internals.fp32(x), internals.fp32(r)
+    _require_close("gram", r, plain.gram(exact_x))
+    _require_close("apply", fused.apply(r, x, 2.0), plain.apply(exact_r, exact_x, 2.0))
+    expected = plain.symmetric(exact_r, exact_r, 2.0, exact_r, 3.0)
+    _require_close("symmetric", fused.symmetric(r, r, 2.0, r, 3.0), expected)
+    _require_close("add_identity", fused.add_identity(r, 3.0), plain.add_identity(exact_r, 3.0))
 
 
-def _products(fused: Primitives, plain: Backend, rng: np.random.Generator, dtype: str) -> Iterator[Comparison]:
-    for shape in ((_SHORT, _LONG), (_LONG, _SHORT)):
-        x = (_random(rng, 2, *shape) * _LONG**-0.5).astype(dtype)
-        r = fused.gram(x)
-        x32, r32 = x.astype("float32"), r.astype("float32")
-        yield "gram", r, plain.gram(x32)
-        yield "apply", fused.apply(r, x, 2.0), plain.apply(r32, x32, 2.0)
-    yield "symmetric", fused.symmetric(r, r, 2.0, r, -3.0), plain.symmetric(r32, r32, 2.0, r32, -3.0)
-    yield "add_identity", fused.add_identity(r, 3.0), plain.add_identity(r32, 3.0)
+def _blocks(rows: int, cols: int) -> int:
+    return 2 if rows * cols < _SMALL else 1
+
+
+def _require_close(name: str, ours: Tensor, theirs: Tensor) -> None:
+    """Element by element, on the device. A NaN is not close."""
+    bound = theirs.abs().max() * _TOLERANCES[internals.dtype_name(ours.dtype)]
+    if not paddle.all((internals.fp32(ours) - theirs).abs_() <= bound).item():
+        raise Disagreement(name)
+
+
+@functools.cache
+def _period(seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).standard_normal(_PERIOD, dtype=np.float32)
+
+
+def _random(length: int, seed: int) -> Tensor:
+    """Paddle's random state is left alone."""
+    repeated = paddle.tile(paddle.to_tensor(_period(seed)[:length]), [-(-length // _PERIOD)])
+    return internals.span(repeated, 0, length)

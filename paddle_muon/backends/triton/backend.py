@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import paddle
@@ -10,16 +10,21 @@ from paddle import Tensor
 
 from ... import internals
 from ...device import Device
+from ...layout import Layout
 from ..base import BlockOperands, Coefficient
 from ..paddle_ops import PaddleBackend, largest_gradients
-from .agreement import require_agreement
+from .agreement import Disagreement, compare_passes, compare_products
 from .framework import RATES
-
-_WAY_OUT = 'or use backend="paddle".'
+from .launch import interpreting
+from .primitives import Primitives
+from .trial import describe
 
 
 class _Paddle:
-    """Paddle as a `Framework`."""
+    """Paddle as a `Framework`, on one device."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
 
     def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
         return paddle.empty(list(shape), dtype)
@@ -28,36 +33,18 @@ class _Paddle:
         return internals.dtype_name(x.dtype)
 
     def device(self) -> int:
-        return int(paddle.get_device().partition(":")[2] or 0)
+        return int(self._device.name.partition(":")[2] or 0)
 
     def capability(self, device: int) -> tuple[int, int]:
-        # The interpreter follows Hopper's path, which also covers the other wherever rows are unaligned.
-        return (9, 0) if Device.default().is_cpu else paddle.device.cuda.get_device_capability(device)
+        if self._device.is_cpu:  # The interpreter follows Hopper's path, which has the other for unaligned rows.
+            return 9, 0
+        return self._device.capability
 
     def stream(self, device: int) -> int:
-        return paddle.device.current_stream(paddle.CUDAPlace(device)).stream_base.cuda_stream
+        return paddle.device.current_stream(self._device.place).stream_base.cuda_stream
 
     def synchronize(self) -> None:
-        paddle.device.synchronize()
-
-
-def _require_device(interpreting: bool) -> None:
-    device = paddle.get_device()
-    if interpreting:
-        if not Device.default().is_cpu:
-            raise RuntimeError(
-                f"TRITON_INTERPRET=1 runs kernels on the CPU, but Paddle's device is {device}. Unset it, {_WAY_OUT}"
-            )
-    elif not device.startswith("gpu") or paddle.is_compiled_with_rocm():
-        raise RuntimeError(
-            f'backend="triton" needs a CUDA device, but Paddle\'s device is {device}. '
-            f'Install paddlepaddle-gpu and call paddle.set_device("gpu"), {_WAY_OUT}'
-        )
-    elif (capability := tuple(paddle.device.cuda.get_device_capability())) < (8, 0):
-        raise RuntimeError(
-            f'backend="triton" needs compute capability 8.0 or later, but {device} has '
-            f"{capability[0]}.{capability[1]}. Use a newer card, {_WAY_OUT}"
-        )
+        paddle.device.current_stream(self._device.place).synchronize()
 
 
 class TritonBackend(PaddleBackend):
@@ -67,28 +54,39 @@ class TritonBackend(PaddleBackend):
     converts = True
 
     def __init__(self) -> None:
-        try:
-            from .launch import interpreting
-            from .primitives import Primitives
-        except ImportError as error:
-            raise ImportError(
-                f'backend="triton" needs Triton 3.6 or later ({error}). Run pip install ".[triton]", {_WAY_OUT}'
-            ) from error
-        _require_device(interpreting())
+        """It is for the default device."""
         super().__init__()
         if interpreting():
             # The interpreter's bf16 product is wrong.
             self.product_dtypes = ("float32", "float16")
-        self._kernels = Primitives(_Paddle(), PaddleBackend())
-        self._agreed = False
+        self._plain = PaddleBackend()
+        self._fused = Primitives(_Paddle(Device.default()), self._plain)
+        self._agreed: set[Hashable] = set()
 
-    @property
-    def _fused(self) -> Any:
-        """The kernels. Checking waits for first use, so that constructing an optimizer compiles nothing."""
-        if not self._agreed:
-            require_agreement(self._kernels, PaddleBackend(), self.product_dtypes[0])
-            self._agreed = True
-        return self._kernels
+    def __deepcopy__(self, memo: Any) -> TritonBackend:
+        return self
+
+    def problem_with(self, layout: Layout, weight_dtype: str, dtype: str) -> str | None:
+        for view in layout.views:
+            if problem := self._compare(view.shape[1:], compare_passes, view, weight_dtype, dtype):
+                return problem
+        for shape in layout.unit_blocks():
+            if problem := self._compare(shape, compare_products, shape, dtype):
+                return problem
+        return None
+
+    def _compare(self, shape: tuple[int, int], comparison: Callable[..., None], *arguments: Any) -> str | None:
+        if arguments in self._agreed:
+            return None
+        blocks = "blocks of {} x {}".format(*shape)
+        try:
+            comparison(self._fused, self._plain, *arguments)
+        except Disagreement as primitive:
+            return f"The kernel for {primitive} disagrees with Paddle's operators on {blocks}."
+        except Exception as error:
+            return f"The kernels failed on {blocks}, with {describe(error)}"
+        self._agreed.add(arguments)
+        return None
 
     def measure(self, x: Tensor, hint: Any) -> tuple[Tensor, Any]:
         """The hint is from `directions`, whose kernel has added up the squares already."""

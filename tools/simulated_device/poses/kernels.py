@@ -11,6 +11,7 @@ import dataclasses
 import os
 import sys
 from typing import Any
+from unittest import mock
 
 from ..library import library
 
@@ -40,6 +41,19 @@ def _on_host(argument: Any) -> Any:
     return _OnHost(argument) if hasattr(argument, "data_ptr") else argument
 
 
+def mend_interpreter() -> None:
+    """Triton 3.6's makes a loop's bound with `int(array)`, which NumPy 2.4 refuses for an array of one element."""
+    import triton.runtime.interpreter as interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_and_mend(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_and_mend
+
+
 def _interpret() -> None:
     import triton.runtime.interpreter as interpreter
     from triton import runtime
@@ -54,7 +68,8 @@ def _interpret() -> None:
             if output is last_output[0]:
                 return
             last_output[0] = output
-        run(kernel, *map(_on_host, arguments), **options)
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+            run(kernel, *map(_on_host, arguments), **options)
 
     interpreter.InterpretedFunction.run = launch
 
@@ -71,4 +86,5 @@ def install() -> None:
 
         del os.environ["TRITON_INTERPRET"]
         triton.jit = InterpretedFunction
+        mend_interpreter()
         _interpret()
