@@ -27,7 +27,7 @@ test: .venv/.ready
 
 # These run on the simulated device, which they compile. See docs/simulated-device.md.
 demo-device: .venv/.ready
-	$(SIMULATED) $(LAUNCHER) --devices 0,1 tools/train_gpt.py --bf16 --overlap $(ARGS)
+	$(SIMULATED) $(LAUNCHER) --devices 0,1 tools/train_gpt.py $(ARGS)
 
 test-device: .venv/.ready
 	$(SIMULATED) $(BIN)/pytest $(PARALLEL) $(SEPARATE) -m "not slow" $(ARGS)

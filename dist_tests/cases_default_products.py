@@ -64,6 +64,8 @@ def assert_matches_the_reference(context, wrap, more_shapes=(), level=None):
         model, optimizer, _ = group_sharded_parallel(model, optimizer, level, segment_size=1, buffer_max_size=0)
     else:
         optimizer = wrap(optimizer)
+    if wrap is fleet.distributed_optimizer and context.topology == "data2":  # There the model reduces the gradients.
+        model = fleet.distributed_model(model)
     assert find_engine(optimizer).ortho.dtype == "float16"
     references = [weights.reference(number) for number in range(len(weights))]
     sep = context.hcg.get_sep_parallel_world_size()  # Its ranks' gradients are summed.
@@ -71,17 +73,13 @@ def assert_matches_the_reference(context, wrap, more_shapes=(), level=None):
         (model(step, context.replica) / sep).backward()
         optimizer.step()
         optimizer.clear_grad()
+        squares = 0.0
         for number, reference in enumerate(references):
-            grads = [weights.gradient(number, step, replica) for replica in range(context.replicas)]
-            reference.step(np.mean(grads, 0), 0.05)
-        if sep * context.hcg.get_model_parallel_world_size() * context.hcg.get_pipe_parallel_world_size() == 1:
-            norm = np.sqrt(
-                sum(
-                    np.sum(np.mean([weights.gradient(n, step, r) for r in range(context.replicas)], 0) ** 2)
-                    for n in range(len(weights))
-                )
-            )
-            assert optimizer.metrics()["grad_norm"] == pytest.approx(norm, rel=1e-4)
+            grad = np.mean([weights.gradient(number, step, replica) for replica in range(context.replicas)], 0)
+            reference.step(grad, 0.05)
+            squares += np.sum(grad**2)
+        if context.replicas == context.size:  # Otherwise the norm has other ranks' weights too.
+            assert optimizer.metrics()["grad_norm"] == pytest.approx(np.sqrt(squares), rel=1e-4)
     if level == "p_g_os":
         model.get_all_parameters()
     for number, (param, reference) in enumerate(zip(weights, references)):

@@ -1,4 +1,4 @@
-"""Times whole Muon steps on a GPU, through the Triton kernels and through the default backend's algorithm.
+"""Times whole Muon steps on a GPU, through the Triton kernels and through the plain operators' algorithm.
 
 It needs a CUDA device, PyTorch and Triton, but not Paddle: the package's own kernels and iterations run on
 PyTorch tensors. --all runs everything that docs/gpu-kernels.md lists, and that page explains the figures.
@@ -161,8 +161,8 @@ def benchmark(model: str, layers: int, kernels_only: bool) -> None:
     if not kernels_only:
         contenders |= {
             "kernels, bf16": functools.partial(ours, fused(), "bfloat16"),
-            "default backend, fp16": functools.partial(ours, Torch(), "float16"),
-            "default backend, no tiles": functools.partial(ours, untiled, "float16"),
+            "plain operators, fp16": functools.partial(ours, Torch(), "float16"),
+            "plain operators, no tiles": functools.partial(ours, untiled, "float16"),
             "compiled cuBLAS, bf16 baddbmm": functools.partial(compiled, True, torch.bfloat16),
             "compiled cuBLAS, bf16 bmm": functools.partial(compiled, False, torch.bfloat16),
             "compiled cuBLAS, fp16 baddbmm": functools.partial(compiled, True, torch.float16),
