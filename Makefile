@@ -10,7 +10,9 @@ SIMULATED := GLOG_minloglevel=1 $(BIN)/python tools/simulated_device
 SEPARATE := --ignore tests/triton_backend --ignore tests/formers --ignore tests/suites
 # Every job on real cards takes the first few, so there the tests take turns.
 PARALLEL := $(if $(filter gpu,$(PADDLE)),,-n 2 --dist loadgroup)
-CORE := $(patsubst %,tests/test_%.py,internals muon_rule adamw_rule step layouts state_dict checkpoint offload inference)
+# With MEASURE=1 the tests record what they run, in their ranks too, for make coverage.
+PYTEST := $(if $(MEASURE),$(BIN)/coverage run -m pytest,$(BIN)/pytest)
+CORE := $(patsubst %,tests/test_%.py,internals paddle_names muon_rule adamw_rule step layouts state_dict checkpoint offload inference)
 
 .PHONY: demo demo-device test test-device test-waits test-slow test-install test-triton test-paddleformers test-suites test-oldest coverage soak bench lint clean
 
@@ -23,14 +25,14 @@ demo: .venv/.ready
 	$(LAUNCH) tools/train_gpt.py $(ARGS)
 
 test: .venv/.ready
-	$(BIN)/pytest $(PARALLEL) $(SEPARATE) -m "not slow" $(ARGS)
+	$(PYTEST) $(PARALLEL) $(SEPARATE) -m "not slow" $(ARGS)
 
 # These run on the simulated device, which they compile. See docs/simulated-device.md.
 demo-device: .venv/.ready
 	$(SIMULATED) $(LAUNCHER) --devices 0,1 tools/train_gpt.py $(ARGS)
 
 test-device: .venv/.ready
-	$(SIMULATED) $(BIN)/pytest $(PARALLEL) $(SEPARATE) -m "not slow" $(ARGS)
+	$(SIMULATED) $(PYTEST) $(PARALLEL) $(SEPARATE) -m "not slow" $(ARGS)
 
 test-waits: .venv/.ready
 	$(SIMULATED) $(BIN)/python tools/remove_waits.py
@@ -46,7 +48,8 @@ test-install: .venv/.ready
 	touch $@
 
 test-triton: .venv/.triton
-	$(BIN)/pytest tests/triton_backend $(ARGS)
+	$(PYTEST) $(PARALLEL) tests/triton_backend $(ARGS)
+	SIMULATED_DEVICE_TRITON=interpreted $(SIMULATED) $(PYTEST) $(PARALLEL) $(SEPARATE) -m kernels $(ARGS)
 
 # PaddleFormers pins NumPy 1.26 and much else, so it has an environment of its own.
 .venv-paddleformers/.ready: pyproject.toml
@@ -76,13 +79,11 @@ test-suites: .venv-suites/.ready
 test-oldest: .venv-oldest/.ready
 	.venv-oldest/bin/pytest $(CORE) dist_tests/test_ranks.py -k "not test_on_every_rank or [sharding2-" $(ARGS)
 
-coverage: .venv/.triton
-	$(BIN)/coverage erase
-	$(BIN)/coverage run -m pytest $(SEPARATE) -m "not slow"
-	$(SIMULATED) $(BIN)/coverage run -m pytest $(SEPARATE) -m "not slow"
-	$(BIN)/coverage run -m pytest tests/triton_backend
+# After make test test-device test-triton MEASURE=1.
+coverage: .venv/.ready
 	$(BIN)/coverage combine --quiet
-	$(BIN)/coverage report --fail-under 95
+	$(BIN)/coverage report --fail-under 95 --skip-covered
+	$(BIN)/python tools/device_coverage.py
 
 soak: .venv/.ready
 	$(BIN)/python tools/soak.py $(ARGS)

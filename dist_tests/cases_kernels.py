@@ -70,6 +70,33 @@ def replicas_that_the_optimizer_does_not_know_of_take_the_same_backend(context, 
 
 
 @case("sharding2", on="kernels", default_products=True)
+def a_replica_that_reports_its_problem_too_late_raises(context):
+    weight = parameter(randn(8, 12))
+    with failing_on(context, 1):
+        with mock.patch.object(dist, "is_initialized", return_value=False):  # Before init_parallel_env.
+            optimizer = Muon(0.05, [weight], muon_exclude_patterns=[])
+        if context.rank == 0:
+            step(optimizer, [weight], [randn(8, 12, seed=1)])
+        dist.barrier()
+        if context.rank == 1:
+            with pytest.raises(RuntimeError, match=r'crashed.*other ranks already use.*backend="paddle"'):
+                step(optimizer, [weight], [randn(8, 12, seed=1)])
+            np.testing.assert_array_equal(weight.numpy(), randn(8, 12))
+
+
+@case("sharding2", on="kernels", default_products=True)
+def one_optimizers_failure_leaves_the_kernels_to_another(context):
+    weights = [parameter(randn(8, 12)), parameter(randn(12, 8))]
+    with failing_on(context, 1):
+        Muon(0.05, weights[:1], muon_exclude_patterns=[])
+        trial.problem.return_value = None
+        dist.barrier()
+        optimizer = Muon(0.05, weights[1:], muon_exclude_patterns=[])
+        step(optimizer, weights[1:], [randn(12, 8)])
+    assert backend_of(optimizer).name == "triton"
+
+
+@case("sharding2", on="kernels", default_products=True)
 def ranks_on_a_mesh_take_the_same_backend_before_they_choose_owners(context):
     weight = dist.shard_tensor(parameter(randn(8, 12)), dist.ProcessMesh([0, 1]), [dist.Replicate()])
     with failing_on(context, 1):

@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if importlib.util.find_spec("paddle") is None:
     raise ImportError(

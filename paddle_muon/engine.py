@@ -222,7 +222,7 @@ class Engine:
         if self.first_step_check:
             self.first_step_check()
             self.first_step_check = None
-        self._settle_backend(trainable, Transport() if self.has_stepped else topology.world)
+        self._settle_backend(self.specs, Transport() if self.has_stepped else topology.world)
         self.place(trainable)
         limits.require_steppable(trainable)
         limits.require_in_place(trainable, self.device)
@@ -281,7 +281,7 @@ class Engine:
         if self.topology.world.carries(self.device):  # Otherwise the model has yet to move, and the first step checks.
             with self.device.plain_arithmetic():
                 limits.require_nonzero_for_hyperball(specs, self.topology)
-        self._settle_backend(specs, Transport())
+        self._settle_backend([*self.specs, *specs], None)
         self.specs += specs
         self._params = [spec.param for spec in self.specs]
         self.groups = list({id(spec.group): spec.group for spec in self.specs}.values())
@@ -344,7 +344,7 @@ class Engine:
     def _restart_powers(self) -> None:
         self.state.powers[:] = [self.state.betas(spec) for spec in self.specs]
 
-    def _settle_backend(self, specs: Sequence[ParamSpec], world: Transport) -> None:
+    def _settle_backend(self, specs: Sequence[ParamSpec], world: Transport | None) -> None:
         settle_backend(self.ortho, self.backend_asked, self.device, specs, world, started=self.has_stepped)
 
     @property
@@ -482,7 +482,8 @@ class Engine:
         was_interrupted = self._interrupted
         with self.working():
             # Making room may fail. That loses something only if there was state.
-            with self.changing("A load") if self.has_values() else contextlib.nullcontext(), world.together():
+            guard = self.changing("A load") if self.has_values() else self._choices_undone_on_failure()
+            with guard, world.together():
                 self.placement.wait_for_weights()
                 if was_interrupted:  # Its gradients may be half reduced.
                     self.placement.clear_grad(self._params, set_to_zero=False)
@@ -500,6 +501,19 @@ class Engine:
                 self.state.start(loaded=True)
                 self._seen = self.first_step_check = None
                 self.last_step.forget()
+
+    @contextlib.contextmanager
+    def _choices_undone_on_failure(self) -> Iterator[None]:
+        """Each parameter's rule and layout, for an optimizer whose state has no values yet."""
+        before = [(spec.choice, spec.layout, spec.split) for spec in self.specs]
+        try:
+            yield
+        except Exception:
+            for spec, choices in zip(self.specs, before):
+                spec.choice, spec.layout, spec.split = choices
+            self.placement.follow(None)
+            self.drop_state()
+            raise
 
     def placement_holds(self) -> bool:
         """Whether the next step keeps the owners: no parameter was cast, moved or frozen since they were chosen."""

@@ -222,7 +222,8 @@ def moved(tensor: Tensor, place: Any) -> Tensor:
 
 
 def is_pinned(tensor: Tensor) -> bool:
-    return tensor.place.is_cuda_pinned_place() or getattr(tensor.place, "is_xpu_pinned_place", bool)()
+    for_xpu = getattr(tensor.place, "is_xpu_pinned_place", bool)()  # Paddle 3.0 has no such memory.
+    return tensor.place.is_cuda_pinned_place() or for_xpu
 
 
 def cuda_pinned_zeros(length: int, dtype: str) -> Tensor:

@@ -21,7 +21,7 @@ from paddle import nn
 from shared_folders import no_rename
 
 from paddle_muon import FFNInfo, Muon, load_checkpoint, save_checkpoint
-from paddle_muon.checkpoint import manifest
+from paddle_muon.checkpoint import manifest, tensor_file
 from paddle_muon.checkpoint.parts import PartReader
 from paddle_muon.checkpoint.writer import PartWriter, Share
 from paddle_muon.commands import main
@@ -228,12 +228,21 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(saved, monkeypatch):
 def test_a_folder_that_cannot_rename_is_refused_before_anything_is_written(saved, blocking):
     before = sorted(saved.rglob("*"))
     with no_rename(), mock.patch("paddle_muon.checkpoint.writer.write_tensors") as write:
-        with pytest.raises(OSError, match=r"cannot rename a file .* Save to a disk"):
+        with pytest.raises(OSError, match=rf"{saved} cannot rename a file .* Save to a disk"):
             save_checkpoint(saved, *build(), blocking=blocking)
         with pytest.raises(SystemExit, match="cannot rename a file"):
             main(["export", str(saved), str(saved / "model.safetensors")])
     assert not write.called
     assert sorted(saved.rglob("*")) == before
+
+
+def test_a_large_file_is_synced_as_it_is_written(tmp_path, monkeypatch):
+    taken, synced_after = [], []
+    monkeypatch.setattr(tensor_file, "_SYNC_BYTES", 20_000)
+    monkeypatch.setattr(os, "fsync", lambda _: synced_after.append(len(taken)))
+    chunks = (taken.append(number) or np.zeros(2500, np.float32) for number in range(5))
+    tensor_file.write_tensors(tmp_path / "file", {"x": tensor_file.Entry("float32", [12500])}, chunks)
+    assert synced_after == [2, 4, 5]
 
 
 @pytest.mark.parametrize("blocking", [True, False])

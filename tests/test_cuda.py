@@ -117,6 +117,21 @@ def test_pinned_memory_that_runs_out_raises_before_anything_changes(kind, room, 
 
 
 @pytest.mark.simulated
+def test_a_load_that_finds_no_room_leaves_each_parameter_its_rule(tmp_path):
+    twin, model = make_model(), make_model()
+    with pytest.warns(UserWarning, match="No parameter takes Muon"):
+        save_checkpoint(tmp_path, twin, make_muon(twin, muon_exclude_patterns=["weight"]))
+    optimizer = make_muon(model, offload="host")
+    before = optimizer.summary()
+    with mock.patch.object(pinned.POSE, "pinned_bytes", 0), pytest.raises(MemoryError):
+        load_checkpoint(tmp_path, model, optimizer)
+    assert optimizer.summary() == before
+    train(model, optimizer, [1])
+    train(twin, alone := make_muon(twin), [1])
+    assert_same(everything(model, optimizer, CARD), everything(twin, alone, CARD))
+
+
+@pytest.mark.simulated
 @pytest.mark.parametrize("kind", ["cuda", "xpu"])
 def test_a_pinned_weight_is_loaded_in_place_but_not_trained(kind, tmp_path):
     layer = nn.Linear(4, 4)

@@ -441,6 +441,18 @@ SELECTING = {
 
 
 @pytest.mark.parametrize("activation", SELECTING)
+def test_an_operand_whose_gradient_was_stopped_is_left_alone(activation):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            gate, up = super().forward(x).chunk(2, -1)
+            stopped = gate * 2
+            stopped.stop_gradient = True
+            return F.silu(gate) * up + SELECTING[activation](stopped)
+
+    assert inferred(Layer(WIDTH, 20)) == {"weight": FFNInfo()}
+
+
+@pytest.mark.parametrize("activation", SELECTING)
 def test_a_fused_weight_is_found_behind_units_that_no_token_activates(activation):
     class Layer(nn.Layer):
         def __init__(self):

@@ -6,6 +6,7 @@ import logging
 import os
 import subprocess
 import sys
+import types
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ import paddle
 import pytest
 from helpers import assert_same, parameter, randn, step, tensors_of, values
 from reference import MuonReference, relative_error
+from simulated_device import counters
 from simulated_device.poses import posing
 
 from paddle_muon import Muon, orthogonalize, run_check
@@ -90,6 +92,23 @@ def test_auto_takes_the_kernels_after_a_real_trial_and_the_next_process_needs_no
 def test_without_triton(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "triton", None)
     assert_falls_back("Triton is not installed: pip install", caplog, ImportError)
+
+
+@pytest.mark.simulated
+def test_with_a_stand_in_for_triton(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "triton", types.ModuleType("triton"))
+    assert_falls_back("a stand-in for Triton", caplog)
+
+
+@kernels
+def test_the_self_check_makes_the_trial_before_it_uses_the_card(trials):
+    class Stop(BaseException):
+        pass
+
+    trials.side_effect = Stop
+    with counters.counted() as counts, pytest.raises(Stop):
+        run_check()
+    assert counts.launches == counts["copies.to_device"] == counts["temporary_bytes"] == 0
 
 
 @kernels
@@ -219,7 +238,7 @@ def test_compiled_kernels_reach_the_driver_with_paddles_memory_and_stream(tmp_pa
 
 
 @kernels
-@pytest.mark.parametrize("change", ["card", "driver", "Paddle", "Triton", "compiler"])
+@pytest.mark.parametrize("change", ["card", "driver", "driver's release", "Paddle", "Triton", "compiler"])
 def test_a_result_holds_for_one_card_driver_and_set_of_versions(change, trials, tmp_path, monkeypatch):
     for _ in range(2):
         restart()
@@ -227,6 +246,10 @@ def test_a_result_holds_for_one_card_driver_and_set_of_versions(change, trials, 
     assert trials.call_count == 1
     if change == "driver":
         monkeypatch.setenv("MOCK_LIBCUDA_VERSION", "13000")
+    if change == "driver's release":
+        (tmp_path / "nvidia").mkdir()
+        (tmp_path / "nvidia/version").write_text("570.86.15")
+        monkeypatch.setattr(trial, "_KERNEL_MODULES", tmp_path)
     if change == "Paddle":
         monkeypatch.setattr(paddle.version, "commit", "another")
     if change == "Triton":

@@ -30,9 +30,9 @@ def exists(path: Path) -> bool:
     return path.exists()
 
 
-def require_rename(directory: Path) -> None:
-    """Tries it on two empty files. Many mounts of object stores can write a file, but not rename it."""
-    source, target = (directory / f".{secrets.token_hex(6)}.probe" for _ in range(2))
+def require_rename(directory: Path, *, inside: Path) -> None:
+    """Tries it on two empty files in `inside`. Many mounts of object stores can write a file, but not rename it."""
+    source, target = (inside / f".{secrets.token_hex(6)}.probe" for _ in range(2))
     try:
         source.touch()
         target.touch()

@@ -102,7 +102,7 @@ def save_checkpoint(
             with world.together():
                 if world.rank == 0:
                     directory.mkdir(parents=True)
-                    folders.require_rename(directory)
+                    folders.require_rename(root, inside=directory)
             with world.together():
                 _require_in_sight(directory)
                 _add_model(writer, held, stretches, arrays if world.rank == 0 else [], topology)

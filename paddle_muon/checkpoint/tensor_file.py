@@ -20,6 +20,8 @@ import safetensors.numpy
 
 from ..internals import numpy_dtype
 
+_SYNC_BYTES = 256 << 20  # One sync of a whole large file could take so long that other ranks gave the save up.
+
 
 class Entry(NamedTuple):
     dtype: str
@@ -61,10 +63,13 @@ def write_tensors(path: Path, entries: Mapping[str, Entry], chunks: Iterable[np.
     head = len(text).to_bytes(8, "little") + text
     checksum = zlib.crc32(head)
     with path.open("wb") as file:
-        file.write(head)
+        unsynced = file.write(head)
         for chunk in chunks:
-            file.write(chunk.data)
+            unsynced += file.write(chunk.data)
             checksum = zlib.crc32(chunk.data, checksum)
+            if unsynced >= _SYNC_BYTES:
+                os.fsync(file.fileno())
+                unsynced = 0
         file.flush()
         os.fsync(file.fileno())
     return {"bytes": len(head) + end, "crc32": checksum}

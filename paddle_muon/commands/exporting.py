@@ -63,7 +63,7 @@ def _require_usable(root: Path, manifest: Manifest, output: Path) -> None:
     place = output.parent.resolve()
     if place == (root / manifest.directory).resolve() or place / output.name == root.resolve() / manifests.NAME:
         raise ValueError(f"{output} would be one of the checkpoint's own files. Choose another path.")
-    require_rename(output.parent)
+    require_rename(output.parent, inside=output.parent)
 
 
 def _notes(manifest: Manifest) -> Iterator[str]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Sequence
 
+import paddle
 import paddle.distributed as dist
 
 from .. import internals
@@ -19,30 +21,46 @@ _WEIGHT_DTYPES = ("float32", "float16", "bfloat16")
 
 
 def settle_backend(
-    ortho: Orthogonalizer, asked: str, device: Device, specs: Sequence[ParamSpec], world: Transport, *, started: bool
+    ortho: Orthogonalizer,
+    asked: str,
+    device: Device,
+    specs: Sequence[ParamSpec],
+    world: Transport | None,
+    *,
+    started: bool,
 ) -> None:
-    """Tries the kernels on any new block shape of `specs`. Every rank of `world` must call it.
+    """Tries the kernels on any new block shape of `specs`, which are all of the optimizer's.
 
     Args:
         asked: The `backend` argument. If it is "auto", `ortho` changes to Paddle's operators where need be.
+        world: The ranks that the optimizer knows of, which must all call this. None while it is being built.
         started: Whether a step was taken. The ranks then no longer meet here, so none can change alone.
     """
     if asked != "triton" and not (asked == "auto" and device.is_cuda):
         return
-    uses_kernels = ortho.backend.name == "triton"
-    with device.plain_arithmetic():
-        problem = _problem_with(ortho.backend, specs, ortho.dtype) if uses_kernels else ortho.backend.why_no_kernels
-    if asked == "triton" or (started and uses_kernels and dist.get_world_size() > 1):
-        with world.together():
+    uses_kernels, problem = ortho.backend.name == "triton", ortho.backend.why_no_kernels
+    if uses_kernels:
+        with device.plain_arithmetic():
+            problem = _problem_with(ortho.backend, specs, ortho.dtype)
+    if asked == "triton":
+        with (world or Transport()).together():
             if problem:
                 raise refusal(device, f"{problem} Nothing was updated.")
         return
     if not started:
-        labelled = problem and f"On rank {dist.get_rank()}: {problem}"
-        problems = world.share(_through_the_store(labelled))
-        problem = problem or next(filter(None, problems), None)
+        theirs = _problem_of_any_rank(problem and f"On rank {dist.get_rank()}: {problem}", device, specs, world)
+        problem = problem or theirs
+    elif problem and uses_kernels and dist.get_world_size() > 1:
+        raise _too_late(problem)
     if problem and uses_kernels:
         ortho.use(without_kernels(device, problem))
+
+
+def _too_late(problem: str) -> Exception:
+    return RuntimeError(
+        f"{problem} The other ranks already use the Triton kernels, and all must use the same backend. "
+        'Nothing was updated on this rank. Restart the job with backend="paddle".'
+    )
 
 
 def _problem_with(backend: Backend, specs: Sequence[ParamSpec], dtype: str) -> str | None:
@@ -54,18 +72,26 @@ def _problem_with(backend: Backend, specs: Sequence[ParamSpec], dtype: str) -> s
     return None
 
 
-def _through_the_store(problem: str | None) -> str | None:
-    """This rank's problem, or else one that any rank has reported so far.
+def _problem_of_any_rank(
+    problem: str | None, device: Device, specs: Sequence[ParamSpec], world: Transport | None
+) -> str | None:
+    if world is not None and world.size == dist.get_world_size():
+        return next(filter(None, world.share(problem)), None)
+    if not dist.is_initialized() or (world is None and not problem):
+        return problem
+    # Under a plain `DataParallel` the optimizer knows of no other rank, and a collective could wait for ever. So the
+    # first rank to vote decides. One with a problem votes as its optimizer is built, and the others at their first
+    # step. The first backward pass lies between, and it cannot end on the card until every rank has reached it.
+    paddle.device.synchronize(device.place)
+    verdict = _vote(problem or "", replicas=zlib.crc32(repr([spec.shape for spec in specs]).encode()))
+    if problem and not verdict:
+        raise _too_late(problem)
+    return verdict or None
 
-    Under a plain `DataParallel` the optimizer knows of no other rank, and a collective could wait for ever. But each
-    rank reports as its optimizer is built, and the first backward pass comes between that and the first step.
-    """
-    if dist.get_world_size() == 1 or not dist.is_initialized():
-        return problem
-    store = internals.global_store()
-    if problem:
-        store.set(f"{KEY}/problem", problem)
-    reports = store.add(f"{KEY}/count", int(bool(problem)))
-    if problem or not reports:
-        return problem
-    return store.get(f"{KEY}/problem").decode()
+
+def _vote(choice: str, replicas: int) -> str:
+    """The choice of the first of the ranks that give the same number for `replicas`."""
+    store, key = internals.global_store(), f"{KEY}/{replicas}"
+    if store.add(f"{key}/votes", 1) == 1:
+        store.set(f"{key}/choice", f"={choice}")  # Never an empty value.
+    return store.get(f"{key}/choice").decode().removeprefix("=")

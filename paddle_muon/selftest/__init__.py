@@ -37,12 +37,12 @@ def run_check() -> None:
     device, report = Device.default(), _Report(world)
     report.say(f"paddle_muon on {device.name}, Paddle {paddle.__version__}")
 
-    backends = []
-    for backend in BACKENDS:
+    backends: list[str] = []
+    for backend in reversed(BACKENDS):  # The kernels' trial comes first: a card may admit only one process at a time.
         if reason := next(filter(None, world.share(local.why_no_backend(backend))), None):
             report.say(f'  backend="{backend}": not available. {reason}')
         else:
-            backends.append(backend)
+            backends.insert(0, backend)
     stopwatch = local.Stopwatch()
     for backend in backends:
         report.attempt(f'backend="{backend}"', local.check_backend, backend, stopwatch)

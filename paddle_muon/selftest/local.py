@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ..backends.select import make_backend
 from ..device import Device
 from ..optimizer import Muon
 from ..ortho.exact import exact, relative_error
@@ -77,6 +78,7 @@ def _reference_changes(gradients: list[list[np.ndarray]]) -> Iterator[np.ndarray
 def why_no_backend(backend: str) -> str | None:
     """Kernels that fail their trial, or their comparison on the check's shapes, are never used unless asked for."""
     try:
+        make_backend(backend, Device.default())
         Model(LARGE).muon(backend=backend)
     except Exception as reason:
         return str(reason)

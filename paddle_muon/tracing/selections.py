@@ -46,8 +46,9 @@ def _bypassed(positions: Sequence[int], operator: Callable[..., Tensor], *argume
 
     # Before the operator runs, since one that works in place gives its operand a new node.
     for position in positions:
-        if not arguments[position].is_leaf:
-            arguments[position].register_hook(add_marks)
+        operand = arguments[position]
+        if not (operand.is_leaf or operand.stop_gradient):
+            operand.register_hook(add_marks)
     result = operator(*arguments, **options)
     if not result.stop_gradient:
         result.register_hook(remember)

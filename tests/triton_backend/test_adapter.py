@@ -13,9 +13,10 @@ from triton.runtime.errors import OutOfResources
 from paddle_muon import Muon, orthogonalize
 from paddle_muon.backends import select
 from paddle_muon.backends.triton import elementwise_kernels, launch, product_kernel, products
-from paddle_muon.backends.triton.backend import _Paddle
+from paddle_muon.backends.triton.backend import TritonBackend, _Paddle
 from paddle_muon.backends.triton.primitives import Primitives
 from paddle_muon.device import Device
+from paddle_muon.layout import BlockView, Layout
 
 
 class Broken:
@@ -48,6 +49,19 @@ def test_a_broken_kernel_is_refused_at_every_use(monkeypatch, module, kernel, pr
         Muon(model=paddle.nn.Linear(9, 20), backend="triton")
     with pytest.raises(RuntimeError, match=message):
         orthogonalize(paddle.ones([9, 20]), backend="triton")
+
+
+def test_a_half_precision_weight_is_compared_with_both_gradients_that_it_may_get(monkeypatch):
+    seen, directions = [], Primitives.directions
+
+    def watched(self, parts, *arguments):
+        seen.extend((str(operands.grad.dtype), view.offset) for operands, view in parts)
+        return directions(self, parts, *arguments)
+
+    monkeypatch.setattr(Primitives, "directions", watched)
+    view = BlockView(offset=35, batch=(), rows=((4, 40),), cols=((5, 1),))
+    assert TritonBackend().problem_with(Layout((view,)), "float16", "float32") is None
+    assert seen == [("paddle.float32", 3), ("paddle.float16", 3)]
 
 
 def test_without_a_cuda_device_the_error_gives_the_way_out(monkeypatch):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # As a share of the largest element. Each is a few times what rounding to that dtype may lose.
 _TOLERANCES = {"float32": 2e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
 _PERIOD = 65521  # A prime, so that no two rows of made-up data are equal.
+_ALIGNMENT = 16  # Triton compiles one kernel for pointers that are multiples of this, and one for the others.
 _SMALL = 1 << 20  # Elements. Smaller blocks are compared two at a time.
 
 
@@ -30,8 +31,10 @@ class Disagreement(Exception):
 
 def compare_passes(fused: Primitives, plain: Backend, view: BlockView, weight_dtype: str, dtype: str) -> None:
     """The kernels before and after the products, on the first blocks of `view`."""
-    view = replace(next(view.chunks(_blocks(*view.shape[1:]))), offset=0)
-    length = 1 + sum((size - 1) * stride for size, stride in view.dims)
+    view = replace(next(view.chunks(_blocks(*view.shape[1:]))), offset=view.offset % _ALIGNMENT)
+    length = view.offset + 1 + sum((size - 1) * stride for size, stride in view.dims)
+    if weight_dtype != "float32":  # `main_grad` and the sharder give a half-precision weight an fp32 gradient.
+        _compare_directions(fused, plain, view, length, "float32", dtype)
     direction = _compare_directions(fused, plain, view, length, weight_dtype, dtype)
 
     weight = _random(length, seed=2)

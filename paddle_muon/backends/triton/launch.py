@@ -56,8 +56,10 @@ class _Driver(CudaDriver):
 class Launcher:
     def __init__(self, framework: Framework) -> None:
         self.framework = framework
-        self._driver = None if interpreting() else _Driver(framework)
-        self._pointer = _HostPointer if interpreting() else Pointer
+        self._driver: _Driver | None = None
+        self._pointer: type[Pointer] = _HostPointer
+        if not interpreting():
+            self._driver, self._pointer = _Driver(framework), Pointer
 
     def pointer(self, array: Array | None, offset: int = 0) -> Pointer | None:
         """The address of element `offset` of a contiguous array."""

@@ -23,6 +23,7 @@ NOT_INSTALLED = 'Triton is not installed: pip install "triton==3.6.*".'
 TIMEOUT = 600.0  # Seconds. Nearly all of a trial is compiling.
 RETRY_AFTER = 24 * 3600.0  # Seconds. A trial may have failed only because the card was full.
 _SETTINGS = ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH", "TRITON_LIBCUDA_PATH", "CC")
+_KERNEL_MODULES = Path("/sys/module")
 _PROGRAM = f"import sys; from {__package__}.trial_process import main; main(*sys.argv[1:])"
 _results: dict[Path, str | None] = {}
 """By their file, this process's own. The file may not be writable."""
@@ -30,7 +31,10 @@ _results: dict[Path, str | None] = {}
 
 def problem(device: Device, *, retry: bool = False) -> str | None:
     """Why the kernels cannot run there, in whole sentences, or None. With `retry`, a failed trial is run again."""
-    triton = importlib.util.find_spec("triton")
+    try:
+        triton = importlib.util.find_spec("triton")
+    except ValueError:
+        return "Another library has put a stand-in for Triton in sys.modules."
     if triton is None or triton.origin is None:
         return NOT_INSTALLED
     interpreting = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "yes", "on", "y")
@@ -49,6 +53,7 @@ def problem(device: Device, *, retry: bool = False) -> str | None:
     if path not in _results:
         _recall(path)
     if path not in _results or (retry and _results[path]):
+        print(f"paddle_muon: compiling and trying the Triton kernels on {device.name}.", file=sys.stderr, flush=True)
         _remember(path, _run(device))
     failure = _results[path]
     return failure and f"The kernels' trial failed. {failure} python -m paddle_muon repeats the trial."
@@ -67,7 +72,8 @@ def _result_file(device: Device, triton: Path) -> Path:
     facts = [
         paddle.device.cuda.get_device_name(device.place),
         device.capability,
-        driver.value,
+        driver.value,  # Only its CUDA level.
+        [release.read_bytes() for release in _KERNEL_MODULES.glob("nvidia/version")],
         paddle.version.commit,
         paddle.version.cuda(),
         sys.version,
