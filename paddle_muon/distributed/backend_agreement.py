@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Sequence
 
@@ -17,6 +18,7 @@ from ..params.specs import ParamSpec
 from .transport import Transport
 
 KEY = "paddle_muon/kernels"
+_NO_PROBLEM = "none"
 _WEIGHT_DTYPES = ("float32", "float16", "bfloat16")
 
 
@@ -77,21 +79,32 @@ def _problem_of_any_rank(
 ) -> str | None:
     if world is not None and world.size == dist.get_world_size():
         return next(filter(None, world.share(problem)), None)
-    if not dist.is_initialized() or (world is None and not problem):
+    if not dist.is_initialized():
         return problem
     # Under a plain `DataParallel` the optimizer knows of no other rank, and a collective could wait for ever. So the
     # first rank to vote decides. One with a problem votes as its optimizer is built, and the others at their first
     # step. The first backward pass lies between, and it cannot end on the card until every rank has reached it.
+    ballot = f"{KEY}/{zlib.crc32(repr([spec.shape for spec in specs]).encode())}"
+    if world is None:
+        if problem:
+            _vote(ballot, problem)
+        return problem
     paddle.device.synchronize(device.place)
-    verdict = _vote(problem or "", replicas=zlib.crc32(repr([spec.shape for spec in specs]).encode()))
-    if problem and not verdict:
+    _vote(ballot, problem or _NO_PROBLEM)
+    if _outcome(ballot) != _NO_PROBLEM:
+        return _outcome(ballot)
+    if problem:
         raise _too_late(problem)
-    return verdict or None
+    return None
 
 
-def _vote(choice: str, replicas: int) -> str:
-    """The choice of the first of the ranks that give the same number for `replicas`."""
-    store, key = internals.global_store(), f"{KEY}/{replicas}"
-    if store.add(f"{key}/votes", 1) == 1:
-        store.set(f"{key}/choice", f"={choice}")  # Never an empty value.
-    return store.get(f"{key}/choice").decode().removeprefix("=")
+@functools.cache  # A call to the store can take 40 ms.
+def _vote(ballot: str, choice: str) -> None:
+    store = internals.global_store()
+    if store.add(f"{ballot}/votes", 1) == 1:
+        store.set(f"{ballot}/outcome", choice)
+
+
+@functools.cache
+def _outcome(ballot: str) -> str:
+    return internals.global_store().get(f"{ballot}/outcome").decode()
