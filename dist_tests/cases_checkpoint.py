@@ -85,7 +85,7 @@ def ranks_that_do_not_share_the_directory_commit_nothing(context):
     model, optimizer = build(context)
     with pytest.raises(FileNotFoundError, match="Every rank must see the whole directory"):
         save_checkpoint(context.directory / f"local-{context.rank}", model, optimizer)
-    assert not list((context.directory / f"local-{context.rank}").iterdir())
+    assert not list(context.directory.glob(f"local-{context.rank}/*"))
 
 
 @case("sharding2")

@@ -130,7 +130,7 @@ def the_default_device_does_not_matter(context, overlap):
     want, card = train(context, 1), paddle.get_device()
     model, other = make_model(), make_model()
     with internals.place_guard(paddle.CPUPlace()), small_buckets():
-        optimizer, resumed = (context.shard(make_muon(each, muon_max_group_bytes=1)) for each in (model, other))
+        optimizer, resumed = (context.shard(make_muon(each, muon_max_group_bytes=128)) for each in (model, other))
         for number in range(3):
             paddle.set_device(card)
             loss = model((number, context.rank, 0))

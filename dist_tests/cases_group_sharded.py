@@ -123,7 +123,7 @@ def each_level_matches_one_process_and_holds_only_its_own_state(context, level):
 VARIANTS = {
     "normuon": {"normuon_beta": 0.9, "grad_clip": nn.ClipGradByNorm(0.01)},
     "hyperball": {"hyperball": True, "grad_clip": nn.ClipGradByValue(0.003)},
-    "cautious": {"weight_decay_mode": "cautious", "muon_max_group_bytes": 1, "offload": "host"},
+    "cautious": {"weight_decay_mode": "cautious", "muon_max_group_bytes": 128, "offload": "host"},
     "bf16": {"dtype": "bfloat16", "tolerance": 2e-2},
     "compact": {"dtype": "bfloat16", "tolerance": 2e-2, "compact_master": True, "momentum_dtype": "bfloat16"},
 }

@@ -22,7 +22,7 @@ from paddle_muon.rules.muon import MuonRule
 def train(context, micro_batches=2, scaler=None, after_backward=lambda: None, dtype="bfloat16", **options):
     model = make_model(dtype, main_grad=dtype != "float32")
     with small_buckets():
-        optimizer = context.shard(make_muon(model, muon_max_group_bytes=1, **options))
+        optimizer = context.shard(make_muon(model, muon_max_group_bytes=128, **options))
     for number in range(3):
         for micro in range(micro_batches):
             loss = model((number, context.rank, micro))
@@ -56,7 +56,7 @@ def gradients_leave_during_backward_and_weights_during_the_step(context, overlap
     context.configure(overlap)
     model = make_model()
     with small_buckets():
-        optimizer = context.shard(make_muon(model, muon_max_group_bytes=1))
+        optimizer = context.shard(make_muon(model, muon_max_group_bytes=128))
     optimizer.step()  # The first step has collectives of its own.
     with counted() as backward:
         model(context.rank).backward()

@@ -108,7 +108,7 @@ def test_importing_changes_nothing_in_paddle():
         "before = H.__init__, dir(paddle.optimizer)\n"
         "import paddle_muon\n"
         "assert before == (H.__init__, dir(paddle.optimizer))\n"
-        "assert not {'triton', 'torch', 'paddle_muon.compat'} & set(sys.modules)\n"
+        "assert not any(map(sys.modules.get, ['triton', 'torch', 'paddle_muon.compat']))\n"
         "assert callable(paddle_muon.compat.install)"
     )
     assert result.returncode == 0, result.stderr

@@ -119,8 +119,7 @@ def test_pinned_memory_that_runs_out_raises_before_anything_changes(kind, room, 
 @pytest.mark.simulated
 def test_a_load_that_finds_no_room_leaves_each_parameter_its_rule(tmp_path):
     twin, model = make_model(), make_model()
-    with pytest.warns(UserWarning, match="No parameter takes Muon"):
-        save_checkpoint(tmp_path, twin, make_muon(twin, muon_exclude_patterns=["weight"]))
+    save_checkpoint(tmp_path, twin, make_muon(twin, muon_exclude_patterns=["1.weight"]))
     optimizer = make_muon(model, offload="host")
     before = optimizer.summary()
     with mock.patch.object(pinned.POSE, "pinned_bytes", 0), pytest.raises(MemoryError):

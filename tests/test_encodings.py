@@ -1,3 +1,4 @@
+import gc
 """`momentum_dtype` and `compact_master`."""
 
 import copy
@@ -52,6 +53,7 @@ def test_the_card_holds_no_more_than_that_between_steps():
     weights = [half_weight(128, 256) for _ in range(8)]
     for weight in weights:
         set_grad(weight, randn(128, 256))
+    gc.collect()
     optimizer, before = Muon(0.1, weights, muon_exclude_patterns=[], **SMALLEST), paddle.device.memory_allocated()
     optimizer.step()
     with counted() as counts:

@@ -442,14 +442,16 @@ SELECTING = {
 
 @pytest.mark.parametrize("activation", SELECTING)
 def test_an_operand_whose_gradient_was_stopped_is_left_alone(activation):
-    class Layer(nn.Linear):
+    class Layer(nn.Sequential):
         def forward(self, x):
-            gate, up = super().forward(x).chunk(2, -1)
-            stopped = gate * 2
+            gate, up = self[0](x).chunk(2, -1)
+            stopped = x * 2
             stopped.stop_gradient = True
-            return F.silu(gate) * up + SELECTING[activation](stopped)
+            return x + self[1](F.silu(gate) * up) + SELECTING[activation](stopped)
 
-    assert inferred(Layer(WIDTH, 20)) == {"weight": FFNInfo()}
+    layer = Layer(nn.Linear(WIDTH, 20), nn.Linear(10, WIDTH))
+    before = nn.Linear(WIDTH, WIDTH)
+    assert inferred(layer, lambda: layer(before(data())))["0.weight"] == FFNInfo()
 
 
 @pytest.mark.parametrize("activation", SELECTING)

@@ -65,6 +65,7 @@ def test_the_host_store_moves_the_state_once_each_way_and_never_holds_the_host_u
         for param in model:
             param.main_grad = paddle.ones(param.shape)
         optimizer.step()
+        gc.collect()  # Freeing another test's pinned memory would wait for the card.
         with counted() as measured[offload]:
             optimizer.step()
     counts, batch = measured["host"], 2 * LIMIT  # A momentum and a master.

@@ -224,7 +224,9 @@ def test_the_summary_folds_layers_and_totals_each_rule():
     optimizer = Muon(
         1e-3, blocks.parameters(), model=blocks, muon_param_info_map={"qkv": QKVInfo(4, 2, order="grouped")}
     )
-    assert [" ".join(line.split()) for line in optimizer.summary().splitlines()[2:]] == [
+    *table, backend = optimizer.summary().splitlines()[2:]
+    assert backend.startswith("Backend: ")
+    assert [" ".join(line.split()) for line in table] == [
         "{0-1,3}.qkv.weight 3 [16, 32] Muon 1 of 16x16 + 2 of 16x8 0.8, 0.8 declared by 'qkv'",
         "{0-3}.qkv.bias 4 [32] AdamW bias",
         "2.qkv.weight 1 [16, 32] frozen stop_gradient",

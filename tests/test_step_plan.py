@@ -230,8 +230,8 @@ def test_a_matrix_goes_from_step_to_the_backend_through_eight_modules_and_the_pl
     modules = {path.relative_to(package).as_posix() for path, _ in called if path.is_relative_to(package)}
     primitives_and_guards = {"backends/base.py", "backends/paddle_ops.py", "internals.py", "device.py", "interrupts.py"}
     primitives_and_guards |= {"backends/tiles.py", "step/limits.py", "state/masters.py"}
-    # A step calls these too, for a setting, the clock, and a batch's state as it is stored.
-    looked_up = {"options.py", "step/metrics.py", "state/store.py", "state/batches.py"}
+    # A step calls these too, for a setting, the backend, the clock, and a batch's state as it is stored.
+    looked_up = {"options.py", "rules/base.py", "step/metrics.py", "state/store.py", "state/batches.py"}
     assert modules - primitives_and_guards == looked_up | {
         "optimizer.py",
         "engine.py",
