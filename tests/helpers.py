@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 import safetensors
 from frozen_runs import AFTER
+from gpu_kernels import only_gpu_kernels
 from paddle.base.framework import EagerParamBase
 from simulated_device import counters
 
@@ -123,8 +124,8 @@ def make_scaler(scale=1024.0):
 
 @contextlib.contextmanager
 def isolated():
-    """Around each test. It fails one whose streams race, and undoes what Paddle's AMP records for the process."""
-    with counters.no_races(), internals.amp_settings_kept():
+    """Around each test. It fails one that a card would not pass, and undoes what Paddle's AMP records."""
+    with counters.no_races(), only_gpu_kernels(), internals.amp_settings_kept():
         yield
 
 

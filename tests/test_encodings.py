@@ -1,4 +1,5 @@
 import gc
+
 """`momentum_dtype` and `compact_master`."""
 
 import copy

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import paddle
 import pytest
-from gpu_kernels import GPU_KERNELS
+from gpu_kernels import GPU_KERNELS, only_gpu_kernels
 from paddle.base import core
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage2, group_sharded_stage3
 
 import paddle_muon
+from paddle_muon.device import Device
 from paddle_muon.tracing import selections
 
 PADDLE = Path(paddle.__file__).parent
@@ -124,6 +125,18 @@ def test_every_operator_that_is_wrapped_exists():
 
 def test_every_kernel_exists():
     assert GPU_KERNELS.keys() - core._get_registered_phi_kernels("all").keys() == set()
+
+
+@pytest.mark.simulated
+def test_a_kernel_that_a_cuda_build_lacks_fails_a_test(monkeypatch):
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(AssertionError, match=r"may lack \[\('eye', 'float32'\)\]"),
+        only_gpu_kernels(),
+        Device.default().plain_arithmetic(),
+    ):
+        patch.setitem(GPU_KERNELS, "eye", ["float64"])
+        paddle.eye(2)
 
 
 @pytest.mark.parametrize("name", GPU_ONLY)
