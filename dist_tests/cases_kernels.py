@@ -28,7 +28,7 @@ def backend_of(optimizer):
 
 @contextlib.contextmanager
 def failing_on(context, rank):
-    """As a job of its own, whose store has heard of no failure."""
+    """As a job of its own, whose store has heard of no failure. With None for `rank`, every trial passes."""
     problem = "The kernels' trial failed. Its process crashed." if context.rank == rank else None
     with mock.patch.object(backend_agreement, "KEY", next(_KEYS)), mock.patch.object(trial, "problem") as tried:
         tried.return_value = problem
@@ -39,13 +39,15 @@ def failing_on(context, rank):
 def a_sharded_run_on_the_kernels_matches_the_reference(context, way):
     context.configure(way == "overlapped", shard_gradients=way == "sharded gradients")
     large = [(256, 272)] * 2 * (way == "plain")  # The product kernel takes no smaller ones.
-    optimizer = assert_matches_the_reference(context, context.shard, large)
+    with failing_on(context, None):  # A real trial takes the interpreter minutes. test_kernel_choice.py makes one.
+        optimizer = assert_matches_the_reference(context, context.shard, large)
     assert backend_of(optimizer).name == "triton"
 
 
 @case("tensor2", on="kernels", default_products=True)
 def a_tensor_parallel_run_on_the_kernels_matches_the_reference(context):
-    assert backend_of(assert_matches_the_reference(context, fleet.distributed_optimizer)).name == "triton"
+    with failing_on(context, None):
+        assert backend_of(assert_matches_the_reference(context, fleet.distributed_optimizer)).name == "triton"
 
 
 @case("sharding2", on="kernels", default_products=True, rank=[0, 1], wrap=["ours", "fleet's"])
@@ -107,7 +109,8 @@ def ranks_on_a_mesh_take_the_same_backend_before_they_choose_owners(context):
 def a_shape_that_fails_after_the_first_step_raises_since_the_ranks_no_longer_meet(context):
     params = [parameter(randn(8, 12)), parameter(randn(13, 8))]
     params[1].stop_gradient = True
-    optimizer = context.shard(Muon(0.05, params, muon_exclude_patterns=[]))
+    with failing_on(context, None):
+        optimizer = context.shard(Muon(0.05, params, muon_exclude_patterns=[]))
     step(optimizer, params, [randn(8, 12), None])
     params[1].stop_gradient = False
     wrong = mock.patch("paddle_muon.backends.triton.backend.compare_products", side_effect=OSError("A fault"))

@@ -10,24 +10,24 @@ from paddle_muon.device import Device
 # From the registry of paddlepaddle-gpu 2.6.2, which imports without a card: core._get_registered_phi_kernels("all").
 # baddbmm is newer, and is from paddle/phi/kernels/gpu/baddbmm_kernel.cu.
 _BY_DTYPES = {
-    "float32 float64": ("eigh triangular_solve"),
-    "float32 float64 float16": ("momentum"),
+    "float32 float64": "eigh triangular_solve",
+    "float32 float64 float16": "momentum",
     "float32 float64 float16 bfloat16": (
         "adamw baddbmm check_finite_and_unscale p_norm reciprocal round sgd sqrt squared_l2_norm"
     ),
-    "float32 float64 int64 int32 bool": ("all any"),
-    "int64 int32 int16 int8 uint8 bool": ("bitwise_and"),
-    "float32 float64 int64 int32 int8 bool": ("assign_value"),
+    "float32 float64 int64 int32 bool": "all any",
+    "int64 int32 int16 int8 uint8 bool": "bitwise_and",
+    "float32 float64 int64 int32 int8 bool": "assign_value",
     "float32 float64 float16 bfloat16 int64 int32": (
         "abs arange_tensor clip elementwise_pow eye index_add index_select isfinite max maximum minimum pow "
         "remainder square where"
     ),
-    "float32 float64 float16 bfloat16 int64 int32 int8": ("matmul"),
-    "float32 float64 float16 bfloat16 int64 int32 bool": ("multiply tile tril"),
-    "float32 float64 float16 bfloat16 int64 int32 int16": ("add subtract"),
-    "float32 float64 float16 bfloat16 int64 int32 int16 int8 bool": ("logical_and logical_or"),
-    "float32 float64 float16 bfloat16 int64 int32 int8 uint8 bool": ("split_with_num"),
-    "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8": ("sign"),
+    "float32 float64 float16 bfloat16 int64 int32 int8": "matmul",
+    "float32 float64 float16 bfloat16 int64 int32 bool": "multiply tile tril",
+    "float32 float64 float16 bfloat16 int64 int32 int16": "add subtract",
+    "float32 float64 float16 bfloat16 int64 int32 int16 int8 bool": "logical_and logical_or",
+    "float32 float64 float16 bfloat16 int64 int32 int8 uint8 bool": "split_with_num",
+    "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8": "sign",
     "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool": (
         "assign cast concat contiguous divide empty fill full gather greater_equal greater_than less_equal "
         "less_than not_equal scale set_value_with_tensor split stack strided_copy sum"

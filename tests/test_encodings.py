@@ -1,8 +1,8 @@
-import gc
 
 """`momentum_dtype` and `compact_master`."""
 
 import copy
+import gc
 import itertools
 
 import numpy as np

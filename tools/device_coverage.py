@@ -1,6 +1,6 @@
 """Fails if code that depends on the device or the back end was not run by any test.
 
-make test test-device test-triton coverage MEASURE=1
+`make coverage` measures the tests, and then runs this.
 """
 
 from __future__ import annotations

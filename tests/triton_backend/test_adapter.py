@@ -91,7 +91,7 @@ def test_without_triton_the_error_gives_the_way_out():
 def test_it_runs_without_importing_pytorch():
     result = python(
         "import sys, paddle; from paddle_muon.backends.triton.backend import TritonBackend\n"
-        "print(TritonBackend().gram(paddle.ones([1, 1, 3])).item(), 'torch' in sys.modules)"
+        "print(TritonBackend().add_identity(paddle.ones([1, 1, 1]), 2.0).item(), 'torch' in sys.modules)"
     )
     assert result.stdout.split() == ["3.0", "False"], result.stderr
 

@@ -13,7 +13,7 @@ HERE = Path(__file__).parent
 SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
 OPERAND = {"float16": ".f16", "bfloat16": ".bf16", "float32": ".tf32"}
 
-pytestmark = pytest.mark.parametrize("arch", SHARED_MEMORY)
+pytestmark = [pytest.mark.parametrize("arch", SHARED_MEMORY), pytest.mark.xdist_group("compiled")]
 
 
 @pytest.fixture(scope="module")
