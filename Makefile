@@ -11,13 +11,10 @@ SEPARATE := --ignore tests/triton_backend --ignore tests/formers --ignore tests/
 # Every job on real cards takes the first few, so there the tests take turns.
 PARALLEL := $(if $(filter gpu,$(PADDLE)),,-n 2 --dist loadgroup)
 PYTEST := $(BIN)/pytest
-# Measuring slows a test by half, so make coverage takes those that are meant to reach the device's branches.
-MEASURED := PYTEST="$(BIN)/coverage run -m pytest"
-NEAR_THE_DEVICE := $(patsubst %,tests/test_%.py,cuda device internals offload kernel_choice tiles run_check) dist_tests/test_ranks.py
-ON_RANKS := -k 'not test_on_every_rank or ([sharding2- and (run_check_passes or default_device or through_cards))'
+MEASURE := PYTEST="$(BIN)/coverage run -m pytest"
 CORE := $(patsubst %,tests/test_%.py,internals paddle_names muon_rule adamw_rule step layouts state_dict checkpoint offload inference)
 
-.PHONY: demo demo-device test test-device test-waits test-slow test-install test-triton test-paddleformers test-suites test-oldest coverage soak bench lint clean
+.PHONY: demo demo-device test test-device test-waits test-slow test-install test-triton test-paddleformers test-suites test-oldest environments coverage soak bench lint clean
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -82,10 +79,13 @@ test-suites: .venv-suites/.ready
 test-oldest: .venv-oldest/.ready
 	.venv-oldest/bin/pytest $(CORE) dist_tests/test_ranks.py -k "not test_on_every_rank or [sharding2-" $(ARGS)
 
+environments: .venv/.bench .venv-paddleformers/.ready .venv-suites/.ready .venv-oldest/.ready
+
+# Measuring slows a test by half, so of the first two it takes only the tests that are marked for it.
 coverage: .venv/.triton
 	$(BIN)/coverage erase
-	$(MAKE) test test-device $(MEASURED) ARGS="$(NEAR_THE_DEVICE) $(ON_RANKS)"
-	$(MAKE) test-triton $(MEASURED)
+	$(MAKE) test test-device $(MEASURE) ARGS="-m measured"
+	$(MAKE) test-triton $(MEASURE)
 	$(BIN)/coverage combine --quiet
 	$(BIN)/python tools/device_coverage.py
 

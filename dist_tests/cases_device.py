@@ -18,9 +18,11 @@ from paddle.distributed import fleet
 from ranks import alone_state, make_model, make_muon, small_buckets, whole_state
 from reference import relative_error
 from registry import case
+from simulated_device.poses import posing
 
 from paddle_muon import Muon, MuonShardingOptimizer, internals, load_checkpoint, run_check, save_checkpoint
 from paddle_muon.distributed.transport import Pending, Transport
+from paddle_muon.selftest import cluster
 from paddle_muon.state.offload import DiskStore
 
 
@@ -124,7 +126,7 @@ def an_fp16_overflow_on_one_rank_skips_the_step_on_every_rank(context, overlap, 
     assert (states[2][0] != states[1][0]).any()
 
 
-@case("sharding2", on="card", overlap=[False, True])
+@case("sharding2", on="card", overlap=[False, True], measured=True)
 def the_default_device_does_not_matter(context, overlap):
     context.configure(overlap)
     want, card = train(context, 1), paddle.get_device()
@@ -144,7 +146,7 @@ def the_default_device_does_not_matter(context, overlap):
     assert_same({**tensors_of(resumed), **{name: values(p) for name, p in other.named_parameters()}}, want)
 
 
-@case("sharding2", on="card")
+@case("sharding2", on="card", measured=True)
 def cpu_parameters_are_refused_where_the_ranks_talk_through_cards(context):
     with pytest.raises(ValueError, match=r"on cpu, which the ranks' .* backend cannot send"):
         MuonShardingOptimizer(make_muon(make_model().to("cpu")))
@@ -197,7 +199,7 @@ def only_the_cluster():
     return mock.patch("paddle_muon.selftest.local.check_backend", lambda name, watch: watch.seconds.update({name: 1}))
 
 
-@case("sharding2", "tensor2-sharding2", "pipeline2-sharding2")
+@case("sharding2", "tensor2-sharding2", "pipeline2-sharding2", measured=True)
 def run_check_passes_in_the_callers_topology_and_leaves_it_as_it_was(context):
     context.configure(comm_overlap=context.size == 2, accumulate_steps=5)
     before, random_state = dict(vars(fleet.fleet)), paddle.get_rng_state("cpu")[0].current_seed()
@@ -244,3 +246,41 @@ def run_check_names_what_is_broken_on_every_rank(context, broken):
     }[broken]
     with only_the_cluster(), fault, pytest.raises(RuntimeError, match=message):
         checked()
+
+
+@case("sharding2", on="simulated", measured=True, kind=["cuda", "xpu", "plug-in", "gloo"])
+def a_value_is_shared_while_the_default_device_is_one_that_the_group_cannot_use(context, kind):
+    if kind == "gloo":
+        assert Transport(dist.new_group([0, 1], backend="gloo")).share(context.rank) == [0, 1]
+        return
+    with posing(kind=kind), internals.place_guard(paddle.CPUPlace()):
+        assert Transport(dist.get_group(0)).share(context.rank) == [0, 1]
+
+
+@case("sharding2", measured=True)
+def each_rank_gets_the_sum_of_its_part_and_hears_of_anothers_error(context):
+    world, vector = Transport(dist.get_group(0)), paddle.to_tensor(np.float32([1, 2, 3, 4]) * (1 + context.rank))
+    world.reduce_scatter(vector).wait()
+    assert values(world.part(vector, context.rank)).tolist() == [[3, 6], [9, 12]][context.rank]
+    with pytest.raises(ValueError, match=["^On rank 1: bad", "^bad"][context.rank]), world.together():
+        if context.rank == 1:
+            raise ValueError("bad")
+
+
+@case("sharding2", on="simulated", measured=True)
+def the_self_check_leaves_amp_out_on_a_card_without_bf16(context):
+    with posing(capability=(7, 0)):
+        assert cluster.check_amp_with_overlap() == f"not checked, since gpu:{context.rank} has no bf16"
+
+
+@case("sharding2", on="card", measured=True)
+def a_model_may_move_to_its_card_after_its_optimizer_has_joined_the_ranks(context):
+    model = nn.Linear(4, 6).to("cpu")
+    optimizer = Muon(0.1, model.parameters(), muon_exclude_patterns=[], hyperball=True)
+    model.to(paddle.get_device())
+    model.weight.set_value(randn(4, 6))
+    optimizer = fleet.distributed_optimizer(optimizer)
+    model(paddle.to_tensor(randn(5, 4))).square().sum().backward()
+    optimizer.step()
+    assert not np.array_equal(values(model.weight), randn(4, 6))
+    assert np.linalg.norm(values(model.weight)) == pytest.approx(np.linalg.norm(randn(4, 6)), rel=1e-5)

@@ -268,7 +268,7 @@ def adamw_is_left_alone_under_group_sharding(context, level):
     assert losses[1].item() < losses[0].item()
 
 
-@case("sharding2", on="card")
+@case("sharding2", on="card", measured=True)
 def a_save_waits_for_the_weights_that_stage_2_sends_during_the_next_forward_pass(context):
     def run(overlap):
         model = Model()

@@ -17,19 +17,27 @@ _FOLDERS = [str(ROOT / folder) for folder in (".", "dist_tests", "tests", "tools
 PATHS = os.pathsep.join(filter(None, [*_FOLDERS, os.environ.get("PYTHONPATH")]))
 
 
+_claims = []
+
+
 def free_ports():
-    """The first of 100 free ports, below the range that the system hands out."""
-    # Each pytest-xdist worker has its own share: a port looks free until the job that chose it has started.
-    worker, workers = os.environ.get("PYTEST_XDIST_WORKER", "gw0"), os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")
-    own = range(20000, 32000, 100)[int(worker.removeprefix("gw")) :: int(workers)]
-    for start in random.SystemRandom().sample(own, len(own)):
+    """The first of 99 free ports, below the range that the system hands out. They are kept until the next call.
+
+    A port looks free until the job that chose it has started. So the hundredth stays bound, for other test runs to see.
+    """
+    while _claims:
+        _claims.pop().close()
+    starts = range(22000, 32000, 100)
+    for start in random.SystemRandom().sample(starts, len(starts)):
         try:
-            for port in range(start, start + 100):
+            _claims.append(socket.socket())
+            _claims[-1].bind(("127.0.0.1", start + 99))
+            for port in range(start, start + 99):
                 with socket.socket() as probe:
                     probe.bind(("127.0.0.1", port))
             return start
         except OSError:
-            continue
+            _claims.pop().close()
     raise RuntimeError("Found no 100 free ports in a row.")
 
 

@@ -46,17 +46,17 @@ _cases = {name: {} for name in TOPOLOGIES}
 SLOW = set()  # The (topology, name) of each case that make test leaves to make test-slow.
 
 
-def case(*topologies, on=None, slow=None, default_products=False, **grid):
+def case(*topologies, on=None, slow=None, default_products=False, measured=False, **grid):
     """Registers a function of (context, **one point of the grid) for these topologies.
 
     `on` keeps it to the "cpu", a "card", the "simulated" device or its "kernels", as those markers do for a test.
-    A case multiplies in fp32, unless it has `default_products`.
+    A case multiplies in fp32, unless it has `default_products`. `measured` is that marker.
     `slow` is a function of (topology, *point) that says which points to mark as slow.
     One whose name starts with an underscore is not a test by itself: a test in a test_*.py module launches it.
     """
 
     def register(function):
-        function.on, function.default_products = on, default_products
+        function.on, function.default_products, function.measured = on, default_products, measured
         for topology, point in itertools.product(
             topologies if RUNS_HERE.get(on, True) else (), itertools.product(*grid.values())
         ):

@@ -12,8 +12,11 @@ def marks(topology, name):
     found = [pytest.mark.xdist_group(topology)]
     if (topology, name) in SLOW:
         found.append(pytest.mark.slow)
-    if all_cases()[topology][name][0].on == "kernels":
+    function, _ = all_cases()[topology][name]
+    if function.on == "kernels":
         found.append(pytest.mark.kernels)
+    if function.measured and topology == "sharding2":  # One launch is enough.
+        found.append(pytest.mark.measured)
     return found
 
 

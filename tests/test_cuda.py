@@ -14,7 +14,11 @@ from simulated_device.poses import flags, pinned, posing
 from test_device import CARD, OTHER_CARD, default_device, everything, make_model, make_muon, train
 
 from paddle_muon import Muon, internals, load_checkpoint, orthogonalize, run_check, save_checkpoint
+from paddle_muon.backends.base import AdamCoefficients, Operands
+from paddle_muon.backends.paddle_ops import PaddleBackend
 from paddle_muon.device import Device
+
+pytestmark = pytest.mark.measured
 
 KINDS = ["cuda", "xpu", "plug-in"]
 
@@ -191,3 +195,39 @@ def test_the_metrics_of_many_blocks_are_summed_in_one_order():
             optimizer.step()
         results.append(optimizer.metrics()[f"update_rms/{weight.name}"])
     assert results[0] == results[1]
+
+
+def test_without_strided_views_it_refuses_to_start(monkeypatch):
+    monkeypatch.setattr(paddle, "get_flags", lambda name: {name: False})
+    with pytest.raises(ValueError, match="Leave FLAGS_use_stride_kernel on"):
+        orthogonalize(paddle.ones([4, 4]), backend="paddle")
+
+
+def test_a_dtype_that_the_device_cannot_multiply_in_is_refused():
+    with (
+        posing(capability=(7, 0)),
+        pytest.raises(ValueError, match='cannot multiply in ns_matmul_dtype="bfloat16"'),
+    ):
+        orthogonalize(paddle.ones([4, 4]), ns_matmul_dtype="bfloat16")
+
+
+def test_a_dtype_that_the_device_cannot_cast_is_refused(monkeypatch):
+    monkeypatch.setattr(Device, "has_kernel", lambda _, name, dtype: dtype != "int8")
+    with pytest.raises(NotImplementedError, match="momentum_dtype needs int8, which Paddle cannot cast"):
+        make_muon(make_model(), momentum_dtype="int8")
+
+
+@pytest.mark.simulated
+def test_a_card_without_a_second_stream_refuses_host_offload_and_passes_the_self_check(monkeypatch, capsys):
+    monkeypatch.setattr(paddle.device, "Stream", mock.Mock(side_effect=TypeError))
+    with pytest.raises(NotImplementedError, match=r'second stream.*Use offload="disk"'):
+        make_muon(make_model(), offload="host")
+    run_check()
+    assert 'offload="host": not available' in capsys.readouterr().out
+
+
+def test_adamw_decays_a_weight_at_a_rate_of_zero():
+    weight, zeros = paddle.ones([4]), [paddle.zeros([4]) for _ in range(2)]
+    operands = Operands(paddle.ones([4]), weight, *zeros)
+    PaddleBackend().adamw(operands, AdamCoefficients(0.9, 0.9, 1e-8, 0.9, 0.9), 0.75, 0.0, None)
+    assert weight.tolist() == [0.75] * 4

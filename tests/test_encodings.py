@@ -1,4 +1,3 @@
-
 """`momentum_dtype` and `compact_master`."""
 
 import copy
@@ -207,6 +206,7 @@ def test_paddles_distributed_checkpoint_takes_bf16_momentum_and_refuses_the_rest
         build(compact_master=True)[1].sharded_state_dict(model.sharded_state_dict())
 
 
+@pytest.mark.measured
 def test_what_cannot_work_is_refused_by_name(monkeypatch):
     callback = {"muon_param_info_map": {"1.weight": MuonParamInfo(split_concat_func=lambda m, f: f(m))}}
     for options, message in [

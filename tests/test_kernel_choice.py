@@ -22,7 +22,7 @@ from paddle_muon.backends import select
 from paddle_muon.backends.triton import trial
 from paddle_muon.device import Device
 
-pytestmark = pytest.mark.default_products
+pytestmark = [pytest.mark.measured, pytest.mark.default_products]
 kernels = pytest.mark.kernels
 
 

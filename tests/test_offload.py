@@ -13,6 +13,8 @@ from simulated_device.counters import counted, no_races
 
 from paddle_muon import Muon, MuonParamInfo, MuonShardingOptimizer, load_checkpoint, save_checkpoint
 
+pytestmark = pytest.mark.measured
+
 LIMIT = 4 * 32 * 64
 
 
@@ -182,3 +184,28 @@ def test_state_that_paddles_loader_put_in_place_is_never_dropped(offload, then, 
         other.to(dtype="bfloat16")
     model[2].stop_gradient = other[2].stop_gradient = then == "freeze"
     assert_same(train(other, resumed, [8]), train(model, optimizer, [8]))
+
+
+@pytest.mark.parametrize("options", [{"offload": "disk"}, {"offload_dir": "."}])
+def test_the_disk_and_its_directory_go_together(options):
+    with pytest.raises(ValueError, match="go together"):
+        build(**options)
+
+
+def test_a_scratch_file_that_ends_early_raises(tmp_path, monkeypatch):
+    _, optimizer = build(offload="disk", offload_dir=tmp_path)
+    tensors_of(optimizer)
+    monkeypatch.setattr(os, "preadv", lambda *_: 0)
+    with pytest.raises(OSError, match="ends early"):
+        tensors_of(optimizer)
+
+
+def test_the_disk_is_reserved_by_writing_where_the_system_cannot_allocate(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "posix_fallocate")
+    results = []
+    for options in ({"offload": "disk", "offload_dir": tmp_path}, {}):
+        weight = parameter(randn(8, 12))
+        optimizer = Muon(0.1, [weight], muon_exclude_patterns=[], **options)
+        step(optimizer, [weight], [randn(8, 12, seed=1)])
+        results.append({"weight": values(weight)})
+    assert_same(*results)

@@ -22,6 +22,7 @@ def train(model, optimizer, seeds):
 
 @pytest.mark.parametrize("steps_before", [0, 2])
 @pytest.mark.parametrize("offload", [None, "disk", pytest.param("host", marks=pytest.mark.card)])
+@pytest.mark.measured
 def test_a_deep_copy_of_model_and_optimizer_goes_on_alike_and_apart(offload, steps_before, backend, tmp_path):
     model = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 6).to(dtype="bfloat16"))
     options = {"offload": offload, "offload_dir": tmp_path if offload == "disk" else None, "backend": backend}

@@ -10,6 +10,7 @@ from paddle_muon.backends.paddle_ops import PaddleBackend
 from paddle_muon.selftest import local
 
 
+@pytest.mark.measured
 def test_it_checks_and_times_each_backend_and_recommends_one(capsys):
     run_check()
     output = capsys.readouterr().out

@@ -19,6 +19,8 @@ from paddle_muon.backends.tiles import Tiling
 from paddle_muon.ortho.cost import cheapest_method, method_cost
 from paddle_muon.ortho.schedules import make_schedule
 
+pytestmark = pytest.mark.measured
+
 QUINTIC = make_schedule("quintic", None, None)
 SMALL = Rates(tiling=Tiling(least_side=16, flops_per_byte=1.0))
 

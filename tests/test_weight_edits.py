@@ -118,6 +118,7 @@ def test_an_edit_after_load_checkpoint_is_kept(backend, tmp_path):
     assert_same(everything(fresh, resumed), everything(model, optimizer))
 
 
+@pytest.mark.measured
 @given(
     st.sampled_from([1, 2, 3, 64, 2041, 2042, 2043, 7001]),
     st.sampled_from(["swap", "roll", "negate", "bit"]),
@@ -138,6 +139,7 @@ def test_the_checksum_sees_any_change_and_any_move(backend, length, change, data
     assert np.array_equal(*(checksum([each]).numpy() for each in tensors)) == same_bits
 
 
+@pytest.mark.measured
 @given(st.sampled_from([1, 2, 3, 64, 2043, 7001]), st.integers(0, 40), st.sampled_from(["bfloat16", "float16"]))
 def test_the_checksum_is_the_same_wherever_in_a_buffer_the_weights_lie(backend, length, start, dtype):
     weights = internals.span(paddle.to_tensor(randn(start + length + 3)).astype(dtype), start, start + length)

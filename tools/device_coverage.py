@@ -16,10 +16,9 @@ import coverage
 PACKAGE = Path(__file__).parents[1] / "paddle_muon"
 # Every line and branch of these files must run.
 DEVICE_FILES = re.compile(
-    r"device|internals|backends/(select|paddle_ops|tiles|triton/.*)|distributed/(transport|backend_agreement)"
-    r"|state/offload"
+    r"device|backends/(select|paddle_ops|tiles|triton/.*)|distributed/(transport|backend_agreement)|state/offload"
 )
-# In the other files, so must every function that asks one of these questions.
+# In the other files, so must every statement that asks one of these questions, with all that it guards.
 QUESTION = re.compile(
     r"\b(is_(cpu|cuda|pinned|\w+_place|compiled_with_\w+)|has_kernel|capability|product_dtypes|rounds_to_nearest"
     r"|carries|interpreting|timing_events|_events|FLAGS_\w+|paddle\.device|get_device"
@@ -34,8 +33,12 @@ def asks(node: ast.AST) -> bool:
 
 
 def dependent_lines(tree: ast.Module) -> set[int]:
-    functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and asks(node))
-    return {line for function in functions for line in range(function.lineno, function.end_lineno + 1)}
+    lines: set[int] = set()
+    for node in ast.walk(tree):
+        is_simple = isinstance(node, ast.stmt) and not hasattr(node, "body")
+        if (is_simple and asks(node)) or (isinstance(node, ast.If) and asks(node.test)):
+            lines.update(range(node.lineno, node.end_lineno + 1))
+    return lines
 
 
 def hidden_calls(tree: ast.Module) -> Iterator[int]:

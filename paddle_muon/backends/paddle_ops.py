@@ -222,8 +222,6 @@ class PaddleBackend(Backend):
                     internals.subtract_multiple(weight, step, taken)
                 else:
                     weight.add_(_multiply_in_place(step, -taken))
-            if operands.rounded is not None:
-                write_blocks(operands.rounded, view, weight.astype(operands.rounded.dtype))
 
     def adamw(
         self, operands: Operands, coefficients: AdamCoefficients, keep: float, rate: float, grad_scale: Any

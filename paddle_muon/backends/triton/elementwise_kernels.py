@@ -115,7 +115,7 @@ def descend(
     step = tl.load(update + packed, inside).to(tl.float32) * -rate
     w = tl.fma(tl.load(weight + strided, inside), keep, step)
     tl.store(weight + strided, w, inside)
-    if rounded is not None:
+    if rounded is not None:  # pragma: no branch (coverage cannot see an interpreted kernel return)
         tl.store(rounded + strided, w.to(rounded.dtype.element_ty), inside)
 
 
