@@ -11,7 +11,7 @@ import paddle.distributed as dist
 import paddle.nn.functional as F
 import pytest
 from cases_overlap import train
-from helpers import ON_CARD, assert_same, make_scaler, parameter, randn, tensors_of, unit_muon, values
+from helpers import ON_CARD, assert_same, make_scaler, parameter, randn, step, tensors_of, unit_muon, values
 from paddle import nn
 from paddle.amp.auto_cast import amp_global_state
 from paddle.distributed import fleet
@@ -20,7 +20,15 @@ from reference import relative_error
 from registry import case
 from simulated_device.poses import posing
 
-from paddle_muon import Muon, MuonShardingOptimizer, internals, load_checkpoint, run_check, save_checkpoint
+from paddle_muon import (
+    Muon,
+    MuonParamInfo,
+    MuonShardingOptimizer,
+    internals,
+    load_checkpoint,
+    run_check,
+    save_checkpoint,
+)
 from paddle_muon.distributed.transport import Pending, Transport
 from paddle_muon.selftest import cluster
 from paddle_muon.state.offload import DiskStore
@@ -273,14 +281,15 @@ def the_self_check_leaves_amp_out_on_a_card_without_bf16(context):
         assert cluster.check_amp_with_overlap() == f"not checked, since gpu:{context.rank} has no bf16"
 
 
-@case("sharding2", on="card", measured=True)
-def a_model_may_move_to_its_card_after_its_optimizer_has_joined_the_ranks(context):
-    model = nn.Linear(4, 6).to("cpu")
-    optimizer = Muon(0.1, model.parameters(), muon_exclude_patterns=[], hyperball=True)
-    model.to(paddle.get_device())
-    model.weight.set_value(randn(4, 6))
-    optimizer = fleet.distributed_optimizer(optimizer)
-    model(paddle.to_tensor(randn(5, 4))).square().sum().backward()
-    optimizer.step()
-    assert not np.array_equal(values(model.weight), randn(4, 6))
-    assert np.linalg.norm(values(model.weight)) == pytest.approx(np.linalg.norm(randn(4, 6)), rel=1e-5)
+@case("tensor2", on="card", measured=True)
+def a_tensor_parallel_model_may_move_to_its_card_after_its_optimizer_is_built(context):
+    results = []
+    for built_on in ("cpu", paddle.get_device()):
+        model = nn.Linear(4, 6, bias_attr=False).to(built_on)
+        model.weight.set_value(randn(4, 6, seed=context.rank))
+        model.weight.is_distributed, model.weight.split_axis = True, 1
+        optimizer = Muon(0.1, model=model, muon_param_info_map={"weight": MuonParamInfo(True, use_hyperball=True)})
+        model.to(paddle.get_device())
+        results.append(step(optimizer, [model.weight], [randn(4, 6, seed=2 + context.rank)])[0])
+    np.testing.assert_array_equal(*results)
+    assert np.abs(results[0]).max() > 0

@@ -15,7 +15,7 @@ def marks(topology, name):
     function, _ = all_cases()[topology][name]
     if function.on == "kernels":
         found.append(pytest.mark.kernels)
-    if function.measured and topology == "sharding2":  # One launch is enough.
+    if function.measured and prod(TOPOLOGIES[topology].values()) == 2:  # More ranks reach nothing more.
         found.append(pytest.mark.measured)
     return found
 
