@@ -285,8 +285,9 @@ def the_self_check_leaves_amp_out_on_a_card_without_bf16(context):
 def a_tensor_parallel_model_may_move_to_its_card_after_its_optimizer_is_built(context):
     results = []
     for built_on in ("cpu", paddle.get_device()):
-        model = nn.Linear(4, 6, bias_attr=False).to(built_on)
+        model = nn.Linear(4, 6, bias_attr=False)
         model.weight.set_value(randn(4, 6, seed=context.rank))
+        model.to(built_on)
         model.weight.is_distributed, model.weight.split_axis = True, 1
         optimizer = Muon(0.1, model=model, muon_param_info_map={"weight": MuonParamInfo(True, use_hyperball=True)})
         model.to(paddle.get_device())

@@ -19,6 +19,8 @@ from test_methods import inputs, run
 from paddle_muon import Muon, MuonParamInfo, QKClip, QKVInfo, internals, load_checkpoint, orthogonalize, save_checkpoint
 from paddle_muon.device import Device
 
+pytestmark = pytest.mark.measured
+
 CARD = paddle.get_device()
 OTHER_CARD = CARD.partition(":")[0] + ":1"
 MIXES = [(CARD, "cpu"), ("cpu", CARD), pytest.param(OTHER_CARD, CARD, marks=pytest.mark.simulated)]
@@ -188,8 +190,6 @@ def test_every_layout_matches_the_reference_with_the_cards_own_products(name):
 _ASK_THE_DEVICE = """
 import paddle, paddle_muon
 from paddle_muon.device import Device
-
-pytestmark = pytest.mark.measured
 from simulated_device.counters import counted
 layer = paddle.nn.Linear(16, 64)
 optimizer = paddle_muon.Muon(0.1, layer.parameters(), muon_exclude_patterns=[], offload="host", on_nonfinite="ignore")

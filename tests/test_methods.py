@@ -37,6 +37,7 @@ def test_every_method_computes_the_same_function(shape, method, backend):
         assert relative_error(result, newton_schulz(matrix)) < tolerance
 
 
+@pytest.mark.measured
 @pytest.mark.parametrize("shape", [(20, 50), (50, 20), (210, 300), (300, 210), (12, 12)])
 def test_mud_matches_its_own_reference(shape, backend):
     x = randn(*shape) * np.geomspace(1, 1e-3, shape[1], dtype=np.float32) ** 0.5
