@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[1]
 # A wait for a collective or a stream becomes a call that only evaluates its arguments.
 _WAIT = re.compile(r"\.(wait|wait_event|synchronize)\(")
 _NO_WAIT = ".__class__ and (lambda *_: None)("
-_NOT_THE_DEVICE = "triton|^checkpoint/"  # The waits in checkpoint/ are for threads.
+# The waits in checkpoint/ are for threads. That in backend_agreement.py matters only under the real NCCL.
+_NOT_THE_DEVICE = "triton|^checkpoint/|backend_agreement"
 _RANKS = "dist_tests/test_ranks.py"
 _FORWARD_OVERLAP = [[_RANKS, "-k", "[sharding2- and (however_a or whatever_follows or freed_weights or is_compiled)"]]
 _AUTO_PARALLEL = [[_RANKS, "-k", "any_placements and uneven-plain and not sharding2"]]
