@@ -115,15 +115,16 @@ class Indexed(nn.Layer):
         super().__init__()
         self.weights = nn.ParameterList([parameter(randn(16, 16, seed=seed) / 4) for seed in range(3)])
 
-    def forward(self, x):
-        return ((x @ self.weights[0]).tanh() @ self.weights[1] @ self.weights[2]).square().sum()
+    def forward(self, original):
+        """Its argument is named as one of the wrapper's own."""
+        return ((original @ self.weights[0]).tanh() @ self.weights[1] @ self.weights[2]).square().sum()
 
 
 @case("sharding2")
 def a_model_that_is_compiled_after_the_first_step_waits_for_its_weights(context):
     def run(overlap):
         model, optimizer = build(context, Indexed(), overlap)
-        built = (lambda seed: model(paddle.to_tensor(randn(4, 16, seed=seed))), optimizer)
+        built = (lambda seed: model(original=paddle.to_tensor(randn(4, 16, seed=seed))), optimizer)
         train(context, built, [0])
         paddle.jit.to_static(model, full_graph=True, backend=None)
         return train(context, built, range(1, 4)) | everything((model, optimizer))

@@ -1,5 +1,6 @@
 """Overlap, what travels, and faults."""
 
+import copy
 from unittest import mock
 
 import numpy as np
@@ -242,3 +243,32 @@ def a_trainer_may_scale_the_gradients_that_have_left(context, mode):
 
     context.configure(**{mode: True})
     assert norm(0.25) == pytest.approx(norm(1.0) / 4)
+
+
+@case("sharding2", method=["set_state_dict", "load_state_dict"])
+def loading_state_first_brings_freed_weights_back(context, method):
+    if not internals.CAN_RELEASE:
+        return
+    weight = parameter(randn(4, 6), "bfloat16")
+    optimizer = context.shard(unit_muon([weight]))
+    state = copy.deepcopy(optimizer.state_dict())
+    step(optimizer, [weight], [randn(4, 6, seed=1)])
+    before = values(weight)
+    optimizer.clear_param_storage(None)
+    getattr(optimizer._inner_opt, method)(state)
+    assert internals.has_values(weight)
+    np.testing.assert_array_equal(values(weight), before)
+
+
+@case("sharding2", spoiled=["missing", "another's"])
+def one_ranks_bad_scheduler_state_stops_every_rank_before_anything_changes(context, spoiled):
+    weight = parameter(randn(2, 4, 6))
+    optimizer = context.shard(unit_muon([weight], paddle.optimizer.lr.ExponentialDecay(0.1, 0.9)))
+    state = copy.deepcopy(optimizer.state_dict())
+    step(optimizer, [weight], [randn(2, 4, 6, seed=1)])
+    before = tensors_of(optimizer)
+    if context.rank == 1:
+        state.pop("LR_Scheduler") if spoiled == "missing" else state.update(LR_Scheduler={"last_epoch": 3})
+    with pytest.raises(ValueError, match="LR_Scheduler"):
+        optimizer.set_state_dict(state)
+    assert_same(tensors_of(optimizer), before)

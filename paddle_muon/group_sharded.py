@@ -90,7 +90,7 @@ def _refuse_master_grad(engine: Engine) -> None:
         )
 
 
-def _init_stage_2_model(original: Callable[..., None], self: Any, *arguments: Any, **options: Any) -> None:
+def _init_stage_2_model(original: Callable[..., None], /, self: Any, *arguments: Any, **options: Any) -> None:
     """With fp16 and other weights together, it would average some gradients twice in the first step."""
     original(self, *arguments, **options)
     engine = engine_in(self._sharding_optimizers[0])
@@ -110,7 +110,7 @@ def _before_stage_2_step(original: Callable[..., None], self: Any) -> None:
     original(self)
 
 
-def _init_stage_2(original: Callable[..., None], self: Any, *arguments: Any, **options: Any) -> None:
+def _init_stage_2(original: Callable[..., None], /, self: Any, *arguments: Any, **options: Any) -> None:
     given = _arguments(original, self, *arguments, **options)
     optimizer = given["optim"]
     if (engine := engine_in(optimizer)) is None:
@@ -126,7 +126,7 @@ def _init_stage_2(original: Callable[..., None], self: Any, *arguments: Any, **o
         setattr(self, name, getattr(optimizer, name))
 
 
-def _init_stage_3(original: Callable[..., None], self: Any, *arguments: Any, **options: Any) -> None:
+def _init_stage_3(original: Callable[..., None], /, self: Any, *arguments: Any, **options: Any) -> None:
     given = _arguments(original, self, *arguments, **options)
     optimizer = given["optimizer"]
     if (engine := engine_in(optimizer)) is None:

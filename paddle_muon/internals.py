@@ -434,7 +434,7 @@ _when_backward_returns: list[list[Callable[[], None]]] = []
 def follow_backward_calls() -> None:
     """Paddle's own final hooks also run at the end of the inner pass of every reentrant recompute segment."""
 
-    def run_backward(original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+    def run_backward(original: Callable[..., None], /, *arguments: Any, **options: Any) -> None:
         _when_backward_returns.append([])
         try:
             original(*arguments, **options)

@@ -317,20 +317,15 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         Args:
             state_dict: What `state_dict()` gave on this rank, or whole tensors under the keys of Paddle's own Muon.
         """
-        scheduled = isinstance(self._learning_rate, LRScheduler)
-        if scheduled and "LR_Scheduler" not in state_dict:
-            raise ValueError(
-                'The state dict has no "LR_Scheduler", so the schedule would start over. '
-                "Add your scheduler's state_dict() under that key."
-            )
+        scheduler = self._scheduler
         self.muon_engine.follow_meshes(expected=state_dicts.is_from_these_meshes(state_dict))
         with self.muon_engine.working():
             if state_dicts.HEADER in state_dict:
-                state_dicts.load(self.muon_engine, state_dict, self._frozen_parameters())
+                state_dicts.load(self.muon_engine, state_dict, self._frozen_parameters(), scheduler)
             else:
-                other_optimizers.load_upstream_muon(self.muon_engine, state_dict)
-            if scheduled:
-                schedulers.restore(self._learning_rate, state_dict["LR_Scheduler"])
+                other_optimizers.load_upstream_muon(self.muon_engine, state_dict, scheduler)
+            if scheduler is not None:
+                schedulers.restore(scheduler, state_dict[schedulers.KEY])
 
     load_state_dict = set_state_dict
 
@@ -345,10 +340,13 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             state: What that optimizer's `state_dict()` gave. Its keys hold each `param.name`, so build the model as
                 that run did.
         """
-        scheduler = self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None
         self.muon_engine.follow_meshes()
         with self.muon_engine.working():
-            other_optimizers.load_adamw(self.muon_engine, state, self._frozen_parameters().values(), scheduler)
+            other_optimizers.load_adamw(self.muon_engine, state, self._frozen_parameters().values(), self._scheduler)
+
+    @property
+    def _scheduler(self) -> LRScheduler | None:
+        return self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None
 
     def _frozen_parameters(self) -> dict[str, Tensor]:
         named = self._model.named_parameters() if self._model is not None else ()

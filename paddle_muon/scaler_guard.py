@@ -29,7 +29,7 @@ def _unscale_hidden_gradients(scaler: Any, optimizer: Any) -> bool:
     return True
 
 
-def _step(original: Callable[..., Any], scaler: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
+def _step(original: Callable[..., Any], /, scaler: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
     _unscale_hidden_gradients(scaler, optimizer)
     return original(scaler, optimizer, *arguments, **options)
 

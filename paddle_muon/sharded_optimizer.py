@@ -132,6 +132,8 @@ class MuonShardingOptimizer(DygraphShardingOptimizer):
         self.reset_param_storage()
         self._inner_opt.set_state_dict(state_dict)
 
+    load_state_dict = set_state_dict
+
     def load_adamw_state(self, state: Mapping[str, Any]) -> None:
         self.reset_param_storage()
         self._inner_opt.load_adamw_state(state)

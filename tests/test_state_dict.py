@@ -61,6 +61,8 @@ def newer(state):
     [
         (lambda state: state.pop("1.bias.moment2_0"), {}, "1.bias.moment2_0"),
         (lambda state: state.pop("LR_Scheduler"), {}, "LR_Scheduler"),
+        (lambda state: state["LR_Scheduler"].pop("last_lr"), {}, "is not the state of this ExponentialDecay"),
+        (lambda state: state.update(LR_Scheduler=None), {}, "is not the state of this ExponentialDecay"),
         (lambda state: state.update({"1.bias.moment2_0": paddle.ones([5])}), {}, "needs 6 numbers"),
         (newer, {}, "version 9"),
         (None, {"width": 8}, r"0.weight has shape \[8, 8\]"),
@@ -81,6 +83,7 @@ def test_state_that_does_not_fit_is_refused_before_anything_changes(spoil, optio
         other.set_state_dict(state)
     assert_same(train(other_model, other, []), before)
     assert other.get_lr() == pytest.approx(0.09)
+    assert other._learning_rate.last_epoch == 1
 
 
 def test_saved_rules_and_layouts_win_over_discovered_ones():

@@ -111,7 +111,7 @@ def resized(state):
         (renamed, r"linear_7.b_0, linear_7.w_0, and no parameter here .*unique_name.guard"),
         (resized, "2.bias needs 8 numbers"),
         (lambda state: {k: v for k, v in state.items() if "linear_0.b_0_beta2" not in k}, "lacks .*beta2_pow_acc"),
-        (lambda state: state | {"LR_Scheduler": {"last_lr": 1.0}}, "LR_Scheduler.* is not a ExponentialDecay's"),
+        (lambda state: state | {"LR_Scheduler": {"last_lr": 1.0}}, "LR_Scheduler.* not the state of this Exponential"),
         (lambda state: make_muon(make_model()).state_dict(), "call set_state_dict"),
         (lambda state: adamw_run(amsgrad=True)[1], "amsgrad"),
         (lambda state: make_model().state_dict(), "has no moments"),

@@ -5,7 +5,6 @@ Both hold whole tensors under keys such as `linear_0.w_0_moment1_0`.
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -58,7 +57,7 @@ class _Saved:
         """What was not taken starts afresh."""
         counted = [name for name, keys in self.keys.items() if keys.keys() >= set(_POWERS)]
         powers = [[self._read(name, kind, name, 1).item() for kind in _POWERS] for name in counted]
-        step = step_count.infer(engine, powers, self._state.get("LR_Scheduler"), world)
+        step = step_count.infer(engine, powers, self._state.get(schedulers.KEY), world)
         with engine.loading(world, specs) as state:
             for each in state.lent_slices(write=True):
                 vector = self._vectors.get((each.spec, each.slot.name))
@@ -71,7 +70,8 @@ class _Saved:
             state.counts.restore(step)
 
 
-def load_upstream_muon(engine: Engine, state: Mapping[str, Any]) -> None:
+def load_upstream_muon(engine: Engine, state: Mapping[str, Any], scheduler: LRScheduler | None) -> None:
+    schedulers.require_state_for(scheduler, state)
     if engine.options.normuon_beta is not None:
         raise ValueError(f"This state dict has no {HEADER!r}, and so none of NorMuon's state. Leave out normuon_beta.")
     saved, specs = _Saved(state), engine.trainable()
@@ -105,9 +105,9 @@ def load_adamw(
         for spec in specs:
             if spec.param.name in saved.keys:
                 saved.take(engine, spec)
-        schedule = state.get("LR_Scheduler") if scheduler else None
+        schedule = state.get(schedulers.KEY) if scheduler else None
         if scheduler and schedule:
-            _require_schedule_fits(scheduler, schedule)
+            schedulers.require_state_for(scheduler, state)
     elsewhere = set().union(*engine.topology.sharding.share(set(saved.keys)))
     with world.together():
         _require_whole(unused, elsewhere)
@@ -144,13 +144,3 @@ def _require_whole(unused: Sequence[ParamSpec], elsewhere: set[str]) -> None:
             f"state lacks {some(split_off)}, which another sharding rank's has. Merge the state dicts of the sharding "
             'group, and their "master_weights", and give the whole to each rank.'
         )
-
-
-def _require_schedule_fits(scheduler: LRScheduler, schedule: Mapping[str, Any]) -> None:
-    try:
-        schedulers.restore(copy.deepcopy(scheduler), schedule)
-    except (RuntimeError, KeyError):
-        raise ValueError(
-            f'state["LR_Scheduler"] is not a {type(scheduler).__name__}\'s. Use the scheduler of that run, or drop the '
-            "key to start this one from its beginning."
-        ) from None

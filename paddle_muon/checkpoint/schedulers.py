@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 from paddle import Tensor
 from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
 
+KEY = "LR_Scheduler"
+"""Where Paddle's optimizers keep the scheduler in a state dict."""
 _LEFT_OUT = ("T_cur", "T_i")  # CosineAnnealingWarmRestarts needs these.
 
 
@@ -38,3 +41,26 @@ def restore(scheduler: LRScheduler, state: Mapping[str, Any], attributes: Mappin
             scheduler.T_cur %= scheduler.T_0
         while scheduler.T_cur >= scheduler.T_i:
             scheduler.T_cur, scheduler.T_i = scheduler.T_cur - scheduler.T_i, scheduler.T_i * scheduler.T_mult
+
+
+def require_state_for(scheduler: LRScheduler | None, state_dict: Mapping[str, Any]) -> None:
+    """Only the scheduler knows what it needs. So this restores it from an optimizer's state dict, and undoes that."""
+    if scheduler is None:
+        return
+    if KEY not in state_dict:
+        raise ValueError(
+            f'The state dict has no "{KEY}", so the schedule would start over. '
+            "Add your scheduler's state_dict() under that key."
+        )
+    before = record(scheduler)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The real restore gives them.
+        try:
+            restore(scheduler, state_dict[KEY])
+        except (RuntimeError, KeyError, TypeError, ValueError):
+            raise ValueError(
+                f'The state dict\'s "{KEY}" is not the state of this {type(scheduler).__name__}. Use the scheduler of '
+                "that run, or put this one's state_dict() under that key to go on from where it is."
+            ) from None
+        finally:
+            restore(scheduler, before["state"], before["attributes"])

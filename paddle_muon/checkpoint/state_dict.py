@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.optimizer.lr import LRScheduler
 
 from .. import internals
 from ..distributed.topology import Topology
@@ -18,7 +19,7 @@ from ..engine import Engine
 from ..params.specs import ParamSpec
 from ..state.encodings import MASTER
 from ..validation import warn
-from . import choices, identity, step_count
+from . import choices, identity, schedulers, step_count
 
 VERSION = 2
 HEADER = "muon_state"
@@ -121,10 +122,11 @@ def _read_header(topology: Topology, state: Mapping[str, Any]) -> dict[str, Any]
     return header
 
 
-def load(engine: Engine, saved_state: Mapping[str, Any], frozen: Container[str]) -> None:
+def load(engine: Engine, saved_state: Mapping[str, Any], frozen: Container[str], scheduler: LRScheduler | None) -> None:
     """Checks everything, on every rank, then replaces the state. `frozen` names the model's frozen parameters."""
     world = engine.topology.world
     with world.together():
+        schedulers.require_state_for(scheduler, saved_state)
         header = _read_header(engine.topology, saved_state)
         saved = header["parameters"]
         specs = match(
@@ -149,7 +151,7 @@ def load(engine: Engine, saved_state: Mapping[str, Any], frozen: Container[str])
 
     differs = restored or set(specs) != set(engine.state.params) or header["plan"] != engine.placement.describe()
     afresh = any(world.share(bool(differs)))  # Choosing owners takes every rank.
-    powers, schedule = [about["powers"] for about in saved.values()], saved_state.get("LR_Scheduler")
+    powers, schedule = [about["powers"] for about in saved.values()], saved_state.get(schedulers.KEY)
     step = header["step"] if "step" in header else step_count.infer(engine, powers, schedule, world)
     with engine.loading(world, specs, restored if afresh else None, plan) as state:
         for each in state.resting_slices():

@@ -81,7 +81,7 @@ class _AwaitedParameters(OrderedDict):
 _watching: weakref.WeakSet[Arrivals] = weakref.WeakSet()
 
 
-def _call_compiled(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _call_compiled(original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """A function under `paddle.jit.to_static` looks its weights up only while it is traced."""
     for arrivals in _watching:
         arrivals.wait()

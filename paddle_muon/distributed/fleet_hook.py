@@ -83,7 +83,7 @@ def _clear_layer_gradients(original: Callable[..., None], self: Layer, set_to_ze
     original(self, set_to_zero)
 
 
-def _set_forward_overlap(original: Callable[..., None], self: Any, *arguments: Any, **options: Any) -> None:
+def _set_forward_overlap(original: Callable[..., None], /, self: Any, *arguments: Any, **options: Any) -> None:
     """Fleet's wrapper passes on only the calls that turn it on."""
     original(self, *arguments, **options)
     ours = _find_ours(self)
