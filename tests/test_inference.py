@@ -425,7 +425,7 @@ def test_a_wrong_forward_is_named():
 
 SELECTING = {
     "where": lambda x: paddle.where(x > 0, x, paddle.zeros_like(x)),
-    "where, second operand": lambda x: paddle.where(x <= 0, 0.0, x),
+    "where, second operand": lambda x: paddle.where(x <= 0, paddle.zeros_like(x), x),
     "where_": lambda x: paddle.where_(x > 0, x + 0, paddle.zeros_like(x)),
     "masked_fill": lambda x: x.masked_fill(x < 0, 0.0),
     "clip": lambda x: x.clip(0),
