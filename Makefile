@@ -44,7 +44,7 @@ test-install: .venv/.ready
 	tools/check_install.sh $(BIN)/python
 
 .venv/.%: .venv/.ready
-	$(BIN)/pip install --quiet -e ".[$*]"
+	$(BIN)/pip install --quiet --no-compile -e ".[$*]"
 	touch $@
 
 test-triton: .venv/.triton
@@ -54,7 +54,7 @@ test-triton: .venv/.triton
 # PaddleFormers pins NumPy 1.26 and much else, so it has an environment of its own.
 .venv-paddleformers/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-paddleformers
-	.venv-paddleformers/bin/pip install --quiet -e ".[cpu,paddleformers]" pytest hypothesis
+	.venv-paddleformers/bin/pip install --quiet --no-compile -e ".[cpu,paddleformers]" pytest hypothesis
 	touch $@
 
 test-paddleformers: .venv-paddleformers/.ready
@@ -63,8 +63,8 @@ test-paddleformers: .venv-paddleformers/.ready
 
 .venv-suites/.ready: pyproject.toml tests/suites/requirements.txt
 	$(PYTHON) -m venv .venv-suites
-	.venv-suites/bin/pip install --quiet -e ".[cpu]" pytest hypothesis -r tests/suites/requirements.txt
-	.venv-suites/bin/pip install --quiet --no-deps paddledet==2.6.0 paddleseg==2.8.0 paddlesci==1.4.0
+	.venv-suites/bin/pip install --quiet --no-compile -e ".[cpu]" pytest hypothesis -r tests/suites/requirements.txt
+	.venv-suites/bin/pip install --quiet --no-compile --no-deps paddledet==2.6.0 paddleseg==2.8.0 paddlesci==1.4.0
 	touch $@
 
 test-suites: .venv-suites/.ready
@@ -73,7 +73,7 @@ test-suites: .venv-suites/.ready
 # The oldest Paddle that the README supports, in an environment of its own.
 .venv-oldest/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet paddlepaddle==3.0.0 "protobuf<7" setuptools -e ".[test]"
+	.venv-oldest/bin/pip install --quiet --no-compile paddlepaddle==3.0.0 "protobuf<7" setuptools -e ".[test]"
 	touch $@
 
 test-oldest: .venv-oldest/.ready
