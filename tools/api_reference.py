@@ -21,8 +21,8 @@ _HEAD = """# API
 
 <!-- Made from the docstrings by tools/api_reference.py. Edit those. -->
 
-These names are imported from `paddle_muon`, and `help()` shows the same text. All other modules are private, apart from
-`paddle_muon.compat`. `Muon` also has `get_lr`, `set_lr` and `set_lr_scheduler`, as Paddle's optimizers do.
+Import these names from `paddle_muon`; everything else in it is private. `help()` shows the same text, with an example.
+`Muon` also has `get_lr`, `set_lr` and `set_lr_scheduler`, as Paddle's optimizers do.
 """
 
 
@@ -55,33 +55,43 @@ def described_arguments(thing: Any) -> list[tuple[list[str], str]]:
     return [(names.split(", "), " ".join(text.split())) for names, text in items]
 
 
-def describe(title: str, name: str, thing: Any) -> Iterator[str]:
-    found, parameters = sections(thing), arguments(thing)
-    # Defaults and the keyword-only arguments are in the table.
-    shown = [f"*{n}" if p.kind == p.VAR_POSITIONAL else n for n, p in parameters.items() if p.kind != p.KEYWORD_ONLY]
+def spelled(parameter: inspect.Parameter) -> str:
+    """An argument as a signature shows it, with its default."""
+    return f"`{parameter.replace(annotation=parameter.empty)}`"
+
+
+def argument_lists(thing: Any) -> Iterator[str]:
+    """The arguments that may go by position, and then the keyword-only ones."""
+    parameters = arguments(thing)
+    order = list(parameters)
+    positional, keyword_only = [], []
+    for names, text in sorted(described_arguments(thing), key=lambda item: order.index(item[0][0])):
+        is_keyword_only = parameters[names[0]].kind == inspect.Parameter.KEYWORD_ONLY
+        items = keyword_only if is_keyword_only else positional
+        items.append(f"- {', '.join(spelled(parameters[name]) for name in names)}: {text}")
+    if positional:
+        yield "\n".join(positional)
+    if keyword_only:
+        yield "By keyword:"
+        yield "\n".join(keyword_only)
+
+
+def describe(title: str, thing: Any) -> Iterator[str]:
+    found = sections(thing)
     yield title
-    yield f"`{name}({', '.join(shown + ['*, ...'] * (len(shown) < len(parameters)))})`"
     yield found[""]
-    if parameters:
-        rows = ["| Argument | Default | Meaning |", "|---|---|---|"]
-        for names, text in described_arguments(thing):
-            defaults = [parameters[n].default for n in names if parameters[n].default is not inspect.Parameter.empty]
-            cells = (", ".join(f"`{each}`" for each in column) for column in (names, map(repr, defaults)))
-            rows.append(f"| {' | '.join(cells)} | {text} |")
-        yield "\n".join(rows)
+    yield from argument_lists(thing)
     if "Returns" in found:
         yield f"Returns: {found['Returns']}"
-    if "Examples" in found:
-        yield f"```pycon\n{found['Examples'].replace('  # doctest: +SKIP', '')}\n```"
 
 
 def page() -> str:
     parts = []
     for name, thing in public().items():
-        parts += describe(f"## {name}", name, thing)
+        parts += describe(f"## {name}", thing)
         for method_name, method in methods(thing):
-            parts += describe(f"### {name}.{method_name}", method_name, method)
-    return "\n".join([_HEAD, "\n\n".join(parts), ""])
+            parts += describe(f"### {name}.{method_name}", method)
+    return "\n".join([_HEAD, "\n\n".join(parts)]) + "\n"
 
 
 if __name__ == "__main__":
