@@ -25,7 +25,7 @@ from paddle_muon import (
     load_checkpoint,
     save_checkpoint,
 )
-from paddle_muon.distributed import pieces
+from paddle_muon.distributed import reshard
 from paddle_muon.ortho.methods import Orthogonalizer
 
 TWO, FOUR = "data2", "data2-sharding2"
@@ -203,7 +203,7 @@ def any_placements_match_one_process(context, kind, options):
         )
     else:
         tensor_parallel(model, mesh if context.size > 2 else dist.ProcessMesh([[0], [1]], ["dp", "mp"]))
-    with mock.patch.object(pieces, "ROUND_ELEMENTS", 500):
+    with mock.patch.object(reshard, "ROUND_ELEMENTS", 500):
         optimizer, alone = (make_muon(each, **OPTIONS[options]) for each in (model, twin))
         assign_and_step(model, optimizer, range(2), partial)
     assign_and_step(twin, alone, range(2))

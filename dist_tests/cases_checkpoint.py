@@ -37,7 +37,7 @@ def train(context, model, optimizer, steps):
 
 
 def snapshot(model, optimizer, state):
-    powers = optimizer.muon_engine.state.powers.copy()
+    powers = optimizer.muon_state.powers.copy()
     return {
         **state,
         **{name: values(p) for name, p in model.named_parameters()},
@@ -112,7 +112,7 @@ def _load_and_save_at_three_ranks(context):
         dist.load_state_dict(
             optimizer.sharded_state_dict(model._layers.sharded_state_dict()), str(context.directory / "flex")
         )
-        with optimizer.muon_engine.saving() as loaded:
+        with optimizer.muon_state.saving() as loaded:
             np.testing.assert_array_equal(loaded.powers, wanted["powers"])
         for (name, slot), state in whole_state(context, optimizer).items():
             if slot != "master":  # The weights were not loaded, and a master that disagrees with its weight yields.

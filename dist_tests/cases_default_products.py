@@ -11,7 +11,7 @@ from reference import AdamWReference, MuonReference, relative_error
 from registry import TOPOLOGIES, case
 
 from paddle_muon import FFNInfo, Muon
-from paddle_muon.engine import find_engine
+from paddle_muon.state.manager import find_state
 
 TOLERANCE = 1e-2  # fp16 products are within 4e-3 here. A wrong block or scale is off by tenths.
 FUSED = 2
@@ -66,7 +66,7 @@ def assert_matches_the_reference(context, wrap, more_shapes=(), level=None):
         optimizer = wrap(optimizer)
     if wrap is fleet.distributed_optimizer and context.topology == "data2":  # There the model reduces the gradients.
         model = fleet.distributed_model(model)
-    assert find_engine(optimizer).ortho.dtype == "float16"
+    assert find_state(optimizer).ortho.dtype == "float16"
     references = [weights.reference(number) for number in range(len(weights))]
     sep = context.hcg.get_sep_parallel_world_size()  # Its ranks' gradients are summed.
     for step in range(2):

@@ -20,15 +20,8 @@ from reference import relative_error
 from registry import case
 from simulated_device.poses import posing
 
-from paddle_muon import (
-    Muon,
-    MuonParamInfo,
-    MuonShardingOptimizer,
-    internals,
-    load_checkpoint,
-    run_check,
-    save_checkpoint,
-)
+from paddle_muon import Muon, MuonParamInfo, MuonShardingOptimizer, load_checkpoint, run_check, save_checkpoint
+from paddle_muon._paddle import memory
 from paddle_muon.distributed.transport import Pending, Transport
 from paddle_muon.selftest import cluster
 from paddle_muon.state.offload import DiskStore
@@ -139,7 +132,7 @@ def the_default_device_does_not_matter(context, overlap):
     context.configure(overlap)
     want, card = train(context, 1), paddle.get_device()
     model, other = make_model(), make_model()
-    with internals.place_guard(paddle.CPUPlace()), small_buckets():
+    with memory.place_guard(paddle.CPUPlace()), small_buckets():
         optimizer, resumed = (context.shard(make_muon(each, muon_max_group_bytes=128)) for each in (model, other))
         for number in range(3):
             paddle.set_device(card)
@@ -261,7 +254,7 @@ def a_value_is_shared_while_the_default_device_is_one_that_the_group_cannot_use(
     if kind == "gloo":
         assert Transport(dist.new_group([0, 1], backend="gloo")).share(context.rank) == [0, 1]
         return
-    with posing(kind=kind), internals.place_guard(paddle.CPUPlace()):
+    with posing(kind=kind), memory.place_guard(paddle.CPUPlace()):
         assert Transport(dist.get_group(0)).share(context.rank) == [0, 1]
 
 

@@ -1,5 +1,6 @@
 """Gradients that are missing, infinite or have moved; ranks with nothing; state dicts."""
 
+import json
 from unittest import mock
 
 import numpy as np
@@ -240,7 +241,7 @@ def a_state_dict_resumes_bit_for_bit_and_only_on_its_own_rank(context, main_grad
     # The saved plan must win over another, or a better planner would strand state dicts.
     with mock.patch("paddle_muon.distributed.assignment._SLACK", -1):
         resumed = context.shard(make_muon(other))
-    assert resumed.muon_engine.placement.describe() != optimizer.muon_engine.placement.describe()
+    assert len({str(json.loads(each.state_dict()["muon_state"])["plan"]) for each in (resumed, optimizer)}) == 2
     with pytest.raises(ValueError, match="shard of sharding rank 1"):
         resumed.set_state_dict(paddle.load(paths[1 if context.rank == 0 else context.rank]))
     with pytest.raises(ValueError, match="this is rank 0 of 1"):

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import pytest
 from cases_tensor import Layer, layer_muon
-from exchange_model import calls_of, traffic
+from exchange_model import muons_exchange, traffic
 from helpers import assert_same, parameter, randn, tensors_of, unit_muon, values
 from paddle import nn
 from paddle.distributed import fleet
@@ -23,7 +23,8 @@ from simulated_device.counters import counted, races_excused
 from simulated_device.poses import posing
 from simulated_device.poses.collectives import GROUPS
 
-from paddle_muon import internals, load_checkpoint, save_checkpoint
+from paddle_muon import load_checkpoint, save_checkpoint
+from paddle_muon._paddle import sublayers
 from paddle_muon.distributed.transport import Pending, Transport
 
 ASIDE = types.SimpleNamespace()
@@ -196,11 +197,11 @@ def whatever_follows_a_step_sees_the_weights_that_were_in_flight(context, reader
             load_checkpoint(path, model := Chain())
         elif reader == "copy":
             model = copy.deepcopy(model)
-            assert type(internals.own_parameters(model.layers[0])).__name__ == "OrderedDict"
+            assert type(sublayers.own_parameters(model.layers[0])).__name__ == "OrderedDict"
         elif reader == "edit":
             model.set_state_dict(Chain().state_dict())
         elif reader == "dropped":
-            engine = weakref.ref(optimizer.muon_engine)
+            engine = weakref.ref(optimizer.muon_state)
             optimizer = fleet.fleet.user_defined_optimizer = None
             gc.collect()
             assert engine() is None
@@ -267,7 +268,7 @@ def the_device_sees_the_calls_and_bytes_that_the_planner_counts(context, overlap
             GROUPS.clear()
             with counted() as counts:
                 optimizer.step()
-    planned = traffic(calls_of(ours(items_of(ROWS), cards, 300), cards, overlap, 300))
+    planned = traffic(muons_exchange(ours(items_of(ROWS), cards, 300), cards, overlap, 300))
     messages = counts.under("collectives").total() - counts["collectives.all_reduce"]
     counts["collective_calls"] = messages - GROUPS["collectives"] + GROUPS["calls"]
     seen = {key: n for key, n in counts.items() if "collective" in key and "all_reduce" not in key}

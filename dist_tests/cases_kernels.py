@@ -17,13 +17,13 @@ from registry import case
 from paddle_muon import Muon, run_check
 from paddle_muon.backends.triton import trial
 from paddle_muon.distributed import backend_agreement
-from paddle_muon.engine import find_engine
+from paddle_muon.state.manager import find_state
 
 _KEYS = (f"test/{number}" for number in itertools.count())
 
 
 def backend_of(optimizer):
-    return find_engine(optimizer).ortho.backend
+    return find_state(optimizer).ortho.backend
 
 
 @contextlib.contextmanager

@@ -16,7 +16,8 @@ from ranks import make_model, make_muon, small_buckets
 from registry import case
 from simulated_device.counters import counted, races_excused, totals
 
-from paddle_muon import MuonShardingOptimizer, internals
+from paddle_muon import MuonShardingOptimizer
+from paddle_muon._paddle import autograd, memory
 from paddle_muon.rules.muon import MuonRule
 
 
@@ -174,7 +175,7 @@ def freed_weights_come_back_with_their_values(context, offload):
     params = [experts, bias, dense, full]
     options = {"offload": "disk", "offload_dir": context.directory} if offload else {}
     optimizer = context.shard(unit_muon(params, **options))
-    if not internals.CAN_RELEASE:
+    if not memory.CAN_RELEASE:
         with pytest.raises(NotImplementedError, match="Upgrade"):
             optimizer.clear_param_storage("experts")
         return
@@ -234,10 +235,10 @@ def a_trainer_may_scale_the_gradients_that_have_left(context, mode):
         model = make_model()
         optimizer = context.shard(make_muon(model))
         model(context.rank).backward()
-        optimizer.muon_engine.placement.wait_for_gradients()
-        for grad in filter(lambda grad: grad is not None, internals.gradients(model.parameters())):
+        optimizer.muon_state.distributor.gradients.in_flight.wait()
+        for grad in filter(lambda grad: grad is not None, autograd.gradients(model.parameters())):
             grad.scale_(factor)
-        optimizer.muon_engine.placement.scale_hidden_gradients(lambda param: factor)
+        optimizer.muon_state.distributor.gradients.scale_hidden(lambda param: factor)
         optimizer.step()
         return optimizer.metrics()["grad_norm"]
 
@@ -247,7 +248,7 @@ def a_trainer_may_scale_the_gradients_that_have_left(context, mode):
 
 @case("sharding2", method=["set_state_dict", "load_state_dict"])
 def loading_state_first_brings_freed_weights_back(context, method):
-    if not internals.CAN_RELEASE:
+    if not memory.CAN_RELEASE:
         return
     weight = parameter(randn(4, 6), "bfloat16")
     optimizer = context.shard(unit_muon([weight]))
@@ -256,7 +257,7 @@ def loading_state_first_brings_freed_weights_back(context, method):
     before = values(weight)
     optimizer.clear_param_storage(None)
     getattr(optimizer._inner_opt, method)(state)
-    assert internals.has_values(weight)
+    assert memory.has_values(weight)
     np.testing.assert_array_equal(values(weight), before)
 
 

@@ -14,7 +14,7 @@ from registry import case
 from twins import TWINS, changes
 
 from paddle_muon import Muon, MuonShardingOptimizer
-from paddle_muon.internals import wrapped_optimizers
+from paddle_muon._paddle.optimizers import wrapped_optimizers
 
 ALL = ("sharding2", "sharding3", "sharding4", "data2-sharding2")
 

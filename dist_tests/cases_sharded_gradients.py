@@ -21,7 +21,8 @@ from reference import relative_error
 from registry import case
 from simulated_device.counters import counted, resident_bytes
 
-from paddle_muon import Muon, MuonShardingOptimizer, internals, load_checkpoint, save_checkpoint
+from paddle_muon import Muon, MuonShardingOptimizer, load_checkpoint, save_checkpoint
+from paddle_muon._paddle import autograd, memory
 from paddle_muon.distributed.transport import Transport
 
 
@@ -73,7 +74,7 @@ def every_backward_pass_frees_its_gradients_in_messages_no_larger_than_a_bucket(
         ):
             for number in range(2):
                 model(number).backward()
-                assert all(grad is None for grad in internals.gradients(model.parameters()))
+                assert all(grad is None for grad in autograd.gradients(model.parameters()))
             optimizer.step()
     assert max(sizes) <= 300
     assert sum(sizes) == 2 * sum(int(param.size) for param in model.parameters())
@@ -153,7 +154,7 @@ def the_buckets_come_to_follow_the_backward_pass_and_do_not_wait_long_for_an_unu
     ]
 
     def watched(self, vector, owner):
-        held.append(sum(grad is not None for grad in internals.gradients(weights)))
+        held.append(sum(grad is not None for grad in autograd.gradients(weights)))
         return reduce(self, vector, owner)
 
     with sharding_gradients(context), mock.patch.object(Transport, "reduce", watched):
@@ -235,7 +236,7 @@ def master_grad_works_with_sharded_gradients(context, decorate):
                 amp_loss(model, "bfloat16", 100 * number + 10 * micro + context.rank).backward()
                 for rank in range(2):
                     (amp_loss(twin, "bfloat16", 100 * number + 10 * micro + rank) / 2).backward()
-            assert not (number and any(grad is not None for grad in internals.gradients(model.parameters())))
+            assert not (number and any(grad is not None for grad in autograd.gradients(model.parameters())))
             for each in (optimizer, alone):
                 each.step()
                 each.clear_grad()
@@ -252,7 +253,7 @@ def sharded_gradients_resume_from_a_run_without_them_under_its_owners(context, w
     def go_on(model, optimizer, steps):
         for number in steps:
             model((number, context.rank)).backward()
-            assert (internals.gradient(model.parameters()[0]) is None) == (model is fresh)
+            assert (autograd.gradient(model.parameters()[0]) is None) == (model is fresh)
             optimizer.step()
             optimizer.clear_grad()
         return whole_state(context, optimizer) | {name: values(param) for name, param in model.named_parameters()}
@@ -319,7 +320,7 @@ def what_cannot_work_with_sharded_gradients_is_refused_by_name(context):
     older = MuonShardingOptimizer(unit_muon([weight], compact_master=True), shard_gradients=True)
     with pytest.raises(NotImplementedError, match="minimize cannot leave parameters out"):
         older.minimize(None, no_grad_set=[weight])
-    with pytest.raises(NotImplementedError, match="With compact_master" if internals.CAN_RELEASE else "Upgrade"):
+    with pytest.raises(NotImplementedError, match="With compact_master" if memory.CAN_RELEASE else "Upgrade"):
         older.clear_param_storage(None)
     weight.astype("float32").sum().backward()
     with pytest.raises(NotImplementedError, match="has not unscaled the gradients"):

@@ -97,7 +97,7 @@ def pipeline_setups_that_would_be_wrong_are_refused(context):
     optimizer, tied = context.shard(layer_muon(stages)), stages.shared_layers["table"].weight
     sum(param.sum() for param in stages.parameters()).backward()
     assert (values(tied.grad) == 1).all()  # Every other gradient has left, but this one waits for the stages' sum.
-    assert optimizer._placement._gradients._reducing > 0
+    assert optimizer._distributor.gradients._next > 0
     optimizer.clear_grad()
     configs = context.strategy.hybrid_configs["pp_configs"]
     configs.sharding_comm_overlap = True

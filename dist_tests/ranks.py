@@ -11,7 +11,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 from paddle_muon import FFNInfo, Muon, QKVInfo
 from paddle_muon.distributed.gradients import ExchangeSettings
-from paddle_muon.engine import find_engine
+from paddle_muon.state.manager import find_state
 
 VOCABULARY, WIDTH, HEADS, KV_HEADS, HEAD = 23, 16, 4, 2, 4
 LAYOUTS = {"qkv_proj": QKVInfo(HEADS, KV_HEADS, order="grouped"), "gate_up_proj": FFNInfo()}
@@ -69,8 +69,10 @@ def make_muon(model, learning_rate=0.02, **options):
 
 def local_state(optimizer):
     """{(parameter, slot): (first element, values)} for this rank's slices."""
-    with find_engine(optimizer).saving() as state:
-        return {(s.spec.key, s.slot.name): (s.start, values(s.values)) for s in state.resting_slices()}
+    with find_state(optimizer).saving() as state:
+        return {
+            (state.parameters.keys[s.spec], s.slot.name): (s.start, values(s.values)) for s in state.resting_slices()
+        }
 
 
 def whole_state(context, optimizer):
@@ -96,9 +98,9 @@ def copy_into(model, optimizer, other_model, state):
     """Gives a one-process twin the sharded run's weights and state."""
     for param, other in zip(model.parameters(), other_model.parameters()):
         param.set_value(other.detach().clone())
-    with find_engine(optimizer).saving() as own:
+    with find_state(optimizer).saving() as own:
         for each in own.resting_slices():
-            paddle.assign(state[each.spec.key, each.slot.name].astype(np.float32), each.values)
+            paddle.assign(state[own.parameters.keys[each.spec], each.slot.name].astype(np.float32), each.values)
 
 
 def masters(model, state):

@@ -8,9 +8,8 @@ import pytest
 from helpers import randn
 from reference import MuonReference, relative_error
 
-from paddle_muon.backends.base import Operands, Rates
-from paddle_muon.backends.tiles import Tiling
-from paddle_muon.layout import BlockView
+from paddle_muon.backends.base import Operands
+from paddle_muon.core.layout import BlockView
 from paddle_muon.ortho.methods import Orthogonalizer
 from paddle_muon.ortho.schedules import make_schedule
 
@@ -23,7 +22,6 @@ def test_the_default_backend_written_in_pytorch_makes_muons_update(rows, cols):
     from torch_backend import Torch
 
     backend, grad = Torch(), randn(rows, cols)
-    backend.rates = Rates(tiling=Tiling(least_side=16, flops_per_byte=1.0))
     operands = Operands(torch.tensor(grad).flatten(), torch.zeros(grad.size), torch.zeros(grad.size))
     parts = [(operands, BlockView(0, (), ((rows, cols),), ((cols, 1),)))]
     ortho = Orthogonalizer(backend, make_schedule("quintic", None, None), "auto", "float32")

@@ -86,9 +86,9 @@ def test_the_preemption_handler_saves_one_step_on_every_rank_and_resumes_exactly
     signalled = seeded.replace(
         "first = load_checkpoint",
         "from helpers import cut_short\n"
-        "from paddle_muon.distributed.sharded_placement import ShardedPlacement\n"
+        "from paddle_muon.distributed.sharded_distributor import ShardedDistributor\n"
         "send = lambda: paddle.distributed.get_rank() and signal.raise_signal(signal.SIGUSR1)\n"
-        "cut_short(ShardedPlacement, 'finish', 9, send).start()\n"
+        "cut_short(ShardedDistributor, 'finish', 9, send).start()\n"
         "first = load_checkpoint",
     )
     results = []

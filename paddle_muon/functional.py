@@ -8,10 +8,10 @@ from typing import Any, Literal
 import paddle
 from paddle import Tensor
 
-from . import internals
+from ._paddle import memory
 from .backends.select import make_backend, refusal, without_kernels
-from .device import Device
-from .layout import BlockView, Layout
+from .core.device import Device
+from .core.layout import BlockView, Layout
 from .ortho.methods import Orthogonalizer
 from .ortho.schedules import make_schedule
 
@@ -50,7 +50,7 @@ def orthogonalize(
         raise ValueError(f"x must have the shape [..., rows, cols], not {list(x.shape)}.")
     device = Device.of(x)
     engine = make_backend(backend, device)
-    dtype = None if ns_matmul_dtype is None else internals.dtype_name(ns_matmul_dtype)
+    dtype = None if ns_matmul_dtype is None else memory.dtype_name(ns_matmul_dtype)
     ortho = Orthogonalizer(engine, make_schedule(ns_coeff_type, ns_coeffs, ns_steps), ns_method, dtype)
     if 0 in x.shape:
         with device.plain_arithmetic():
@@ -64,7 +64,7 @@ def orthogonalize(
     if problem:
         ortho.use(engine := without_kernels(device, problem))
     with device.plain_arithmetic(), engine.session():
-        result = device.fetch(internals.flat(x)).astype("float32").clone().reshape([-1, rows, cols])
+        result = device.fetch(memory.flat(x)).astype("float32").clone().reshape([-1, rows, cols])
         blocks = engine.view(result)
         room = max(1, min(engine.job_elements, _MOST_ELEMENTS) // (rows * cols))
 

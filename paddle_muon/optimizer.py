@@ -12,26 +12,28 @@ from paddle.distributed import fleet
 from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import L2Decay
 
-from . import group_sharded, internals, scaler_guard
-from .adamw_attributes import AdamWAttributes
+from ._paddle import autograd, memory, optimizers
+from ._paddle.adapters import patches
+from ._paddle.adapters.optimizer import OptimizerProtocol
+from ._paddle.sublayers import unwrap
 from .checkpoint import other_optimizers, schedulers
 from .checkpoint import state_dict as state_dicts
 from .checkpoint.flex import require_plain_arrays, sharded_state_dict
-from .distributed import fleet_hook
-from .distributed.placement import Placement
+from .core.options import Options
+from .core.validation import require_choice, require_number, warn
+from .distributed.distributor import Distributor
 from .distributed.topology import Topology
-from .engine import DeviceOptions, Engine
-from .options import Options
 from .ortho.schedules import make_schedule
-from .params.groups import GroupWatch, read_group, read_groups
-from .params.models import OneOrMoreModels, as_model, unwrap
+from .params.groups import Group, read_groups
+from .params.models import OneOrMoreModels, as_model
 from .params.specs import ParamSpec, make_specs
 from .params.summary import summarize
-from .step import limits
-from .validation import require_choice, require_number, warn
+from .state import limits
+from .state.manager import DeviceOptions, StateManager
+from .step.engine import Engine, Pairs
 
 
-class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
+class Muon(OptimizerProtocol):
     """Muon for weight matrices and AdamW for the rest, in one optimizer.
 
     For each matrix W with gradient G:
@@ -41,7 +43,7 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         W = (1 - lr * weight_decay) * W - lr * scale * orthogonalize(U)
 
     A fused weight is first cut into its blocks, such as Q, K and V, and each is orthogonalised and scaled alone. The
-    default scale gives updates of AdamW's size, so AdamW's learning rate, schedule and decay carry over. Embeddings,
+    default scale gives updates of about AdamW's size, so start from AdamW's learning rate and decay. Embeddings,
     the output head, biases and norms take the update of `paddle.optimizer.AdamW`.
 
     Args:
@@ -113,8 +115,6 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         >>> optimizer.clear_grad()
     """
 
-    _stepped_params: list[Tensor]
-
     def __init__(
         self,
         learning_rate: float | LRScheduler = 1e-3,
@@ -169,7 +169,6 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             raise ValueError("compact_master needs master weights. Pass multi_precision=True.")
         model = None if model is None else as_model(model)
         groups, grouped = read_groups(parameters, model)
-        params = [param for group in groups for param in group["params"]]
         options = Options(
             momentum=momentum,
             nesterov=nesterov,
@@ -185,18 +184,18 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             extra_scale=muon_extra_scale_factor,
             qkv_mode=muon_qkv_update_mode,
             ffn_split=muon_ffn_split,
-            max_group_bytes=1 if muon_max_group_bytes is None else muon_max_group_bytes,  # The engine has the default.
+            max_group_bytes=1 if muon_max_group_bytes is None else muon_max_group_bytes,  # The device decides.
             weight_decay_mode=weight_decay_mode,
             normuon_beta=normuon_beta,
             on_nonfinite=on_nonfinite,
             max_skipped_steps=max_skipped_steps,
             metrics_every=metrics_every,
-            momentum_dtype=internals.dtype_name(momentum_dtype),
+            momentum_dtype=memory.dtype_name(momentum_dtype),
             compact_master=compact_master,
             amsgrad=amsgrad,
         )
         schedule = make_schedule(ns_coeff_type, ns_coeffs, ns_steps)
-        dtype = None if ns_matmul_dtype is None else internals.dtype_name(ns_matmul_dtype)
+        dtype = None if ns_matmul_dtype is None else memory.dtype_name(ns_matmul_dtype)
         device_options = DeviceOptions(backend, schedule, ns_method, dtype, offload, offload_dir, muon_max_group_bytes)
         patterns = muon_exclude_patterns
         if isinstance(patterns, Iterable) and not isinstance(patterns, str):
@@ -208,21 +207,11 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         specs = self._make_specs(groups)
         tensor_parallel = any(spec.split for spec in specs)
         topology = Topology.of(fleet.get_hybrid_communicate_group()) if tensor_parallel else Topology.alone()
-        self.muon_engine = Engine(specs, options, device_options, topology)
-        """For the rest of this package. It is no part of the public API."""
-        self.muon_engine.multi_precision = multi_precision
-
-        # The base class gets no decay and no groups: it would attach regularizers, which decay a second time.
-        super().__init__(learning_rate, params, None, grad_clip, name)
-        self._groups = groups
-        self._group_watch: GroupWatch | None = None
-        if grouped:
-            self._show_groups(groups)
-        self._scaler_overflow: Any = None
-        scaler_guard.install()
-        if paddle.distributed.get_world_size() > 1:
-            fleet_hook.install()
-            group_sharded.install()
+        self.muon_state = StateManager(specs, options, device_options, topology)
+        """For the rest of this package, like `muon_engine`. Neither is part of the public API."""
+        self.muon_state.multi_precision = multi_precision
+        self.muon_engine = Engine(self.muon_state)
+        super().__init__(learning_rate, groups, grouped, grad_clip, name)
 
         told = model is not None or muon_exclude_patterns is not None or muon_param_info_map is not None
         if not any(spec.is_muon for spec in specs):
@@ -236,15 +225,15 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
 
     def summary(self) -> str:
         """A table of each parameter's rule, blocks and scale, with the reason; the backend; and each rank's load."""
-        engine = self.muon_engine
-        loads = [(load.state_bytes, load.cost) for load in engine.placement.loads()]
-        return summarize(engine.specs, engine.options, loads, engine.ortho.backend)
+        state = self.muon_state
+        loads = [(load.state_bytes, load.cost) for load in state.distributor.ownership.loads]
+        return summarize(state.specs, state.options, loads, state.ortho.backend)
 
     def step(self) -> None:
         """Reduces the gradients, checks and clips them, and updates every parameter that has one."""
-        params = self._parameter_list
+        params = self._stepped_params
         # A generator lets go of the list when it ends, so that a sharder can free each gradient as it moves it.
-        self._step(pair for pair in zip(params, internals.gradients(params)))
+        self._step_with(pair for pair in zip(params, autograd.gradients(params)))
 
     def metrics(self) -> dict[str, float]:
         """Python numbers about the last step, for VisualDL, TensorBoard or wandb.
@@ -256,9 +245,10 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             `step_ms`. After an update that `metrics_every` picks, also `update_rms/<name>` (before the rate and the
             decay), `weight_rms/<name>` and `grad_norm/<name>`, for each whole parameter that had a gradient.
         """
-        engine = self.muon_engine
-        with engine.working():
-            return {**engine.state.counts.record(), **engine.last_step.read()}
+        state, last = self.muon_state, self.muon_engine.last_step
+        with state.working():
+            measured = last.read() if last and last.loads == state.loads else {}
+            return {**state.counts.record(), **measured}
 
     def minimize(
         self, loss: Tensor, startup_program: Any = None, parameters: Any = None, no_grad_set: Any = None
@@ -272,9 +262,9 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             no_grad_set: Parameters, or their names, to leave alone.
         """
         left_out = {getattr(param, "name", param) for param in no_grad_set or ()}
-        params = [param for param in parameters or self._parameter_list if param.name not in left_out]
-        pairs = [(param, internals.gradient(param)) for param in params]
-        self._step(pairs)
+        params = [param for param in parameters or self._stepped_params if param.name not in left_out]
+        pairs = [(param, autograd.gradient(param)) for param in params]
+        self._step_with(pairs)
         return [], [(param, grad) for param, grad in pairs if grad is not None]
 
     def apply_gradients(self, params_grads: Iterable[tuple[Tensor, Tensor]]) -> None:
@@ -285,13 +275,13 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         """
         pairs, seen = list(params_grads), set()
         for param, grad in pairs:
-            name = self.muon_engine.spec_of(param).name
+            name = limits.require_known(self.muon_state.parameters, param).name
             if grad is not None and not isinstance(grad, Tensor):
                 raise TypeError(f"The gradient of {name} must be a Paddle tensor, not {type(grad).__name__}.")
             if id(param) in seen:
                 raise ValueError(f"{name} is listed twice in params_grads. Add its gradients up first.")
             seen.add(id(param))
-        self._step(pairs)
+        self._step_with(pairs)
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
         """Clears every `grad` and `main_grad`.
@@ -299,17 +289,17 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         Args:
             set_to_zero: Fills them with zeros, which count as gradients at the next step. If false, frees them.
         """
-        engine = self.muon_engine
-        with engine.device.plain_arithmetic():
-            params = [spec.param for spec in engine.specs] if self._under_paddles_sharder else self._parameter_list
-            engine.placement.clear_grad(params, set_to_zero)
+        state = self.muon_state
+        params = state.parameters.params if self._under_paddles_sharder else self._stepped_params
+        with state.device.plain_arithmetic():
+            state.distributor.clear(params, set_to_zero)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state, and the scheduler's. As in Paddle, the tensors may be views of the live state."""
-        state = state_dicts.export(self.muon_engine)
-        if isinstance(self._learning_rate, LRScheduler):
-            state["LR_Scheduler"] = schedulers.state_of(self._learning_rate)
-        return state
+        saved = state_dicts.export(self.muon_state)
+        if scheduler := optimizers.scheduler_of(self):
+            saved[schedulers.KEY] = schedulers.state_of(scheduler)
+        return saved
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads state. If anything does not fit, it raises, and nothing has changed.
@@ -317,15 +307,13 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         Args:
             state_dict: What `state_dict()` gave on this rank, or whole tensors under the keys of Paddle's own Muon.
         """
-        scheduler = self._scheduler
-        self.muon_engine.follow_meshes(expected=state_dicts.is_from_these_meshes(state_dict))
-        with self.muon_engine.working():
+        state, scheduler = self.muon_state, optimizers.scheduler_of(self)
+        state.follow_meshes(expected=state_dicts.is_from_these_meshes(state_dict))
+        with state.working():
             if state_dicts.HEADER in state_dict:
-                state_dicts.load(self.muon_engine, state_dict, self._frozen_parameters(), scheduler)
+                state_dicts.load(state, state_dict, self._frozen_parameters(), scheduler)
             else:
-                other_optimizers.load_upstream_muon(self.muon_engine, state_dict, scheduler)
-            if scheduler is not None:
-                schedulers.restore(scheduler, state_dict[schedulers.KEY])
+                other_optimizers.load_upstream_muon(state, state_dict, scheduler)
 
     load_state_dict = set_state_dict
 
@@ -340,13 +328,10 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
             state: What that optimizer's `state_dict()` gave. Its keys hold each `param.name`, so build the model as
                 that run did.
         """
-        self.muon_engine.follow_meshes()
-        with self.muon_engine.working():
-            other_optimizers.load_adamw(self.muon_engine, state, self._frozen_parameters().values(), self._scheduler)
-
-    @property
-    def _scheduler(self) -> LRScheduler | None:
-        return self._learning_rate if isinstance(self._learning_rate, LRScheduler) else None
+        self.muon_state.follow_meshes()
+        with self.muon_state.working():
+            frozen = self._frozen_parameters().values()
+            other_optimizers.load_adamw(self.muon_state, state, frozen, optimizers.scheduler_of(self))
 
     def _frozen_parameters(self) -> dict[str, Tensor]:
         named = self._model.named_parameters() if self._model is not None else ()
@@ -358,107 +343,58 @@ class Muon(AdamWAttributes, paddle.optimizer.Optimizer):
         Args:
             model_sharded_state_dict: What `model.sharded_state_dict()` gave.
         """
-        require_plain_arrays(self.muon_engine.options)
-        if any(spec.param.is_dist() for spec in self.muon_engine.specs):
+        require_plain_arrays(self.muon_state.options)
+        if any(spec.param.is_dist() for spec in self.muon_state.specs):
             raise NotImplementedError("Under auto-parallel, use save_checkpoint, which loads on any other ranks too.")
-        with self.muon_engine.saving() as state:
-            return sharded_state_dict(state, self.muon_engine.topology.tensor.rank, model_sharded_state_dict)
+        with self.muon_state.saving() as state:
+            return sharded_state_dict(state, model_sharded_state_dict)
 
-    def _step(self, pairs: Iterable[tuple[Tensor, Tensor | None]]) -> None:
-        overflow, self._scaler_overflow = self._scaler_overflow, None
-        if not self.muon_engine.has_stepped:
+    def _step_with(self, pairs: Pairs) -> None:
+        state, overflow = self.muon_state, self._overflow
+        self._overflow = None
+        if not state.has_stepped:
             pairs = list(pairs)
-            limits.require_not_replaced(self.muon_engine.specs, self._model, pairs, self.muon_engine.is_joined)
+            limits.require_not_replaced(state.specs, self._model, pairs, state.is_joined)
             pairs = iter(pairs)  # It lets go of the list at its end, as the generator in `step` does.
-        if self._group_watch:
-            # Paddle's sharding V1 puts its own list of parameters in _param_groups.
-            self._group_watch.require_honoured(self._groups if self._under_paddles_sharder else self._param_groups)
-        verdict, culprits = self.muon_engine.step(pairs, float(self.get_lr()), self._grad_clip, overflow)
-        if overflow is not None:  # The scaler reads this back, so that every rank lowers its scale together.
-            self._auxiliary_vars["found_inf"] = verdict != "step"
-        if verdict == "nonfinite":
-            where = f"The gradient of {', '.join(culprits[:3])}" if culprits else "A gradient on another rank"
-            options, counts = self.muon_engine.options, self.muon_engine.state.counts
-            if options.on_nonfinite == "raise":
-                raise FloatingPointError(f'{where} is not finite. Nothing was updated; on_nonfinite="skip" goes on.')
-            if options.max_skipped_steps and counts.nonfinite_in_a_row >= options.max_skipped_steps:
-                raise FloatingPointError(
-                    f"{where} is not finite, and {counts.nonfinite_in_a_row} steps in a row have been skipped "
-                    f"(max_skipped_steps={options.max_skipped_steps}). The weights are those of update "
-                    f"{counts.updates}. Go back to an earlier checkpoint, with a lower learning rate or other data."
-                )
-            skipped = counts.record()["skipped_steps"]
-            warn(f"{where} is not finite, so every rank skipped this step ({skipped} skipped so far).")
+        self._require_groups_honoured()
+        check = self.muon_engine.step(pairs, float(self.get_lr()), optimizers.clip_of(self), overflow)
+        if overflow is not None:
+            self._tell_scaler(skipped=check.result != "finite")
+        if check.result == "nonfinite":
+            self._report_nonfinite(check.culprits)
 
-    # What Paddle's wrappers, and scripts written for AdamW, call.
-
-    @property
-    def _under_paddles_sharder(self) -> bool:
-        return self.muon_engine.topology.sharding.size > 1 and not self.muon_engine.placement.shards
-
-    @property
-    def _parameter_list(self) -> list[Tensor]:
-        return self._stepped_params
-
-    @_parameter_list.setter
-    def _parameter_list(self, params: list[Tensor]) -> None:
-        """Paddle's sharding V1 narrows it to one rank's parameters, and may be used without fleet's wrapper."""
-        engine, hcg = self.muon_engine, getattr(fleet.fleet, "_hcg", None)
-        built = hasattr(self, "_stepped_params")
-        if params is None:
-            raise RuntimeError("Muon runs in dynamic mode only, so not under dist.to_static. Call the model itself.")
-        if built and (engine.placement.shards or engine.placement.wrapped):
-            if params is self._stepped_params:
-                return
-            raise NotImplementedError("A sharded Muon keeps its parameters. To leave one alone, set stop_gradient.")
-        engine.step_only(params)
-        if built and hcg and hcg.get_sharding_parallel_world_size() > 1:
-            engine.join(Placement(Topology.of(hcg)))
-        self._stepped_params = params
-
-    def _add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Takes on more parameters, with the keys of a group in `parameters`. Every rank must call it."""
-        engine, group = self.muon_engine, read_group("The new group", param_group)
-        if len(self._parameter_list) != len(engine.specs) or engine.placement.wrapped:
-            raise NotImplementedError(
-                "_parameter_list has been changed, or belongs to Paddle's sharder. Build a new Muon."
+    def _report_nonfinite(self, culprits: Sequence[str]) -> None:
+        where = f"The gradient of {', '.join(culprits[:3])}" if culprits else "A gradient on another rank"
+        options, counts = self.muon_state.options, self.muon_state.counts
+        if options.on_nonfinite == "raise":
+            raise FloatingPointError(f'{where} is not finite. Nothing was updated; on_nonfinite="skip" goes on.')
+        if options.max_skipped_steps and counts.nonfinite_in_a_row >= options.max_skipped_steps:
+            raise FloatingPointError(
+                f"{where} is not finite, and {counts.nonfinite_in_a_row} steps in a row have been skipped "
+                f"(max_skipped_steps={options.max_skipped_steps}). The weights are those of update "
+                f"{counts.updates}. Go back to an earlier checkpoint, with a lower learning rate or other data."
             )
-        specs = self._make_specs([*self._groups, group])
-        added = specs[len(engine.specs) :]
-        engine.add(added)
+        skipped = counts.record()["skipped_steps"]
+        warn(f"{where} is not finite, so every rank skipped this step ({skipped} skipped so far).")
+
+    def _add_parameters(self, groups: Sequence[Group]) -> None:
+        added = self._make_specs(groups)[len(self.muon_state.specs) :]
+        self.muon_state.add(added)
         _warn_of_fused_weights(added)
-        for spec, anew in zip(engine.specs, specs):  # A new parameter's name may have displaced a key.
-            spec.key = anew.key
-        self._groups = [*self._groups, group]
-        self._stepped_params = [spec.param for spec in engine.specs]
-        self._show_groups(self._groups)
-
-    def _show_groups(self, groups: list[dict[str, Any]]) -> None:
-        self._param_groups, self._group_watch = list(groups), GroupWatch(groups, self.muon_engine.options)
-
-    def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0) -> None:
-        """`MixPrecisionOptimizer` and Paddle's sharders call this in place of `step`."""
-        if isinstance(params_grads, dict):
-            raise NotImplementedError("Muon checks and clips all its groups at once. Call step() on it directly.")
-        self._step(params_grads)
-
-    def _set_auxiliary_var(self, key: str, val: Any) -> None:
-        if key == "found_inf":
-            self._scaler_overflow = val
-        super()._set_auxiliary_var(key, val)
 
     def on_fleet_wrap(self, hcg: Any, strategy: Any) -> Any:
         """Not for users: `fleet.distributed_optimizer` calls it when it gets this optimizer without our sharder."""
+        patches.require(patches.FLEET)
         configs, sharded = strategy.hybrid_configs["sharding_configs"], hcg.get_sharding_parallel_world_size() > 1
         for option in ("split_param", "tensor_fusion", "comm_overlap"):
             if sharded and getattr(configs, option):
                 raise NotImplementedError(
                     f"With sharding_configs.{option}, Paddle's sharder slices or fuses matrices, which Muon must "
-                    f"see whole. {fleet_hook.USE_OUR_SHARDER}"
+                    f"see whole. {limits.USE_OUR_SHARDER}"
                 )
-        if sharded and self.muon_engine.has_values():
+        if sharded and self.muon_state.has_values():
             raise ValueError("This Muon has state already. Load state after fleet.distributed_optimizer, not before.")
-        self.muon_engine.join(Placement(Topology.of(hcg)))
+        self.muon_state.join(Distributor(Topology.of(hcg)))
         return None
 
 

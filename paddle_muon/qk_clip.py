@@ -11,12 +11,14 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from . import internals
-from .device import Device
-from .engine import WeightEdits, find_engine
+from ._paddle import memory, optimizers
+from .core.device import Device
+from .core.validation import require_number
 from .params.infos import Band, Blocks, HeadsInfo, MLAInfo, QKVInfo
 from .params.specs import ParamSlice, ParamSpec
-from .validation import require_number
+from .params.storage import storage
+from .state.manager import find_state
+from .step.engine import WeightEdits
 
 
 @dataclass
@@ -51,9 +53,9 @@ class _Watch:
                 f"{self.name} has {self.heads} heads on this rank, so report a tensor of shape [{self.heads}], not "
                 f"{getattr(logits, 'shape', type(logits).__name__)}. For [batch, heads, q, k]: logits.max([0, 2, 3])."
             )
-        device = Device.of(self.targets[0].spec.storage)
+        device = Device.of(storage(self.targets[0].spec.param))
         with device.plain_arithmetic():
-            logits, largest = internals.fp32(device.fetch(internals.flat(logits))), self.take_largest()
+            logits, largest = memory.fp32(device.fetch(memory.flat(logits))), self.take_largest()
             # An overflowed logit would zero its head's weights for good.
             self._largest = paddle.maximum(largest, paddle.where(logits.isfinite(), logits, largest))
 
@@ -80,11 +82,12 @@ class QKClip:
 
     def __init__(self, optimizer: Any, threshold: float = 100.0) -> None:
         self._threshold = require_number("threshold", threshold, positive=True)
-        self._engine = find_engine(optimizer)
-        if self._engine.weight_edits is not None:
+        self._state = find_state(optimizer)
+        engine = optimizers.muon_in(optimizer).muon_engine
+        if engine.weight_edits is not None:
             raise ValueError("This optimizer has a QKClip already. Use its watch() for every layer.")
         self._watches: list[_Watch] = []
-        self._engine.weight_edits = self._take_edits
+        engine.weight_edits = self._take_edits
 
     def watch(self, *weights: Tensor) -> Callable[[Tensor], None]:
         """Watches one attention layer.
@@ -98,8 +101,8 @@ class QKClip:
         if len(weights) not in (1, 2):
             raise TypeError("watch takes one layer's fused QKV weight, or its Q weight and its K weight.")
         specs = [self._spec(weight) for weight in weights]
-        watched = {target.spec for watch in self._watches for target in watch.targets}
-        if watched & set(specs) or len(set(specs)) < len(specs):
+        watched = {target.spec.index for watch in self._watches for target in watch.targets}
+        if watched & {spec.index for spec in specs} or len(set(specs)) < len(specs):
             raise ValueError(f"{specs[0].name} is watched twice. Call watch once for each layer.")
         heads, columns = _fused(specs[0]) if len(specs) == 1 else _separate(*specs)
         targets = []
@@ -114,7 +117,7 @@ class QKClip:
         return self._watches[-1]
 
     def _spec(self, param: Tensor) -> ParamSpec:
-        spec = self._engine.find_spec(param)
+        spec = self._state.parameters.by_id.get(id(param))
         if spec is None or param.stop_gradient:
             raise ValueError(
                 f"QKClip must scale {getattr(param, 'name', type(param).__name__)}, which this optimizer does not "
@@ -128,20 +131,20 @@ class QKClip:
         """Scales each target's columns, by the largest logits on any data rank since the last step."""
         if not self._watches:
             return {}
-        if any(spec.owned_copy for spec in self._engine.specs):
+        if any(spec.owned_copy for spec in self._state.specs):
             raise NotImplementedError(
                 "QKClip does not support auto-parallel. Nothing was updated. Use fleet, or no QKClip."
             )
         largest = paddle.concat([watch.take_largest() for watch in self._watches])
-        topology = self._engine.topology.with_replicas()
+        topology = self._state.topology.with_replicas()
         for transport in (topology.sharding, topology.data):
             transport.all_reduce(largest, maximum=True).wait()
         limit = paddle.full([1], self._threshold, "float32")
         gains, start = limit / paddle.maximum(largest, limit), 0
         edits: WeightEdits = {}
         for watch in self._watches:
-            gain = internals.span(gains, start, start + watch.heads)
-            edits |= {each.spec: functools.partial(_scale_columns, each.scales(gain)) for each in watch.targets}
+            gain = memory.span(gains, start, start + watch.heads)
+            edits |= {each.spec.index: functools.partial(_scale_columns, each.scales(gain)) for each in watch.targets}
             start += watch.heads
         return edits
 
@@ -154,7 +157,7 @@ def _scale_columns(scales: Tensor, owned: ParamSlice, master: Tensor | None) -> 
     else:  # A range of elements may begin and end within a row.
         scaled = values * paddle.gather(scales, paddle.arange(*owned.elements) % columns)
     for target in (weight,) if master is None else (master, weight):
-        internals.write(target, scaled)
+        memory.write(target, scaled)
 
 
 Scaled = list[tuple[np.ndarray, float]]

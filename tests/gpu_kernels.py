@@ -5,7 +5,7 @@ from unittest import mock
 
 from simulated_device import counters
 
-from paddle_muon.device import Device
+from paddle_muon.core.device import Device
 
 # From the registry of paddlepaddle-gpu 2.6.2, which imports without a card: core._get_registered_phi_kernels("all").
 # baddbmm is newer, and is from paddle/phi/kernels/gpu/baddbmm_kernel.cu.

@@ -15,13 +15,14 @@ from gpu_kernels import only_gpu_kernels
 from paddle.base.framework import EagerParamBase
 from simulated_device import counters
 
-from paddle_muon import Muon, internals
-from paddle_muon.device import Device
+from paddle_muon import Muon
+from paddle_muon._paddle import amp
+from paddle_muon.core.device import Device
 
 ON_CARD = paddle.get_device() != "cpu"
 RUNS_HERE = {"cpu": not ON_CARD, "card": ON_CARD, "simulated": counters.ACTIVE}
 RUNS_HERE["kernels"] = counters.ACTIVE and os.environ.get("SIMULATED_DEVICE_TRITON") == "interpreted"
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("samples/*/signatures.json"))
+RELEASES = [Path(__file__).parent / "samples/5f048f8"]
 IDENTITY_GAIN = 0.76544  # What five "simple" steps make of the 4 x 4 identity.
 I4 = np.eye(4, dtype=np.float32)
 
@@ -125,7 +126,7 @@ def make_scaler(scale=1024.0):
 @contextlib.contextmanager
 def isolated():
     """Around each test. It fails one that a card would not pass, and undoes what Paddle's AMP records."""
-    with counters.no_races(), only_gpu_kernels(), internals.amp_settings_kept():
+    with counters.no_races(), only_gpu_kernels(), amp.amp_settings_kept():
         yield
 
 

@@ -31,7 +31,7 @@ def renamed(model):
 def blocks_of(model, infos=None, mode="qkv_sep"):
     """For each parameter, "adamw" or the sets of elements that Muon orthogonalises alone."""
     found = {}
-    for spec in Muon(model=model, muon_param_info_map=infos, muon_qkv_update_mode=mode).muon_engine.specs:
+    for spec in Muon(model=model, muon_param_info_map=infos, muon_qkv_update_mode=mode).muon_state.specs:
         found[spec.name] = set() if spec.is_muon else "adamw"
         for unit in spec.layout.views if spec.is_muon else ():
             view = unit.repeated(spec.layout.units, spec.layout.unit_size)

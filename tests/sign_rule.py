@@ -19,7 +19,7 @@ class SignRule(Rule):
         return [Slot.like(spec, "velocity"), Slot("energy", 1, (spec.layout.units,), None)]
 
     def update(self, work):
-        backend, settings = self.backend, work.settings
+        backend, settings = self.ortho.backend, work.settings
         for segment in work.segments:
             grad = segment.grad if settings.grad_scale is None else segment.grad * backend.view(settings.grad_scale)
             velocity, energy = segment.state["velocity"], segment.state["energy"].reshape([-1, 1])

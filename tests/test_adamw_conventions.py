@@ -20,7 +20,7 @@ CLIPS = {
 
 
 def rules(optimizer):
-    return {spec.name: spec.choice.rule for spec in optimizer.muon_engine.specs}
+    return {spec.name: spec.choice.rule for spec in optimizer.muon_state.specs}
 
 
 @pytest.mark.parametrize("clip", CLIPS)
@@ -149,7 +149,7 @@ def test_quantisation_aware_training_changes_no_rule_or_block(api):
     from paddle.quantization import quanters
 
     def layouts(model):
-        specs = Muon(model=model).muon_engine.specs
+        specs = Muon(model=model).muon_state.specs
         return sorted((spec.shape, spec.choice.rule, repr(spec.layout)) for spec in specs if len(spec.shape) > 1)
 
     layers = [nn.Conv2D(4, 8, 3), nn.Conv2D(8, 8, 3, groups=8), nn.Conv2D(8, 6, 1, groups=2), nn.Linear(5, 7)]

@@ -55,7 +55,7 @@ def train(model, optimizer, seeds):
         **tensors_of(optimizer),
         **weights,
         "lr": optimizer.get_lr(),
-        "powers": optimizer.muon_engine.state.powers.copy(),
+        "powers": optimizer.muon_state.powers.copy(),
     }
 
 
@@ -300,7 +300,7 @@ def test_a_fuzzed_manifest_loads_right_or_is_refused_whole(saved):
         # A signed change to a free value, such as the scheduler's step, is a valid checkpoint of another run.
         free = {"lr", "powers"} if number % 3 == 1 else set()
         got = train(model, optimizer, [])
-        assert {spec.choice.rule for spec in optimizer.muon_engine.specs} == {"muon", "adamw"}
+        assert {spec.choice.rule for spec in optimizer.muon_state.specs} == {"muon", "adamw"}
         assert_same({k: got[k] for k in got.keys() - free}, {k: wanted[k] for k in wanted.keys() - free})
         model, optimizer = build()
         train(model, optimizer, [7])

@@ -170,7 +170,7 @@ def test_patterns_are_substrings_and_only_the_users_own_warn_when_unmatched(upst
     with pytest.warns(UserWarning) as caught:
         patterns = [*USUAL, "up(2)", "down.proj"]
         optimizer = upstream.Muon(parameters=iter(model.parameters()), model=model, muon_exclude_patterns=patterns)
-    assert [spec.choice.rule for spec in optimizer.muon_engine.specs] == ["muon", "adamw", "muon"]
+    assert [spec.choice.rule for spec in optimizer.muon_state.specs] == ["muon", "adamw", "muon"]
     assert [str(warning.message).split()[0] for warning in caught] == [repr(r"(?i)down\.proj")]
 
 
@@ -180,7 +180,7 @@ def test_a_model_that_paddlefleet_builds_is_known_by_its_saved_config():
     model = nn.LayerDict({"qkv_proj": nn.Linear(8, 32, bias_attr=False), "grouped_gemm_experts": experts})
     model.config = SimpleNamespace(num_attention_heads=4)
     model.config_to_save = SimpleNamespace(model_type="qwen3_moe", num_attention_heads=4, num_key_value_heads=2)
-    blocks = [dict(spec.layout.unit_blocks()) for spec in paddle_muon.Muon(model=model).muon_engine.specs]
+    blocks = [dict(spec.layout.unit_blocks()) for spec in paddle_muon.Muon(model=model).muon_state.specs]
     assert blocks == [{(8, 16): 1, (8, 8): 2}, {(8, 6): 2}]
 
 
@@ -214,7 +214,7 @@ def test_newer_upstream_keywords_that_would_change_the_update_are_refused_by_nam
 
 def test_upstreams_exclusions_ignore_case(upstream):
     model = nn.Sequential(("Stem", nn.Linear(4, 4)), ("body", nn.Linear(4, 4)))
-    specs = upstream.Muon(model=model, muon_exclude_patterns=["sTEM"]).muon_engine.specs
+    specs = upstream.Muon(model=model, muon_exclude_patterns=["sTEM"]).muon_state.specs
     assert [spec.name for spec in specs if spec.is_muon] == ["body.weight"]
     assert not upstream._default_should_use_muon("Stem.weight", [4, 4], ["sTEM"])
 

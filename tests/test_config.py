@@ -26,7 +26,7 @@ EVERY_KEYWORD = {
 
 def test_every_keyword_can_be_written_as_plain_data():
     optimizer = Muon(model=nn.Linear(8, 12), **muon_keywords(EVERY_KEYWORD))
-    options, (spec, _) = optimizer.muon_engine.options, optimizer.muon_engine.specs
+    options, (spec, _) = optimizer.muon_state.options, optimizer.muon_state.specs
     assert (options.momentum(0), options.lr_ratio, options.adam_epsilon) == (0, len, 1e-6)
     assert (options.max_group_bytes, optimizer._grad_clip.clip_norm) == (10**6, 0.5)
     assert (spec.choice.info, spec.layout.units) == (QKVInfo(2, order="grouped", mode="qkv_sep"), 2)

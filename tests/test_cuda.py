@@ -13,10 +13,11 @@ from reference import AdamWReference, relative_error
 from simulated_device.poses import flags, pinned, posing
 from test_device import CARD, OTHER_CARD, default_device, everything, make_model, make_muon, train
 
-from paddle_muon import Muon, internals, load_checkpoint, orthogonalize, run_check, save_checkpoint
+from paddle_muon import Muon, load_checkpoint, orthogonalize, run_check, save_checkpoint
+from paddle_muon._paddle import memory
 from paddle_muon.backends.base import AdamCoefficients, Operands
 from paddle_muon.backends.paddle_ops import PaddleBackend
-from paddle_muon.device import Device
+from paddle_muon.core.device import Device
 
 pytestmark = pytest.mark.measured
 
@@ -142,9 +143,9 @@ def test_a_pinned_weight_is_loaded_in_place_but_not_trained(kind, tmp_path):
     with posing(kind=kind):
         parked = nn.Linear(4, 4)
         for param in parked.parameters():
-            internals.alias(param, pinned.pinned_tensor(np.zeros(param.shape, np.float32)))
+            memory.alias(param, pinned.pinned_tensor(np.zeros(param.shape, np.float32)))
         load_checkpoint(tmp_path, parked)
-        assert internals.is_pinned(parked.weight)
+        assert memory.is_pinned(parked.weight)
         np.testing.assert_array_equal(parked.weight.numpy(), layer.weight.numpy())
         with pytest.raises(ValueError, match=r"weight is on Place\(.pu_pinned\)"):
             Muon(model=parked).step()

@@ -16,8 +16,9 @@ from paddle.base import core
 from reference import STEPS, AdamWReference, MuonReference, relative_error
 from test_methods import inputs, run
 
-from paddle_muon import Muon, MuonParamInfo, QKClip, QKVInfo, internals, load_checkpoint, orthogonalize, save_checkpoint
-from paddle_muon.device import Device
+from paddle_muon import Muon, MuonParamInfo, QKClip, QKVInfo, load_checkpoint, orthogonalize, save_checkpoint
+from paddle_muon._paddle import memory
+from paddle_muon.core.device import Device
 
 pytestmark = pytest.mark.measured
 
@@ -189,7 +190,7 @@ def test_every_layout_matches_the_reference_with_the_cards_own_products(name):
 
 _ASK_THE_DEVICE = """
 import paddle, paddle_muon
-from paddle_muon.device import Device
+from paddle_muon.core.device import Device
 from simulated_device.counters import counted
 layer = paddle.nn.Linear(16, 64)
 optimizer = paddle_muon.Muon(0.1, layer.parameters(), muon_exclude_patterns=[], offload="host", on_nonfinite="ignore")
@@ -254,7 +255,7 @@ def test_adamw_gets_a_float64_rate_where_paddle_wants_one(given_float32, backend
         return kernel(weight, grad, rate.astype(kernels_dtype) * float(rate.dtype == paddle.float64), *rest)
 
     monkeypatch.setattr(paddle._C_ops, "adamw_", later_paddle)
-    monkeypatch.setattr("paddle_muon.device._DEVICES", {})
+    monkeypatch.setattr("paddle_muon.core.device._DEVICES", {})
     bias = parameter(randn(7))
     (change,) = step(Muon(0.1, [bias], backend=backend), [bias], [randn(7, seed=1)])
     assert relative_error(change, AdamWReference(randn(7)).step(randn(7, seed=1), 0.1)) < 1e-5
@@ -262,7 +263,7 @@ def test_adamw_gets_a_float64_rate_where_paddle_wants_one(given_float32, backend
 
 def test_a_broken_adamw_kernel_is_found_when_the_optimizer_is_built(monkeypatch):
     monkeypatch.setattr(paddle._C_ops, "adamw_", lambda *_: None)
-    monkeypatch.setattr("paddle_muon.device._DEVICES", {})
+    monkeypatch.setattr("paddle_muon.core.device._DEVICES", {})
     with pytest.raises(RuntimeError, match="AdamW kernel does not work on"):
         make_muon(make_model())
 
@@ -313,7 +314,7 @@ def test_no_arithmetic_is_done_on_a_strided_view(options, monkeypatch):
 @pytest.mark.card
 def test_a_cards_memory_is_never_taken_for_the_hosts():
     with pytest.raises(ValueError, match="host memory"):
-        internals.to_numpy(paddle.ones([2]))
+        memory.to_numpy(paddle.ones([2]))
 
 
 @pytest.mark.simulated

@@ -18,7 +18,7 @@ from simulated_device.counters import counted
 from test_checkpoint import build, train
 
 from paddle_muon import FFNInfo, Muon, MuonParamInfo, load_checkpoint, save_checkpoint
-from paddle_muon.device import Device
+from paddle_muon.core.device import Device
 
 SMALLEST = {"momentum_dtype": "int8", "compact_master": True}
 ENCODINGS = [{}, {"momentum_dtype": "bfloat16"}, {"compact_master": True}, SMALLEST]
@@ -27,9 +27,9 @@ ENCODINGS = [{}, {"momentum_dtype": "bfloat16"}, {"compact_master": True}, SMALL
 def decoded(optimizer):
     """{(name, slot): flat values}"""
     found = {}
-    with optimizer.muon_engine.saving() as state:
+    with optimizer.muon_state.saving() as state:
         for each in state.lent_slices(write=False):
-            found.setdefault((each.spec.key, each.slot.name), []).append(each.values.numpy().copy())
+            found.setdefault((state.parameters.keys[each.spec], each.slot.name), []).append(each.values.numpy().copy())
     return {key: np.concatenate(parts) for key, parts in found.items()}
 
 

@@ -20,7 +20,7 @@ from simulated_device.poses import posing
 from paddle_muon import Muon, orthogonalize, run_check
 from paddle_muon.backends import select
 from paddle_muon.backends.triton import trial
-from paddle_muon.device import Device
+from paddle_muon.core.device import Device
 
 pytestmark = [pytest.mark.measured, pytest.mark.default_products]
 kernels = pytest.mark.kernels

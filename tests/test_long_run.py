@@ -82,7 +82,7 @@ class LongRun(RuleBasedStateMachine):
         signal.signal(signal.SIGINT, before)
 
     def in_the_update(self, action):
-        return cut_short(type(self.optimizer.muon_engine.placement), "finish", 0, action)
+        return cut_short(type(self.optimizer.muon_state.distributor), "finish", 0, action)
 
     @rule(culprit=INDICES, bad=st.sampled_from([np.inf, np.nan]))
     def nonfinite_step(self, culprit, bad):

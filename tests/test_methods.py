@@ -85,7 +85,7 @@ def test_fp16_products_see_a_block_that_was_normalised_in_fp32(method, magnitude
     weight = parameter(0 * I4)
     optimizer = unit_muon([weight], backend="paddle", ns_method=method)
     (change,) = step(optimizer, [weight], [magnitude * I4])
-    assert optimizer.muon_engine.ortho.dtype == "float16"
+    assert optimizer.muon_state.ortho.dtype == "float16"
     np.testing.assert_allclose(-change, IDENTITY_GAIN * I4, atol=1e-2)
 
 

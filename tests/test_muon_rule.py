@@ -95,7 +95,7 @@ def test_the_bound_holds_within_one_weight_and_below_two_to_the_31(backend, batc
     optimizer = unit_muon([weight], backend=backend, muon_param_info_map=layouts, muon_max_group_bytes=3 * 16 * 4)
     step(optimizer, [weight], [randn(8, 24)])
     assert (max(batch_sizes), sum(batch_sizes)) == (3, 12)
-    assert unit_muon([weight], muon_max_group_bytes=2**40).muon_engine.options.max_elements < 2**31
+    assert unit_muon([weight], muon_max_group_bytes=2**40).muon_state.options.max_elements < 2**31
 
 
 @pytest.mark.parametrize(("shape", "scale"), [((4, 16), 2), ((16, 4), 1)])
@@ -118,4 +118,4 @@ def test_a_large_q_gradient_does_not_drown_k_and_v(order, backend):
 
 def test_the_default_backend_on_cpu_is_blas():
     expected = "blas" if paddle.get_device() == "cpu" else "paddle"
-    assert unit_muon([parameter(I4)]).muon_engine.ortho.backend.name == expected
+    assert unit_muon([parameter(I4)]).muon_state.ortho.backend.name == expected

@@ -101,7 +101,7 @@ def test_the_host_waits_for_the_copies_before_it_reads_or_frees_host_state(befor
     if before == "state_dict":
         optimizer.state_dict()
     elif before == "clearing":
-        optimizer.muon_engine.state.store.clear()
+        optimizer.muon_state.store.clear()
     elif before == "dropping the optimizer":
         del optimizer
         gc.collect()

@@ -15,7 +15,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage2, group_sharded_stage3
 
 import paddle_muon
-from paddle_muon.device import Device
+from paddle_muon.core.device import Device
 from paddle_muon.tracing import selections
 
 PADDLE = Path(paddle.__file__).parent

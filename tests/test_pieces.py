@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_muon.distributed.pieces import boxes_of
+from paddle_muon.distributed.reshard import boxes_of
 
 
 @settings(max_examples=300, derandomize=True, deadline=None)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from shapes import DEFAULT_FILE, read_model
 from shard_plans import MOMENTUM_BYTES, Cards, Color, Encoding, imbalance, items_of, machine_shares, ours, shares_of
 
-from paddle_muon.distributed.assignment import Item, Load, assign, overlaps, stretches
+from paddle_muon.distributed.assignment import Item, Load, assign, overlaps, owned_parts
 from paddle_muon.distributed.buckets import make_buckets
 from paddle_muon.distributed.sharded_gradients import cut_buckets
 
@@ -56,7 +56,7 @@ def test_every_range_of_a_real_model_starts_aligned_in_its_buffer_and_its_tensor
     for buffer in color.plan:
         sizes = [color.items[member].size for member in buffer.members]
         assert {each.start % 128 for each in buffer.ranges} == {0}
-        assert {start % 128 for _, start, _, _ in stretches(sizes, buffer.ranges, ranks)} == {0}
+        assert {start % 128 for _, start, _, _ in owned_parts(sizes, buffer.ranges, ranks)} == {0}
 
 
 @pytest.mark.parametrize("model", DENSE + SPARSE)

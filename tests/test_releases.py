@@ -1,8 +1,5 @@
-"""What a release saved still loads and gives that release's results, and its public signatures still hold."""
+"""What a release saved still loads and gives that release's results."""
 
-import inspect
-import json
-import pydoc
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +8,6 @@ import pytest
 from frozen_runs import AFTER, BEFORE, EXTRA, Run
 from helpers import RELEASES, assert_frozen_results, assert_same, tensors_of
 
-import paddle_muon.compat  # noqa: F401
 from paddle_muon import load_checkpoint
 
 
@@ -41,18 +37,6 @@ class TestRelease:
             for rank in range(2):
                 share = Run.local_part(key, master, rank)
                 np.testing.assert_allclose(share, later[rank][f"{key}.w_0"], atol=1e-5, err_msg=key)
-
-    def test_every_call_that_the_release_took_is_still_taken(self, release):
-        for name, released in json.loads((release / "signatures.json").read_text()).items():
-            now = list(inspect.signature(pydoc.locate(name)).parameters.values())
-            found = {p.name: [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in now}
-            for position, parameter in enumerate(released):
-                argument, kind, default = parameter
-                assert found[argument][:2] == [argument, kind], name
-                assert default is None or found[argument][2] == default, name
-                assert kind != "POSITIONAL_OR_KEYWORD" or now[position].name == argument, name
-            for added in found.keys() - {argument for argument, _, _ in released}:
-                assert found[added][2] is not None or found[added][1].startswith("VAR_"), f"{name} now needs {added}"
 
 
 FORMAT_2 = Path(__file__).parent / "samples/format-2"

@@ -32,7 +32,7 @@ def routes(**options):
         e.name: {shape: n * e.layout.units for shape, n in e.layout.unit_blocks().items()}
         if e.is_muon
         else e.choice.reason
-        for e in Muon(**options).muon_engine.specs
+        for e in Muon(**options).muon_state.specs
     }
 
 
@@ -154,7 +154,7 @@ def decoder(model_type, **members):
 )
 def test_known_model_types_get_their_fused_layouts(model_type, qkv, ffn):
     model = decoder(model_type, qkv_proj=nn.Linear(8, 24), experts=module(gate_up_proj=[2, 8, 10]))
-    found = [spec.choice.info for spec in Muon(model=model).muon_engine.specs if spec.is_muon]
+    found = [spec.choice.info for spec in Muon(model=model).muon_state.specs if spec.is_muon]
     assert found == [QKVInfo(4, 2, order=qkv, mode="qkv_sep"), FFNInfo(order=ffn)]
 
 

@@ -138,12 +138,12 @@ def powers_after(steps, beta2):
 @pytest.mark.filterwarnings("error")
 def test_the_step_follows_from_either_power_and_only_then_from_the_scheduler(steps, beta2, epoch):
     powers = [powers_after(0, beta2), powers_after(steps, beta2)]
-    assert step_count.infer(build()[1].muon_engine, powers, {"last_epoch": epoch}, Transport()) == steps
+    assert step_count.infer(build()[1].muon_state, powers, {"last_epoch": epoch}, Transport()) == steps
 
 
 @pytest.mark.parametrize(("powers", "guess"), [([powers_after(9000, 0.95)], 807), ([], 0)])
 def test_a_step_that_has_to_be_guessed_warns(powers, guess):
     with pytest.warns(UserWarning, match=f"count on from {guess}"):
         assert (
-            step_count.infer(build()[1].muon_engine, powers, {"last_epoch": 9} if guess else None, Transport()) == guess
+            step_count.infer(build()[1].muon_state, powers, {"last_epoch": 9} if guess else None, Transport()) == guess
         )

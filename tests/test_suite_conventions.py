@@ -49,7 +49,7 @@ CALLS = {
 def test_it_sees_the_model_decays_as_asked_and_resumes(factory_of, suite, tmp_path):
     kind, config = factory_of(suite), {"beta1": 0.8, "epsilon": "1e-7", "no_weight_decay_name": "norm, bias"}
     (model, optimizer), (other, resumed) = ((m := recogniser(), CALLS[suite](kind, m, config)) for _ in range(2))
-    assert [spec.name for spec in optimizer.muon_engine.specs if spec.is_muon] == ["body.weight"]
+    assert [spec.name for spec in optimizer.muon_state.specs if spec.is_muon] == ["body.weight"]
     grads = [randn(*param.shape) * (param.ndim > 1) for param in model.parameters()]
     expected = MuonReference(values(model.body.weight), decay=0.5).step(grads[0], 0.1)
     assert relative_error(step(optimizer, model.parameters(), grads)[0], expected) < 1e-4

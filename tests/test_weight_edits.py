@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from paddle import nn
 from simulated_device.counters import counted
 
-from paddle_muon import Muon, MuonParamInfo, MuonShardingOptimizer, internals, load_checkpoint, save_checkpoint
+from paddle_muon import Muon, MuonParamInfo, MuonShardingOptimizer, load_checkpoint, save_checkpoint
+from paddle_muon._paddle import memory
 from paddle_muon.backends.select import make_backend
-from paddle_muon.device import Device
+from paddle_muon.core.device import Device
 
 SHAPES = [(6, 8), (6, 8), (3, 4, 6), (11, 5), (7,), (5,)]
 
@@ -142,7 +143,7 @@ def test_the_checksum_sees_any_change_and_any_move(backend, length, change, data
 @pytest.mark.measured
 @given(st.sampled_from([1, 2, 3, 64, 2043, 7001]), st.integers(0, 40), st.sampled_from(["bfloat16", "float16"]))
 def test_the_checksum_is_the_same_wherever_in_a_buffer_the_weights_lie(backend, length, start, dtype):
-    weights = internals.span(paddle.to_tensor(randn(start + length + 3)).astype(dtype), start, start + length)
+    weights = memory.span(paddle.to_tensor(randn(start + length + 3)).astype(dtype), start, start + length)
     checksum = make_backend(backend, Device.default()).checksum
     np.testing.assert_array_equal(checksum([weights]).numpy(), checksum([weights.clone()]).numpy())
 

@@ -53,7 +53,7 @@ def executed_flops(ours: Any) -> float:
     from paddle_muon.backends.base import Rates
     from paddle_muon.ortho.cost import method_cost
 
-    engine = ours.optimizer.muon_engine
+    engine = ours.optimizer.muon_state
     ortho = engine.ortho
     rates = Rates(0.5 if ortho.backend.rates.symmetric < 1 else 1.0, (4 / 3, 0.0))
     blocks = [(shape, n * e.layout.units) for e in engine.specs for shape, n in e.layout.unit_blocks().items()]

@@ -34,10 +34,10 @@ if "paddle_muon" not in sys.modules:
 
 from torch_backend import Torch, view  # noqa: E402
 
-from paddle_muon.backends.base import BlockOperands, Operands, Rates  # noqa: E402
+from paddle_muon.backends.base import BlockOperands, Operands  # noqa: E402
 from paddle_muon.backends.triton.framework import RATES  # noqa: E402
 from paddle_muon.backends.triton.primitives import Primitives  # noqa: E402
-from paddle_muon.layout import BlockView  # noqa: E402
+from paddle_muon.core.layout import BlockView  # noqa: E402
 from paddle_muon.ortho.methods import Orthogonalizer  # noqa: E402
 from paddle_muon.ortho.schedules import PRESETS, Schedule, make_schedule  # noqa: E402
 
@@ -152,8 +152,6 @@ def milliseconds(steps: Sequence[Step]) -> list[float]:
 
 
 def benchmark(model: str, layers: int, kernels_only: bool) -> None:
-    untiled = Torch()
-    untiled.rates = Rates()
     contenders: dict[str, Callable[[Sequence[BlockOperands]], Any]] = {
         "kernels, fp16": functools.partial(ours, fused(), "float16"),
         "torch.optim.Muon": torch_muon,
@@ -162,7 +160,6 @@ def benchmark(model: str, layers: int, kernels_only: bool) -> None:
         contenders |= {
             "kernels, bf16": functools.partial(ours, fused(), "bfloat16"),
             "plain operators, fp16": functools.partial(ours, Torch(), "float16"),
-            "plain operators, no tiles": functools.partial(ours, untiled, "float16"),
             "compiled cuBLAS, bf16 baddbmm": functools.partial(compiled, True, torch.bfloat16),
             "compiled cuBLAS, bf16 bmm": functools.partial(compiled, False, torch.bfloat16),
             "compiled cuBLAS, fp16 baddbmm": functools.partial(compiled, True, torch.float16),

@@ -7,13 +7,13 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from shapes import Row
 from shard_plans import BUCKET_ELEMENTS, Cards, Color, Share
 
 from paddle_muon.distributed.assignment import OwnedRange
-from paddle_muon.distributed.buckets import make_buckets, overlapped_elements
+from paddle_muon.distributed.buckets import IN_PLACE_FROM, Staging, cut_buckets, overlapped_elements
 
 GRADIENT_BYTES, WEIGHT_BYTES = 4, 2
 CHUNK_BYTES = 512 << 10  # What a rank passes on at a time, on one channel: an eighth of NCCL's 4 MiB buffer.
@@ -48,24 +48,42 @@ class Call:
     """Of its earliest parameter, in forward order."""
 
 
-def calls_of(colors: list[Color], cards: Cards, overlap: bool, buffer_elements: int = BUCKET_ELEMENTS) -> list[Call]:
-    """Those that carry the weights, in forward order. The gradients take the same in reverse."""
+def calls_of(
+    colors: list[Color], cards: Cards, overlap: bool, buffer_elements: int = BUCKET_ELEMENTS, *, in_place: bool = False
+) -> list[Call]:
+    """In forward order. They carry flat buffers, or with `in_place`, weights that each have memory of their own."""
     calls = []
+    staging = Staging(buffer_elements, IN_PLACE_FROM) if in_place else None
     for color in (color for color in colors if len(color.ranks) > 1):
         machines = cards.machines(color.ranks)
         limit = overlapped_elements(buffer_elements, len(machines)) if overlap else None
-        for messages in make_buckets(color.plan, dict(enumerate(i.size for i in color.items)), machines, limit):
-            first = min(member for message in messages for member in message.members)
-            calls.append(Call([message.range for message in messages], machines, color.positions[first]))
+        sizes = dict(enumerate(item.size for item in color.items))
+        for bucket in cut_buckets(color.plan, sizes, machines, limit, staging):
+            position = color.positions[bucket.members[0]]
+            calls += [Call([message.range for message in call], machines, position) for call in bucket.calls]
     return sorted(calls, key=lambda call: call.position)
 
 
-def traffic(calls: list[Call]) -> Counter[str]:
+class Exchange(NamedTuple):
+    """A step's calls, each in forward order."""
+
+    gradients: list[Call]
+    weights: list[Call]
+
+
+def muons_exchange(colors: list[Color], cards: Cards, overlap: bool, elements: int = BUCKET_ELEMENTS) -> Exchange:
+    return Exchange(*(calls_of(colors, cards, overlap, elements, in_place=each) for each in (False, True)))
+
+
+def traffic(exchange: Exchange) -> Counter[str]:
     """A step's calls, and its collectives and their bytes by kind, under the simulated device's names."""
-    counts = Counter(collective_calls=2 * len(calls))
-    for each in (each for call in calls for each in call.ranges):
-        kinds = ("reduce_scatter", "all_gather") if each.owner is None else ("reduce", "broadcast")
-        for kind, width in zip(kinds, (GRADIENT_BYTES, WEIGHT_BYTES)):
+    counts = Counter(collective_calls=len(exchange.gradients) + len(exchange.weights))
+    for calls, width, shared, rooted in (
+        (exchange.gradients, GRADIENT_BYTES, "reduce_scatter", "reduce"),
+        (exchange.weights, WEIGHT_BYTES, "all_gather", "broadcast"),
+    ):
+        for each in (each for call in calls for each in call.ranges):
+            kind = shared if each.owner is None else rooted
             counts.update({f"collectives.{kind}": 1, f"bytes.collectives.{kind}": (each.stop - each.start) * width})
     return counts
 
@@ -139,14 +157,16 @@ class Estimate:
         return self.passes + self.exposed
 
 
-def estimate(calls: list[Call], shares: list[Share], reached: list[float], cluster: Cluster, overlap: bool) -> Estimate:
+def estimate(
+    exchange: Exchange, shares: list[Share], reached: list[float], cluster: Cluster, overlap: bool
+) -> Estimate:
     """Calls take turns. With overlap, the last backward pass and the first forward pass run meanwhile."""
     forward = reached[-1]
     gradients = -2 * forward  # From the end of the backward pass.
-    for call in reversed(calls):
+    for call in reversed(exchange.gradients):
         ready = -2 * reached[call.position] if overlap else 0.0
         gradients = max(gradients, ready) + call_seconds(call, GRADIENT_BYTES, cluster)
-    arrivals = itertools.accumulate(call_seconds(call, WEIGHT_BYTES, cluster) for call in calls)
-    stalls = [arrival - reached[call.position] * overlap for call, arrival in zip(calls, arrivals)]
+    arrivals = itertools.accumulate(call_seconds(call, WEIGHT_BYTES, cluster) for call in exchange.weights)
+    stalls = [arrival - reached[call.position] * overlap for call, arrival in zip(exchange.weights, arrivals)]
     update = max(update_seconds(share, cluster) for share in shares)
     return Estimate(max(gradients, 0.0), update, max(stalls, default=0.0), 3 * forward * cluster.passes)

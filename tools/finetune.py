@@ -21,7 +21,7 @@ import paddle
 from corpus import read_text
 
 from paddle_muon import compat
-from paddle_muon.engine import find_engine
+from paddle_muon.state.manager import find_state
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HELD_OUT = 8  # Windows that training never sees.
@@ -145,7 +145,7 @@ def time_plain_loop(optimizer: Any) -> float:
 
     rows = [
         Row(spec.name, shape)
-        for spec in find_engine(optimizer).specs
+        for spec in find_state(optimizer).specs
         if spec.is_muon
         for shape, count in spec.layout.unit_blocks().items()
         for _ in range(count * spec.layout.units)

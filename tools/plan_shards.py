@@ -12,7 +12,7 @@ import math
 from dataclasses import asdict, fields
 from pathlib import Path
 
-from exchange_model import Call, Cluster, Estimate, calls_of, estimate, forward_seconds, traffic
+from exchange_model import Cluster, Estimate, Exchange, calls_of, estimate, forward_seconds, muons_exchange, traffic
 from shapes import Row, in_forward_order, read_model
 from shard_plans import (
     MOMENTUM_BYTES,
@@ -58,10 +58,12 @@ def report_memory(rows: list[Row], device: str, cards: Cards) -> None:
 
 def exchange(
     rows: list[Row], cards: Cards, cluster: Cluster, overlap: bool, device: str = "gpu"
-) -> dict[str, tuple[list[Call], Estimate]]:
+) -> dict[str, tuple[Exchange, Estimate]]:
     items, reached, found = items_of(rows, device), forward_seconds(in_forward_order(rows), cluster), {}
-    for name, colors in ((OURS, ours(items, cards)), (ADAMW, zero_1_adamw(items, cards, overlap))):
-        calls = calls_of(colors, cards, overlap)
+    muon, adamw = ours(items, cards), zero_1_adamw(items, cards, overlap)
+    flat = calls_of(adamw, cards, overlap)
+    exchanges = {OURS: muons_exchange(muon, cards, overlap), ADAMW: Exchange(flat, flat)}
+    for (name, calls), colors in zip(exchanges.items(), (muon, adamw)):
         found[name] = calls, estimate(calls, shares_of(colors, cards.count), reached, cluster, overlap)
     return found
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from shapes import Row, in_forward_order
 
 from paddle_muon.backends.blas import BlasBackend
-from paddle_muon.backends.paddle_ops import PaddleBackend
-from paddle_muon.distributed.assignment import Assignment, Item, Load, OwnedRange, assign, stretches
+from paddle_muon.backends.triton.framework import RATES
+from paddle_muon.distributed.assignment import Assignment, Item, Load, OwnedRange, assign, owned_parts
 from paddle_muon.distributed.buckets import fill, overlapped_elements
 from paddle_muon.ortho.cost import cheapest_method, method_cost
 from paddle_muon.ortho.schedules import make_schedule
@@ -92,7 +92,7 @@ class Color:
 def items_of(rows: list[Row], device: str = "gpu", encoding: Encoding = PLAIN) -> list[Item]:
     """In forward order."""
     schedule = make_schedule("quintic", None, None)
-    rates, dtype = (PaddleBackend.rates, "float16") if device == "gpu" else (BlasBackend.rates, "float32")
+    rates, dtype = (RATES, "float16") if device == "gpu" else (BlasBackend.rates, "float32")
 
     @functools.cache
     def item(row: Row) -> Item:
@@ -147,7 +147,9 @@ def shares_of(colors: list[Color], ranks: int) -> list[Share]:
     for color in colors:
         for buffer in color.plan:
             items = [color.items[member] for member in buffer.members]
-            for member, start, stop, owner in stretches([item.size for item in items], buffer.ranges, len(color.ranks)):
+            for member, start, stop, owner in owned_parts(
+                [item.size for item in items], buffer.ranges, len(color.ranks)
+            ):
                 for rank in range(color.ranks[owner], color.ranks[owner] + color.ranks.step):
                     shares[rank].take(items[member], stop - start)
     return shares

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_muon.backends import tiles
 from paddle_muon.backends.base import TINY, BlockOperands, Rates
-from paddle_muon.layout import BlockView
+from paddle_muon.core.layout import BlockView
 
 
 def view(vector: Tensor, stack: BlockView) -> Tensor:
@@ -19,10 +18,10 @@ def view(vector: Tensor, stack: BlockView) -> Tensor:
 
 
 class Torch:
-    """PyTorch as the kernels' `Framework`, as `tiles.Matrices`, and as a backend."""
+    """PyTorch as the kernels' `Framework` and as a backend."""
 
     name = "torch"
-    rates = Rates(tiling=tiles.Tiling())
+    rates = Rates()
     product_dtypes = ("float16", "float32", "bfloat16")
 
     device = staticmethod(torch.cuda.current_device)
@@ -51,29 +50,11 @@ class Torch:
         x /= _norms(x, torch.inf).clamp_min(TINY)
         return self.cast(x.mul_(_norms(x, 2).clamp_min(TINY).reciprocal()), dtype)
 
-    def part(self, x: Tensor, block: int, rows: range, cols: range, transposed: bool = False) -> Tensor:
-        """Copied where Paddle must copy it, though cuBLAS could read it in place."""
-        some = x[block : block + 1, rows.start : rows.stop, cols.start : cols.stop]
-        return (some.mT if transposed else some).contiguous()
-
-    def join(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        return torch.cat(parts, axis)
-
     def gram(self, x: Tensor) -> Tensor:
-        tall = x.shape[1] > x.shape[2]
-
-        def product(left: Tensor, right: Tensor) -> Tensor:
-            return left.mT @ right if tall else left @ right.mT
-
-        strips = self.rates.strips("tall" if tall else "wide", *sorted(x.shape[1:]))
-        return product(x, x) if strips == 1 else tiles.gram(self, x, strips, product)
+        return x.mT @ x if x.shape[1] > x.shape[2] else x @ x.mT
 
     def symmetric(self, a: Tensor, b: Tensor, alpha: float, c: Tensor, beta: float) -> Tensor:
-        def product(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-            return torch.baddbmm(c, a, b, beta=beta, alpha=alpha)
-
-        strips = self.rates.strips("square", *a.shape[1:])
-        return product(a, b, c) if strips == 1 else tiles.symmetric(self, a, b, c, strips, product)
+        return torch.baddbmm(c, a, b, beta=beta, alpha=alpha)
 
     def fold_identity(self, z: Tensor, value: float) -> tuple[Tensor, float]:
         return z, value

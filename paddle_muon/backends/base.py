@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from ..layout import BlockView, Layout
-from .tiles import Kind, Tiling
+from ..core.layout import BlockView, Layout
 
 Array = Any
 Coefficient = Any
@@ -36,11 +35,6 @@ class Rates:
     symmetric: float = 1.0
     polynomial: tuple[float, float] | None = None
     """(a, b) where that of an fp32 n x n matrix costs a + (b / n)^2 products; None where it never pays."""
-    tiling: Tiling | None = None
-    """How it builds large symmetric products from plain ones, if it does. That then replaces `symmetric`."""
-
-    def strips(self, kind: Kind, n: int, inner: int) -> int:
-        return self.tiling.cut(kind, n, inner).strips if self.tiling else 1
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import internals
-from ..layout import BlockView, Dims
+from .._paddle import memory
+from ..core.layout import BlockView, Dims
 from . import lapack, paddle_ops
 from .banded import Banded
 from .base import TINY, AdamCoefficients, Backend, BlockOperands, Coefficient, Job, Operands, Rates
@@ -141,10 +141,10 @@ class BlasBackend(Backend):
         return max(_LEAST_JOB, -(-elements // jobs))
 
     def view(self, tensor: Any) -> np.ndarray:
-        return internals.to_numpy(tensor)
+        return memory.to_numpy(tensor)
 
     def tensor(self, x: np.ndarray) -> Any:
-        return internals.from_numpy(np.array(x, order="C"))
+        return memory.from_numpy(np.array(x, order="C"))
 
     def per_block(self, values: Any) -> np.ndarray:
         return values.astype(np.float32).reshape(-1, 1, 1)
@@ -308,20 +308,20 @@ class BlasBackend(Backend):
         if grad_scale is not None:
             grad = np.multiply(grad, grad_scale.item(), out=self._workspace.empty(grad.shape))
         arrays: tuple[Any, ...] = (grad, operands.weight, operands.moment1, operands.moment2, operands.moment2_max)
-        tensors = (internals.from_numpy(array) for array in arrays if array is not None)
+        tensors = (memory.from_numpy(array) for array in arrays if array is not None)
         paddle_ops.adamw(Operands(*tensors), coefficients, keep, rate, None)
 
     def squared_norm(self, tensors: Iterable[Any]) -> Any:
         total, step = 0.0, 8 * _CHUNK
         with np.errstate(all="ignore"):
             for tensor in tensors:
-                vector = self.view(internals.fp32(tensor))
+                vector = self.view(memory.fp32(tensor))
                 for lo in range(0, len(vector), step):
                     total += float(np.dot(vector[lo : lo + step], vector[lo : lo + step]))
-            return internals.from_numpy(np.array([total], np.float32))
+            return memory.from_numpy(np.array([total], np.float32))
 
     def checksum(self, tensors: Sequence[Any]) -> Any:
         value = 0
         for tensor in tensors:
-            value = zlib.crc32(internals.host_bytes(tensor).data, value)
-        return internals.from_numpy(np.array([value], np.int64))
+            value = zlib.crc32(memory.host_bytes(tensor).data, value)
+        return memory.from_numpy(np.array([value], np.int64))

@@ -12,7 +12,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,23 +23,13 @@ _LINE = 64  # Bytes in a cache line. Small products run 1.4 times as fast on arr
 
 
 def thread_count() -> int:
-    """`OMP_NUM_THREADS` if the user set it, else this rank's share of the cores that it may run on."""
+    """As many as NumPy's BLAS has, within this rank's share of the cores that it may run on.
+
+    That BLAS read the user's settings before importing Paddle set OMP_NUM_THREADS to 1.
+    """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     share = max(1, cores // int(os.environ.get("PADDLE_LOCAL_SIZE", "1")))
-    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    if not asked.isdigit() or (asked == "1" and not _set_at_start("OMP_NUM_THREADS")):
-        return share
-    return max(1, min(int(asked), share))
-
-
-@functools.cache
-def _set_at_start(variable: str) -> bool:
-    """Importing Paddle sets OMP_NUM_THREADS=1 if it is unset. The starting environment tells who set it."""
-    try:
-        environment = Path("/proc/self/environ").read_bytes()
-    except OSError:
-        return True
-    return any(line.startswith(f"{variable}=".encode()) for line in environment.split(b"\0"))
+    return min(share, max((library["num_threads"] for library in _libraries("blas").info()), default=share))
 
 
 @functools.cache

@@ -11,11 +11,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import internals
-from ..device import Device
-from ..layout import BlockView
-from . import tiles
-from .base import TINY, AdamCoefficients, Backend, BlockOperands, Coefficient, Operands, Rates, is_per_block
+from .._paddle import kernels, memory
+from ..core.device import Device
+from ..core.layout import BlockView
+from .base import TINY, AdamCoefficients, Backend, BlockOperands, Coefficient, Operands, is_per_block
 
 _CHECKSUM_WIDTH = 1021  # A prime, so that the rows of its grid line up with those of no matrix.
 
@@ -25,12 +24,12 @@ def read_blocks(vector: Tensor, view: BlockView) -> Tensor:
 
     It is contiguous, since elementwise GPU kernels are wrong on some strided views in Paddle 3.2.2 to 3.3.1.
     """
-    return internals.fp32(internals.shaped(internals.strided(vector, view.offset, view.dims).contiguous(), view.shape))
+    return memory.fp32(memory.shaped(memory.strided(vector, view.offset, view.dims).contiguous(), view.shape))
 
 
 def write_blocks(vector: Tensor, view: BlockView, blocks: Tensor) -> None:
-    target = internals.strided(vector, view.offset, view.dims)
-    paddle.assign(internals.shaped(blocks, target.shape), target)
+    target = memory.strided(vector, view.offset, view.dims)
+    paddle.assign(memory.shaped(blocks, target.shape), target)
 
 
 @contextlib.contextmanager
@@ -38,21 +37,8 @@ def _editing(vector: Tensor, view: BlockView) -> Iterator[Tensor]:
     """The blocks of an fp32 vector, to change in place. If they had to be copied out, they are copied back."""
     blocks = read_blocks(vector, view)
     yield blocks
-    if not internals.share_memory(blocks, vector):
+    if not memory.share_memory(blocks, vector):
         write_blocks(vector, view, blocks)
-
-
-class _Matrices:
-    """Paddle as `tiles.Matrices`."""
-
-    def part(self, x: Tensor, block: int, rows: range, cols: range, transposed: bool = False) -> Tensor:
-        _, height, width = x.shape
-        dims = ((len(rows), width), (len(cols), 1))[:: -1 if transposed else 1]
-        view = BlockView((block * height + rows.start) * width + cols.start, (), dims[:1], dims[1:])
-        return internals.shaped(internals.strided(internals.flat(x), view.offset, view.dims).contiguous(), view.shape)
-
-    def join(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        return paddle.concat(parts, axis)
 
 
 def _with_own_blocks(parts: Sequence[BlockOperands], *values: Any) -> Iterator[tuple[Any, ...]]:
@@ -64,15 +50,15 @@ def _with_own_blocks(parts: Sequence[BlockOperands], *values: Any) -> Iterator[t
         start = stop
 
 
-def _block_norms(x: Tensor, order: float) -> Tensor:
+def block_norms(x: Tensor, order: float) -> Tensor:
     """In one pass, with no temporary."""
-    return internals.shaped(
-        internals.row_norms(internals.shaped(x, [x.shape[0], x.shape[1] * x.shape[2]]), order), [x.shape[0], 1, 1]
+    return memory.shaped(
+        kernels.row_norms(memory.shaped(x, [x.shape[0], x.shape[1] * x.shape[2]]), order), [x.shape[0], 1, 1]
     )
 
 
 def largest_gradients(parts: Sequence[BlockOperands]) -> Tensor:
-    return internals.joined([_block_norms(read_blocks(operands.grad, view), math.inf) for operands, view in parts])
+    return memory.joined([block_norms(read_blocks(operands.grad, view), math.inf) for operands, view in parts])
 
 
 def _multiply_in_place(x: Tensor, factor: Coefficient) -> Tensor:
@@ -81,10 +67,10 @@ def _multiply_in_place(x: Tensor, factor: Coefficient) -> Tensor:
 
 def adamw(operands: Operands, c: AdamCoefficients, keep: float, rate: float, grad_scale: Any) -> None:
     """`Backend.adamw` in Paddle's own kernel, which takes one pass on any device."""
-    grad = internals.fp32(operands.grad)
+    grad = memory.fp32(operands.grad)
     if rate == 0 and keep != 1:
         operands.weight.scale_(keep)
-    internals.fused_adamw(
+    kernels.fused_adamw(
         operands.weight,
         grad if grad_scale is None else grad * grad_scale,
         (operands.moment1, operands.moment2, operands.moment2_max),
@@ -98,7 +84,6 @@ def adamw(operands: Operands, c: AdamCoefficients, keep: float, rate: float, gra
 
 class PaddleBackend(Backend):
     name = "paddle"
-    rates = Rates(tiling=tiles.Tiling())
 
     def __init__(self) -> None:
         """It is for the default device."""
@@ -125,15 +110,15 @@ class PaddleBackend(Backend):
         return paddle.minimum(x, paddle.full([], ceiling, x.dtype))
 
     def norms(self, x: Tensor) -> Tensor:
-        return _block_norms(x, 2.0)
+        return block_norms(x, 2.0)
 
     def measure(self, x: Tensor, hint: Any) -> tuple[Tensor, Tensor]:
         # Dividing by the largest entry first keeps the squares inside fp32's range.
-        largest = self.at_least(_block_norms(x, math.inf), TINY)
+        largest = self.at_least(block_norms(x, math.inf), TINY)
         blocks, rows, cols = x.divide_(largest).shape
         # In two stages, since a long fp32 sum drifts.
-        vectors = internals.row_norms(internals.shaped(x, [blocks * min(rows, cols), max(rows, cols)]), 2.0)
-        scaled = _block_norms(internals.shaped(vectors, [blocks, min(rows, cols), 1]), 2.0)
+        vectors = kernels.row_norms(memory.shaped(x, [blocks * min(rows, cols), max(rows, cols)]), 2.0)
+        scaled = block_norms(memory.shaped(vectors, [blocks, min(rows, cols), 1]), 2.0)
         return scaled * largest, scaled
 
     def normalize(self, x: Tensor, dtype: str, norms: Any = None, fade: Tensor | None = None) -> Tensor:
@@ -142,21 +127,10 @@ class PaddleBackend(Backend):
 
     def gram(self, x: Tensor) -> Tensor:
         tall = x.shape[1] > x.shape[2]
-
-        def product(left: Tensor, right: Tensor) -> Tensor:
-            return paddle.matmul(left, right, transpose_x=tall, transpose_y=not tall)
-
-        strips = self.rates.strips("tall" if tall else "wide", *sorted(x.shape[1:]))
-        return product(x, x) if strips == 1 else tiles.gram(_Matrices(), x, strips, product)
+        return paddle.matmul(x, x, transpose_x=tall, transpose_y=not tall)
 
     def symmetric(self, a: Tensor, b: Tensor, alpha: float, c: Tensor, beta: float) -> Tensor:
-        strips = self.rates.strips("square", *a.shape[1:])
-        if strips == 1 or a.dtype in self._without_baddbmm:
-            return self._product_plus(a, b, alpha, c, beta)
-        return tiles.symmetric(_Matrices(), a, b, c, strips, lambda a, b, c: paddle.baddbmm(c, a, b, beta, alpha))
-
-    def _product_plus(self, a: Tensor, b: Tensor, alpha: float, c: Tensor, beta: float) -> Tensor:
-        """alpha A B + beta C. C is one factor, and the other is square."""
+        """It needs no symmetry: only that C is one factor, and the other is square."""
         if a.dtype not in self._without_baddbmm:
             return paddle.baddbmm(c, a, b, beta=beta, alpha=alpha)
         if a.dtype == paddle.float32 or abs(beta) >= 1000 * abs(alpha):
@@ -172,10 +146,10 @@ class PaddleBackend(Backend):
 
     def apply(self, q: Tensor, x: Tensor, beta: float = 0.0) -> Tensor:
         a, b = (x, q) if x.shape[1] > x.shape[2] else (q, x)
-        return self._product_plus(a, b, 1.0, x, beta) if beta else paddle.matmul(a, b)
+        return self.symmetric(a, b, 1.0, x, beta) if beta else paddle.matmul(a, b)
 
     def add_identity(self, z: Tensor, value: float) -> Tensor:
-        return z + self.cast(paddle.eye(z.shape[1], dtype="float32") * value, internals.dtype_name(z.dtype))
+        return z + self.cast(paddle.eye(z.shape[1], dtype="float32") * value, memory.dtype_name(z.dtype))
 
     def polynomial(self, r: Tensor, function: Callable[[Any], Any]) -> Tensor:
         # In fp32 the solver blurs eigenvalues below 5e-7 of the largest, and the iteration tells those apart.
@@ -198,20 +172,20 @@ class PaddleBackend(Backend):
         blocks, largest, fresh_share = [], [], 1 - momentum if grad_scale is None else grad_scale * (1 - momentum)
         for operands, view, kept, added in _with_own_blocks(parts, momentum, fresh_share):
             grad = read_blocks(operands.grad, view)
-            largest.append(_block_norms(grad, math.inf))
+            largest.append(block_norms(grad, math.inf))
             fresh = grad * added
             del grad
             with _editing(operands.moment1, view) as moment:
                 if nesterov and self._has_momentum and not isinstance(kept, Tensor):
-                    internals.advance_and_look_ahead(moment, fresh, kept)
+                    kernels.advance_and_look_ahead(moment, fresh, kept)
                     blocks.append(fresh)
                 else:
                     _multiply_in_place(moment, kept).add_(fresh)
                     blocks.append(fresh.add_(moment * kept) if nesterov else moment.clone())
-        return internals.joined(blocks), None, internals.joined(largest)
+        return memory.joined(blocks), None, memory.joined(largest)
 
     def weights(self, parts: Sequence[BlockOperands]) -> Tensor:
-        return internals.joined([read_blocks(operands.weight, view) for operands, view in parts])
+        return memory.joined([read_blocks(operands.weight, view) for operands, view in parts])
 
     def descend(self, parts: Sequence[BlockOperands], update: Tensor, keep: Coefficient, rate: Coefficient) -> None:
         for operands, view, kept, taken, step in _with_own_blocks(parts, keep, rate, self.cast(update, "float32")):
@@ -219,7 +193,7 @@ class PaddleBackend(Backend):
                 if isinstance(kept, Tensor) or kept != 1:
                     _multiply_in_place(weight, kept)
                 if self._has_sgd and not isinstance(taken, Tensor):
-                    internals.subtract_multiple(weight, step, taken)
+                    kernels.subtract_multiple(weight, step, taken)
                 else:
                     weight.add_(_multiply_in_place(step, -taken))
 
@@ -229,20 +203,20 @@ class PaddleBackend(Backend):
         adamw(operands, coefficients, keep, rate, grad_scale)
 
     def squared_norm(self, tensors: Iterable[Tensor]) -> Tensor:
-        return paddle.concat([internals.squared_norm(internals.fp32(x)) for x in tensors]).sum(keepdim=True)
+        return paddle.concat([kernels.squared_norm(memory.fp32(x)) for x in tensors]).sum(keepdim=True)
 
     def checksum(self, tensors: Sequence[Tensor]) -> Tensor:
         """The exact row and column sums of their bits, laid out in a grid. Moving an element changes those too."""
-        vector = internals.joined(tensors)
+        vector = memory.joined(tensors)
         if vector.data_ptr() % 4:  # It is read as integers of 4 bytes.
             vector = vector.clone()
         length = vector.shape[0]
         width = min(_CHECKSUM_WIDTH, length // 2)
         # The grid is the weights' own memory. Only what is left after its last whole row is copied.
         stop = length - length % (2 * width) if width else 0
-        rest = [internals.span(vector, stop, length)] if stop < length else []
-        sums = [internals.bits(paddle.concat([*rest, paddle.zeros([2 - length % 2], vector.dtype)])).astype("int64")]
+        rest = [memory.span(vector, stop, length)] if stop < length else []
+        sums = [memory.bits(paddle.concat([*rest, paddle.zeros([2 - length % 2], vector.dtype)])).astype("int64")]
         if stop:
-            grid = internals.bits(internals.span(vector, 0, stop)).reshape([-1, width])
+            grid = memory.bits(memory.span(vector, 0, stop)).reshape([-1, width])
             sums += [grid.sum(0, "int64"), grid.sum(1, "int64")]
         return paddle.concat(sums)

@@ -7,8 +7,8 @@ import logging
 
 import paddle
 
-from ..device import Device
-from ..validation import require_choice
+from ..core.device import Device
+from ..core.validation import require_choice
 from .base import Backend
 from .blas import BlasBackend
 from .paddle_ops import PaddleBackend

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..core.validation import require_choice, require_count, warn
 from ..params.forms import WeightFormat
 from ..params.infos import Blocks, CallbackInfo, FFNInfo, HeadsInfo, MLAInfo, QKVInfo
 from ..params.specs import ParamSpec, RuleChoice, lay_out
-from ..state.optimizer_state import OptimizerState
-from ..validation import require_choice, require_count, warn
+from ..state.manager import StateManager
 
 _INFOS = {kind.__name__: kind for kind in (QKVInfo, FFNInfo, MLAInfo, HeadsInfo, Blocks)}
 
 
-def describe_state(state: OptimizerState, spec: ParamSpec) -> dict[str, Any]:
+def describe_state(state: StateManager, spec: ParamSpec) -> dict[str, Any]:
     """What both formats keep about a parameter, beside its tensors."""
     return {
         "slots": list(state.params[spec].slots),
@@ -63,10 +63,10 @@ def restore(spec: ParamSpec, saved: Mapping[str, Any]) -> ParamSpec | None:
     return replace(spec, choice=replace(choice, reason="as saved"), layout=layout, split=split)
 
 
-def announce(restored: Mapping[ParamSpec, ParamSpec]) -> None:
-    if restored:
-        spec = next(iter(restored))
+def announce(as_saved: Sequence[ParamSpec]) -> None:
+    if as_saved:
+        spec = as_saved[0]
         warn(
-            f"{len(restored)} parameters keep the rule or layout that they were saved with, not the one that this "
+            f"{len(as_saved)} parameters keep the rule or layout that they were saved with, not the one that this "
             f"optimizer chose. For example {spec.name}: {_describe(spec.choice)}. See optimizer.summary()."
         )

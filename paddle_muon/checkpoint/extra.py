@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import internals
+from .._paddle import kernels, memory
 from . import manifest as manifests
 from .manifest import Manifest
 from .parts import PartReader
@@ -35,16 +35,16 @@ def plain(value: Any, what: str, arrays: Arrays | None = None, place: tuple[Any,
         return None
     found = "a dict with keys that are not strings" if isinstance(value, dict) else f"a {type(value).__name__}"
     found += " of objects" * (type(value) is np.ndarray and value.dtype.hasobject)
-    found += f" of {internals.dtype_name(value.dtype)}" if isinstance(value, Tensor) else ""
+    found += f" of {memory.dtype_name(value.dtype)}" if isinstance(value, Tensor) else ""
     others = "" if arrays is None else "NumPy arrays, tensors, Paddle's generator states, "
     raise TypeError(f"{what} is {found}. It may hold numbers, strings, {others}lists and dicts: convert it to those.")
 
 
 def _encode(value: Any) -> tuple[str, bytes] | None:
-    if isinstance(value, internals.GeneratorState):
+    if isinstance(value, kernels.GeneratorState):
         return "generator", json.dumps(value.__getstate__()).encode()
     if isinstance(value, Tensor) and "float8" not in str(value.dtype).lower():  # NumPy would make it int8.
-        kind, value = "tensor", internals.flat(value).clone().numpy().reshape(value.shape)
+        kind, value = "tensor", memory.flat(value).clone().numpy().reshape(value.shape)
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject and not np.ma.isMaskedArray(value):
         kind = "array"
     else:
@@ -55,7 +55,7 @@ def _encode(value: Any) -> tuple[str, bytes] | None:
 
 def _decode(kind: str, data: bytes) -> Any:
     if kind == "generator":
-        state = internals.GeneratorState.__new__(internals.GeneratorState)
+        state = kernels.GeneratorState.__new__(kernels.GeneratorState)
         state.__setstate__(tuple(json.loads(data)))
         return state
     convert = {"array": np.asarray, "tensor": paddle.to_tensor}[kind]

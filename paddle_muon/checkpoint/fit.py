@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from paddle.optimizer.lr import LRScheduler
 
-from .. import internals
-from ..engine import Engine
+from .._paddle import memory
+from ..core.validation import warn
 from ..params.forms import Split
 from ..params.specs import ParamSpec, lay_out
-from ..validation import warn
+from ..state.manager import StateManager
 from . import choices, schedulers
 from . import manifest as manifests
 from .inventory import ModelTensor
@@ -49,9 +49,9 @@ class Selection:
         self._saved |= {alias: self._saved[name] for alias, name in manifest.aliases.items() if alias in held}
         self.weights: list[str] = []
         self.states: dict[ParamSpec, str] = {}
-        self.restored: dict[ParamSpec, ParamSpec] = {}
-        """Those whose saved rule or layout differs from today's."""
-        self.scheduler: dict[str, Any] | None = None
+        self.as_saved: list[ParamSpec] = []
+        """New specs, for those whose saved rule or layout differs from today's."""
+        self.load_scheduler: Callable[[], None] | None = None
         self._fresh: list[str] = []
         if strict:
             require_same_tensors(root, manifest, held, everywhere)
@@ -69,48 +69,51 @@ class Selection:
 
         saved, now = self._manifest.scheduler or {}, schedulers.record(scheduler)
         if saved.get("type") == now["type"] and outline(saved) == outline(now):
-            self.scheduler = saved
-        elif self._strict:  # A constant rate may follow a schedule; the reverse would silently start the schedule over.
+            self.load_scheduler = schedulers.loader(scheduler, saved["state"], saved["attributes"])
+        if self.load_scheduler:
+            return
+        if self._strict:  # A constant rate may follow a schedule; the reverse would silently start the schedule over.
             raise ValueError(
                 f"{self._path} has no state for a {type(scheduler).__name__}. Load with the learning rate "
                 "that was saved, or with a constant one, and then call set_lr_scheduler."
             )
-        else:
-            self._fresh.append("the learning rate scheduler")
+        self._fresh.append("the learning rate scheduler")
 
-    def add_states(self, engine: Engine) -> None:
+    def add_states(self, state: StateManager) -> None:
         held, parameters = self._held, self._manifest.parameters
         found = {item.spec: name for name, item in held.items()}
-        names = {spec: found[spec] for spec in engine.specs if spec in found}
+        names = {spec: found[spec] for spec in state.specs if spec in found}
         if self._strict:
             here = [name for name in parameters if name in held or name not in self._everywhere]
             frozen = {name for name, item in held.items() if item.tensor.stop_gradient and not item.spec}
-            match(here, engine.trainable(), names, frozen)
+            match(here, state.parameters.trainable(), names, frozen)
         for spec, name in names.items():
             if name in parameters:
                 with self._if_it_fits():
-                    self._add_state(engine, spec, name)
-        self._fresh += [f"the state of {names[spec]}" for spec in engine.trainable() if spec not in self.states]
+                    self._add_state(state, spec, name)
+        self._fresh += [
+            f"the state of {names[spec]}" for spec in state.parameters.trainable() if spec not in self.states
+        ]
 
-    def _add_state(self, engine: Engine, spec: ParamSpec, name: str) -> None:
+    def _add_state(self, state: StateManager, spec: ParamSpec, name: str) -> None:
         about = self._manifest.parameters[name]
         self._require_fit("model", name, spec.param.shape, spec.split, spec.param.dtype)
         with self._reading_record(name):
             saved = choices.restore(spec, about)
-            slots = engine.describe_state(saved or spec).slots
+            slots = state.describe(saved or spec).slots
             require_slots(spec, about["slots"], slots)
         for slot in slots.values():
             self._require_fit(slot.name, name, slot.shape, slot.split, "float32")
         self.states[spec] = name
         if saved:
-            self.restored[spec] = saved
+            self.as_saved.append(saved)
 
     def add_weights(self, *, convert: bool) -> None:
         """With `convert`, one floating-point dtype may be read as another."""
         for name, item in self._held.items():
             if name in self._saved:
                 with self._if_it_fits():
-                    dtype, saved = internals.dtype_name(item.tensor.dtype), self._saved[name].dtype
+                    dtype, saved = memory.dtype_name(item.tensor.dtype), self._saved[name].dtype
                     dtype = saved if convert and {dtype, saved} <= _BITS.keys() else dtype
                     self._require_fit("model", name, item.tensor.shape, item.split, dtype)
                     self.split(name)  # It may raise.
@@ -122,10 +125,13 @@ class Selection:
                 f"and the model has {some(list(self._held))}. Pass the very layer that was saved."
             )
 
-    def split(self, name: str) -> Split | None:
-        """A fused weight's shard holds a share of each of its parts. Without a spec, the checkpoint knows those."""
+    def split(self, name: str, specs: Sequence[ParamSpec] = ()) -> Split | None:
+        """A fused weight's shard holds a share of each of its parts. Without a spec, the checkpoint knows those.
+
+        `specs` are the optimizer's, once it has taken on the saved layouts.
+        """
         item, theirs, record = self._held[name], self._saved[name].split, self._manifest.parameters.get(name)
-        ours = item.spec.split if item.spec else item.split
+        ours = specs[item.spec.index].split if item.spec and specs else item.split
         if ours is None or item.spec:
             return ours
         if theirs:
@@ -136,7 +142,7 @@ class Selection:
         if (
             name.endswith("bias") and weight in self._held and weight in self._saved
         ):  # A bias is dealt out as its weight's columns are.
-            columns = self.split(weight)
+            columns = self.split(weight, specs)
             shared = columns and sum(columns.segments) == sum(ours.segments)
             return replace(ours, segments=columns.segments) if columns and shared else ours
         with self._reading_record(name):
@@ -156,7 +162,7 @@ class Selection:
         what = name if kind == "model" else f"{name}'s {kind}"
         if stored is None:
             raise manifests.damaged(path, f"it lacks {what}")
-        needed = (internals.dtype_name(dtype), whole_shape(shape, split))
+        needed = (memory.dtype_name(dtype), whole_shape(shape, split))
         if (stored.dtype, stored.whole_shape) != needed:
             raise ValueError(
                 f"{what} is {stored.dtype} {stored.whole_shape} in {path}, but {needed[0]} {needed[1]} here. "
@@ -171,8 +177,7 @@ class Selection:
     def report(self) -> None:
         """Warns of all that was not loaded as it was saved. The debug log has the lists in full."""
         dtypes = {
-            name: (self._saved[name].dtype, internals.dtype_name(self._held[name].tensor.dtype))
-            for name in self.weights
+            name: (self._saved[name].dtype, memory.dtype_name(self._held[name].tensor.dtype)) for name in self.weights
         }
         lists = {
             "Not loaded": [name for name in self._held if name not in dtypes],

@@ -8,9 +8,9 @@ from typing import Any
 
 import paddle
 
-from .. import internals
-from ..options import Options
-from ..state.optimizer_state import OptimizerState
+from .._paddle import memory
+from ..core.options import Options
+from ..state.manager import StateManager
 from .parts import whole_shape
 from .state_dict import POWERS, suffix
 
@@ -26,7 +26,7 @@ def require_plain_arrays(options: Options) -> None:
         )
 
 
-def sharded_state_dict(state: OptimizerState, tensor_rank: int, model_state: Mapping[str, Any]) -> dict[str, Any]:
+def sharded_state_dict(state: StateManager, model_state: Mapping[str, Any]) -> dict[str, Any]:
     weight_type = getattr(paddle.distributed, "ShardedWeight", None)
     if weight_type is None:
         raise NotImplementedError(f"Paddle {paddle.__version__} has no ShardedWeight. Use save_checkpoint.")
@@ -35,7 +35,7 @@ def sharded_state_dict(state: OptimizerState, tensor_rank: int, model_state: Map
     for name, weight in sorted(model_state.items()):
         by_tensor.setdefault(id(weight.local_tensor), name)
 
-    weights, hand_out = {}, state.views.hand_out
+    weights, hand_out, tensor_rank = {}, state.views.hand_out, state.topology.tensor.rank
     for each in state.resting_slices():
         spec, slot = each.spec, each.slot
         if id(spec.param) not in by_tensor:
@@ -49,16 +49,16 @@ def sharded_state_dict(state: OptimizerState, tensor_rank: int, model_state: Map
             offset = tuple(size * tensor_rank if size != total else 0 for size, total in zip(local, whole))
         key = f"{name}.{suffix(slot.name)}"
         if each.stop - each.start == math.prod(local):
-            weights[key] = weight_type(key, hand_out(internals.shaped(each.values, local)), local, whole, offset)
+            weights[key] = weight_type(key, hand_out(memory.shaped(each.values, local)), local, whole, offset)
         else:
-            stretch = slice(each.start, each.stop)
-            weights[key] = weight_type(key, hand_out(each.values), local, whole, offset, True, stretch)
+            elements = slice(each.start, each.stop)
+            weights[key] = weight_type(key, hand_out(each.values), local, whole, offset, True, elements)
     # Every rank counts every parameter's steps, so each must load them, whichever slices it has.
     for spec, planned in state.params.items():
         if planned.rule.counts_steps and id(spec.param) in by_tensor:
             for column, power in enumerate(POWERS):
                 key = f"{by_tensor[id(spec.param)]}.{power}"
-                live = internals.from_numpy(state.powers[spec.index, column : column + 1])
+                live = memory.from_numpy(state.powers[spec.index, column : column + 1])
                 weights[key] = weight_type(key, hand_out(live), (1,), (1,), (0,))
-    weights[COUNTS] = weight_type(COUNTS, hand_out(internals.from_numpy(state.counts.values)), (2,), (2,), (0,))
+    weights[COUNTS] = weight_type(COUNTS, hand_out(memory.from_numpy(state.counts.values)), (2,), (2,), (0,))
     return weights

@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor, nn
-from paddle.distributed import fleet
 from paddle.optimizer.lr import LRScheduler
 
-from .. import internals
+from .._paddle import memory, optimizers, parallel, sublayers
 from ..distributed.topology import Topology
-from ..engine import Engine, find_engine
 from ..params.forms import Split
 from ..params.models import unwrap
 from ..params.specs import ParamSpec, tensor_split
 from ..params.storage import own_elements, storage
+from ..state.manager import StateManager, find_state
 from .state_dict import some
 
 
@@ -36,19 +35,19 @@ class ModelTensor:
     """Its other names, if it is tied."""
 
 
-def open_optimizer(model: nn.Layer, optimizer: Any) -> tuple[Engine, Topology, LRScheduler | None]:
+def open_optimizer(model: nn.Layer, optimizer: Any) -> tuple[StateManager, Topology, LRScheduler | None]:
     """What a checkpoint needs of an optimizer. Weights that it had freed come back."""
-    engine, links = find_engine(optimizer), list(internals.wrapped_optimizers(optimizer))
-    engine.follow_meshes()
+    state, links = find_state(optimizer), list(optimizers.wrapped_optimizers(optimizer))
+    state.follow_meshes()
     for link in links:
         if hasattr(type(link), "reset_param_storage"):
             link.reset_param_storage()
-    if engine.placement.wrapped:  # Stage 2 may still be sending weights, and gives no other way to wait.
+    if state.distributor.wrapped:  # Stage 2 may still be sending weights, and gives no other way to wait.
         paddle.device.synchronize()
-    rate, topology, hcg = links[-1]._learning_rate, engine.topology, getattr(fleet.fleet, "_hcg", None)
+    topology, hcg = state.topology, parallel.hybrid_group()
     if topology.world.size == 1 and hcg and any(tensor_split(*each) for each in model.named_parameters()):
         topology = Topology.of(hcg)  # Only frozen weights are split, so an unwrapped optimizer knows of no other rank.
-    return engine, topology.with_replicas(), rate if isinstance(rate, LRScheduler) else None
+    return state, topology.with_replicas(), optimizers.scheduler_of(links[-1])
 
 
 class _Claim(NamedTuple):
@@ -60,7 +59,7 @@ class _Claim(NamedTuple):
 
 
 def _claim(name: str, tensor: Tensor, spec: ParamSpec | None, topology: Topology, saved: Container[str]) -> _Claim:
-    if tensor.is_dist():  # Every rank writes a stretch of its own.
+    if tensor.is_dist():  # Every rank writes a range of its own.
         return _Claim((0, 0, 0), (0, dist.get_rank()), spec is not None)
     color, ranks = getattr(tensor, "color", None), topology.sharding.ranks
     group = color.get("group") if isinstance(color, dict) else None
@@ -82,7 +81,7 @@ def inventory(
     """
     tensors: dict[int, tuple[str, Tensor]] = {}
     names: dict[int, list[str]] = {}
-    for name, tensor in internals.tensors_of(unwrap(model)).items():
+    for name, tensor in sublayers.tensors_of(unwrap(model)).items():
         if math.prod(tensor.shape):
             tensors.setdefault(id(tensor), (name, tensor))
             names.setdefault(id(tensor), []).append(name)
@@ -93,7 +92,7 @@ def inventory(
             raise ValueError(
                 f"The optimizer trains {some(strangers)}, which model lacks. Pass a model that holds them."
             )
-        if empty := [name for name, x in tensors.values() if not (x.is_dist() or internals.has_values(storage(x)))]:
+        if empty := [name for name, x in tensors.values() if not (x.is_dist() or memory.has_values(storage(x)))]:
             raise ValueError(f"{some(empty)} has no memory. Initialise the model, or load it before slicing it.")
         claims = {
             name: _claim(name, tensor, specs.get(key), topology, saved) for key, (name, tensor) in tensors.items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from pathlib import Path
@@ -9,19 +10,20 @@ from typing import Any
 
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
-from .. import internals
-from ..device import Device
+from .._paddle import memory, parallel
+from ..core.device import Device
+from ..core.interrupts import signals_deferred
+from ..core.validation import require_choice
 from ..distributed.meshes import MeshLayout, shard_of
 from ..distributed.topology import Topology
-from ..engine import Engine
-from ..interrupts import signals_deferred
+from ..params.forms import Split
 from ..params.models import OneOrMoreModels, as_model, unwrap
 from ..params.storage import elements_of, present_elements, storage
-from ..validation import require_choice
-from . import background, choices, schedulers, step_count
+from ..state.manager import StateManager
+from ..state.slices import StateSlice, StateSource
+from . import background, choices, step_count
 from . import extra as extras
 from . import manifest as manifests
 from .fit import Selection
@@ -62,44 +64,41 @@ def load_checkpoint(
         {'step': 100}
     """
     root, model = Path(path), as_model(model)
-    engine, topology, scheduler = (
+    state, topology, scheduler = (
         (None, _sharers(model), None) if optimizer is None else open_optimizer(model, optimizer)
     )
-    world, batch_bytes = topology.world, engine.options.max_group_bytes if engine else 16 * _MIB
+    world = topology.world
     with world.together():
         require_choice("strict", strict, (True, False))
         background.finish_earlier_save(report=False)
         manifest = manifests.read(root)
-    held, everywhere = inventory(model, engine.specs if engine else [], topology, manifest.weights)
+    held, everywhere = inventory(model, state.specs if state else [], topology, manifest.weights)
     reader = PartReader(root / manifest.directory, manifest.tensors)
     with world.together():
-        files = sorted(manifest.files if engine else manifest.files_without_state())
+        files = sorted(manifest.files if state else manifest.files_without_state())
         files.sort(key=lambda name: manifest.files[name]["bytes"])  # So that each rank verifies as much.
         manifests.require_present(root, manifest, files)
         manifests.verify_files(root, manifest, files[world.rank :: world.size])
         chosen = Selection(root, manifest, held, everywhere, strict)
         if scheduler:
             chosen.add_scheduler(scheduler)
-        if engine:
-            chosen.add_states(engine)
-        chosen.add_weights(convert=not (engine and strict))
+        if state:
+            chosen.add_states(state)
+        chosen.add_weights(convert=not (state and strict))
     with world.together():  # Only now have the other ranks verified their share of the files.
         extra = extras.read(root, manifest, reader)
-    if engine:
-        _read_all(reader, manifest, held, chosen, engine, topology)
+    if state:
+        state.restore(_source(reader, manifest, held, chosen, state, topology), world)
     else:
-        with world.together():
-            _read_model(reader, held, chosen, topology, batch_bytes)
-    if scheduler and chosen.scheduler:
-        schedulers.restore(scheduler, chosen.scheduler["state"], chosen.scheduler["attributes"])
-    choices.announce(chosen.restored)
+        _read_model(reader, held, chosen, topology, None)
+    choices.announce(chosen.as_saved)
     chosen.report()
     return extra
 
 
 def _sharers(model: nn.Layer) -> Topology:
     """The ranks that share the model. One that holds all of it needs no other, and so may evaluate alone."""
-    hcg = getattr(fleet.fleet, "_hcg", None)
+    hcg = parallel.hybrid_group()
     divided = isinstance(unwrap(model), PipelineLayer) or any(
         getattr(param, "is_distributed", False) or isinstance(getattr(param, "color", None), dict)
         for param in model.parameters()
@@ -107,58 +106,67 @@ def _sharers(model: nn.Layer) -> Topology:
     return Topology.of(hcg) if divided else Topology.alone()
 
 
-def _read_all(
+def _source(
     reader: PartReader,
     manifest: Manifest,
     held: dict[str, ModelTensor],
     chosen: Selection,
-    engine: Engine,
+    state: StateManager,
     topology: Topology,
-) -> None:
-    world, names = topology.world, chosen.states
-    specs = sorted({*names, *engine.trainable()}, key=lambda spec: spec.index)
-    afresh = any(world.share(bool(chosen.restored) or not engine.state.params.keys() <= set(specs)))
-    own = engine.stepped_here(specs) if topology.sharding.size > 1 else specs
-    powers, schedule = [about["powers"] for about in manifest.parameters.values()], manifest.scheduler or {}
-    counts = manifest.counts or {"step": step_count.infer(engine, powers, schedule.get("state"), world)}
-    with engine.loading(world, own, chosen.restored if afresh else None) as state:
-        with world.together():
-            _read_model(reader, held, chosen, topology, engine.options.max_group_bytes)
-        engine.placement.wait_for_weights()
-        for each in state.lent_slices(write=True):
-            slot, name = each.slot, names.get(each.spec)
-            if name is None:
-                each.reset()
-            else:
-                reader.fill(
-                    f"{slot.name}/{name}", each.values, each.start, slot.shape, slot.split, topology.tensor.rank
-                )
-        for spec in specs:
-            state.powers[spec.index] = (
-                manifest.parameters[names[spec]]["powers"] if spec in names else state.betas(spec)
-            )
-        state.counts.restore(counts["step"], counts.get("skipped_steps", 0))
+) -> StateSource:
+    names = {spec.index: name for spec, name in chosen.states.items()}
+    specs = sorted({*chosen.states, *state.parameters.trainable()}, key=lambda spec: spec.index)
+    if topology.sharding.size > 1:
+        specs = state.parameters.stepped_here(specs)
+    counts = manifest.counts
+    if counts is None:
+        powers = [about["powers"] for about in manifest.parameters.values()]
+        counts = {"step": step_count.infer(state, powers, (manifest.scheduler or {}).get("state"), topology.world)}
+
+    def fill(part: StateSlice) -> None:
+        slot, name = part.slot, names.get(part.spec.index)
+        if name is None:
+            part.reset()
+        else:
+            reader.fill(f"{slot.name}/{name}", part.values, part.start, slot.shape, slot.split, topology.tensor.rank)
+
+    return StateSource(
+        [spec.index for spec in specs],
+        fill,
+        {index: manifest.parameters[name]["powers"] for index, name in names.items()},
+        counts["step"],
+        counts.get("skipped_steps", 0),
+        as_saved=chosen.as_saved,
+        load_weights=functools.partial(_read_model, reader, held, chosen, topology, state),
+        load_scheduler=chosen.load_scheduler,
+    )
 
 
 def _read_model(
-    reader: PartReader, held: dict[str, ModelTensor], chosen: Selection, topology: Topology, batch_bytes: int
+    reader: PartReader, held: dict[str, ModelTensor], chosen: Selection, topology: Topology, state: StateManager | None
 ) -> None:
-    step = max(batch_bytes, _MIB) // 4
-    for name in chosen.weights:
-        tensor, split = held[name].tensor, chosen.split(name)
-        if tensor.is_dist():
-            _read_shard(reader, chosen.key("model", name), tensor, step)
-            continue
-        first, last = present_elements(tensor)
-        if first == last:
-            continue
-        with Device.of(storage(tensor)).plain_arithmetic():
-            vector = elements_of(tensor, first, last)
-            for start in range(first, last, step):
-                target = internals.span(vector, start - first, min(start + step, last) - first)
-                reader.fill(chosen.key("model", name), target, start, tensor.shape, split, topology.tensor.rank)
-            if not storage(tensor).is_contiguous():  # Then `vector` is a copy.
-                paddle.assign(vector.reshape(tensor.shape), tensor)
+    step = max(state.options.max_group_bytes if state else 16 * _MIB, _MIB) // 4
+    with topology.world.together():
+        for name in chosen.weights:
+            tensor, key = held[name].tensor, chosen.key("model", name)
+            if tensor.is_dist():
+                _read_shard(reader, key, tensor, step)
+            else:
+                split = chosen.split(name, state.specs if state else ())
+                _read_tensor(reader, key, tensor, step, split, topology.tensor.rank)
+
+
+def _read_tensor(reader: PartReader, key: str, tensor: Tensor, step: int, split: Split | None, shard: int) -> None:
+    first, last = present_elements(tensor)
+    if first == last:
+        return
+    with Device.of(storage(tensor)).plain_arithmetic():
+        vector = elements_of(tensor, first, last)
+        for start in range(first, last, step):
+            target = memory.span(vector, start - first, min(start + step, last) - first)
+            reader.fill(key, target, start, tensor.shape, split, shard)
+        if not storage(tensor).is_contiguous():  # Then `vector` is a copy.
+            paddle.assign(vector.reshape(tensor.shape), tensor)
 
 
 def _read_shard(reader: PartReader, key: str, tensor: Tensor, step: int) -> None:
@@ -173,4 +181,4 @@ def _read_shard(reader: PartReader, key: str, tensor: Tensor, step: int) -> None
             rows = box[0][at : at + count]
             whole = reader.read(key, rows.start * row, rows.stop * row, layout.shape).reshape(-1, *layout.shape[1:])
             own = paddle.to_tensor(whole[(slice(None), *inner)].copy(), place=paddle.CPUPlace())
-            internals.write(internals.span(shard, at * own_row, (at + len(rows)) * own_row), own)
+            memory.write(memory.span(shard, at * own_row, (at + len(rows)) * own_row), own)

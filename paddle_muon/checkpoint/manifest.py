@@ -15,7 +15,7 @@ from typing import Any
 
 from safetensors import safe_open
 
-from ..internals import numpy_dtype
+from .._paddle.memory import numpy_dtype
 from ..params.forms import Split
 from .folders import exists, refresh, sync
 from .parts import FilePart, Stored, checksum

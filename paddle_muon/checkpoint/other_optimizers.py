@@ -5,6 +5,7 @@ Both hold whole tensors under keys such as `linear_0.w_0_moment1_0`.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,12 +13,12 @@ from typing import Any
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from .. import internals
+from ..core.validation import warn
 from ..distributed.transport import Transport
-from ..engine import Engine
 from ..params.specs import ParamSpec
 from ..state.encodings import MASTER
-from ..validation import warn
+from ..state.manager import StateManager
+from ..state.slices import StateSlice, StateSource
 from . import schedulers, step_count
 from .state_dict import HEADER, read_vector, some
 
@@ -36,47 +37,42 @@ class _Saved:
         for key in state:
             if found := _KEY.fullmatch(str(key)):
                 self.keys.setdefault(found[1], {})[found[2]] = key
-        self._vectors: dict[tuple[ParamSpec, str], Tensor] = {}
-        self._powers: dict[ParamSpec, list[float]] = {}
+        self._vectors: dict[tuple[int, str], Tensor] = {}
+        self._powers: dict[int, list[float]] = {}
 
     def _read(self, name: str, kind: str, label: str, length: int) -> Tensor:
         return read_vector(self._state, self.keys.get(name, {}).get(kind, f"{name}_{kind}_0"), label, length)
 
-    def take(self, engine: Engine, spec: ParamSpec) -> None:
+    def take(self, manager: StateManager, spec: ParamSpec) -> None:
         """Checks and keeps what the parameter's rule can use."""
-        name, needed = spec.param.name, engine.describe_state(spec)
+        name, needed = spec.param.name, manager.describe(spec)
         for slot in needed.slots:
             if slot in _MOMENTS:
-                self._vectors[spec, slot] = self._read(name, slot, spec.name, spec.size)
+                self._vectors[spec.index, slot] = self._read(name, slot, spec.name, spec.size)
             elif slot == MASTER and self._masters:  # If the run kept none, its weights were exact.
-                self._vectors[spec, slot] = read_vector(self._masters, name, spec.name, spec.size)
+                self._vectors[spec.index, slot] = read_vector(self._masters, name, spec.name, spec.size)
         if needed.rule.counts_steps:
-            self._powers[spec] = [self._read(name, kind, spec.name, 1).item() for kind in _POWERS]
+            self._powers[spec.index] = [self._read(name, kind, spec.name, 1).item() for kind in _POWERS]
 
-    def load(self, engine: Engine, specs: list[ParamSpec], world: Transport) -> None:
+    def load(self, manager: StateManager, specs: list[ParamSpec], world: Transport, load_scheduler: Any) -> None:
         """What was not taken starts afresh."""
         counted = [name for name, keys in self.keys.items() if keys.keys() >= set(_POWERS)]
         powers = [[self._read(name, kind, name, 1).item() for kind in _POWERS] for name in counted]
-        step = step_count.infer(engine, powers, self._state.get(schedulers.KEY), world)
-        with engine.loading(world, specs) as state:
-            for each in state.lent_slices(write=True):
-                vector = self._vectors.get((each.spec, each.slot.name))
-                if vector is None:
-                    each.reset()
-                else:
-                    internals.write(each.values, internals.span(vector, each.start, each.stop))
-            for spec in specs:
-                state.powers[spec.index] = self._powers.get(spec, state.betas(spec))
-            state.counts.restore(step)
+        step = step_count.infer(manager, powers, self._state.get(schedulers.KEY), world)
+        fill = functools.partial(StateSlice.fill_from_whole, vectors=self._vectors)
+        indices = [spec.index for spec in specs]
+        manager.restore(StateSource(indices, fill, self._powers, step, load_scheduler=load_scheduler), world)
 
 
-def load_upstream_muon(engine: Engine, state: Mapping[str, Any], scheduler: LRScheduler | None) -> None:
-    schedulers.require_state_for(scheduler, state)
-    if engine.options.normuon_beta is not None:
+def load_upstream_muon(manager: StateManager, state: Mapping[str, Any], scheduler: LRScheduler | None) -> None:
+    load_scheduler = schedulers.loader_from(scheduler, state)
+    if manager.options.normuon_beta is not None:
         raise ValueError(f"This state dict has no {HEADER!r}, and so none of NorMuon's state. Leave out normuon_beta.")
-    saved, specs = _Saved(state), engine.trainable()
+    saved, specs = _Saved(state), manager.parameters.trainable()
     if not saved.keys:
-        stripped = " Paddle's own sharder drops Muon's keys: use save_checkpoint." * (engine.topology.sharding.size > 1)
+        stripped = " Paddle's own sharder drops Muon's keys: use save_checkpoint." * (
+            manager.topology.sharding.size > 1
+        )
         raise ValueError(f"This is not an optimizer's state dict. Pass what optimizer.state_dict() gave.{stripped}")
     for spec in specs:
         if spec.is_muon and "moment2" in saved.keys.get(spec.param.name, ()):
@@ -84,37 +80,33 @@ def load_upstream_muon(engine: Engine, state: Mapping[str, Any], scheduler: LRSc
                 f"{spec.name} takes Muon here, but the state dict has AdamW's state for it. To switch from AdamW, "
                 "call load_adamw_state. Otherwise add it to muon_exclude_patterns."
             )
-        saved.take(engine, spec)
-    saved.load(engine, specs, Transport())
+        saved.take(manager, spec)
+    saved.load(manager, specs, Transport(), load_scheduler)
 
 
 def load_adamw(
-    engine: Engine, state: Mapping[str, Any], frozen: Iterable[Tensor], scheduler: LRScheduler | None
+    manager: StateManager, state: Mapping[str, Any], frozen: Iterable[Tensor], scheduler: LRScheduler | None
 ) -> None:
-    world, specs = engine.topology.world, engine.trainable()
+    world, specs = manager.topology.world, manager.parameters.trainable()
     with world.together():
         if not isinstance(state, Mapping):
             raise TypeError(
                 f"state must be AdamW's state dict, not a {type(state).__name__}. For a file, call paddle.load."
             )
         saved = _Saved(state)
-        _require_adamws(saved, state, {param.name for param in frozen} | {spec.param.name for spec in engine.specs})
-        _require_same_variant(saved, engine.options.amsgrad)
+        _require_adamws(saved, state, {param.name for param in frozen} | {spec.param.name for spec in manager.specs})
+        _require_same_variant(saved, manager.options.amsgrad)
         # AdamW has no state for a parameter that never had a gradient.
         unused = [spec for spec in specs if spec.param.name not in saved.keys]
         for spec in specs:
             if spec.param.name in saved.keys:
-                saved.take(engine, spec)
-        schedule = state.get(schedulers.KEY) if scheduler else None
-        if scheduler and schedule:
-            schedulers.require_state_for(scheduler, state)
-    elsewhere = set().union(*engine.topology.sharding.share(set(saved.keys)))
+                saved.take(manager, spec)
+        load_scheduler = schedulers.loader_from(scheduler, state) if state.get(schedulers.KEY) else None
+    elsewhere = set().union(*manager.topology.sharding.share(set(saved.keys)))
     with world.together():
         _require_whole(unused, elsewhere)
-    saved.load(engine, specs, world)
-    if scheduler and schedule:
-        schedulers.restore(scheduler, schedule)
-    elif scheduler:
+    saved.load(manager, specs, world, load_scheduler)
+    if scheduler and not load_scheduler:
         warn(f'state has no "LR_Scheduler", so the {type(scheduler).__name__} stays where it is.')
     if unused:
         warn(f"AdamW had no state for {some([spec.name for spec in unused])}, so their state starts afresh.")

@@ -13,8 +13,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import internals
-from ..internals import numpy_dtype
+from .._paddle import memory
+from .._paddle.memory import numpy_dtype
 from ..params.forms import Split
 from .tensor_file import read_offsets
 
@@ -101,7 +101,7 @@ class PartReader:
 
     def fill(self, key: str, target: Tensor, start: int, shape: Sequence[int], split: Split | None, shard: int) -> None:
         values = self.read(key, start, start + target.shape[0], shape, split, shard)
-        internals.write(target, paddle.to_tensor(values, place=paddle.CPUPlace()))
+        memory.write(target, paddle.to_tensor(values, place=paddle.CPUPlace()))
 
     def _reshard(
         self, key: str, start: int, stop: int, shape: Sequence[int], split: Split | None, shard: int

@@ -16,18 +16,17 @@ import numpy as np
 import paddle.distributed as dist
 from paddle import Tensor
 
-from .. import internals
-from ..distributed.meshes import equal_stretch
-from ..distributed.placement import Placement
+from .._paddle import memory
+from ..core.interrupts import signals_deferred
+from ..core.validation import require_choice
+from ..distributed.meshes import equal_range
 from ..distributed.topology import Topology
-from ..engine import Engine
-from ..interrupts import signals_deferred
 from ..params.models import OneOrMoreModels, as_model
 from ..params.specs import ParamSpec
 from ..params.storage import elements_of, own_elements
 from ..rules.base import Slot
-from ..state.optimizer_state import OptimizerState
-from ..validation import require_choice
+from ..state.manager import StateManager
+from ..state.slices import slot_range
 from . import background, choices, fit, folders, schedulers
 from . import extra as extras
 from . import manifest as manifests
@@ -40,7 +39,7 @@ from .writer import PartWriter, Share
 
 _MIB = 1 << 20
 _BUFFER_BYTES = 64 * _MIB
-_host_copies: weakref.WeakKeyDictionary[Engine, list[np.ndarray]] = weakref.WeakKeyDictionary()
+_host_copies: weakref.WeakKeyDictionary[StateManager, list[np.ndarray]] = weakref.WeakKeyDictionary()
 """The memory of each optimizer's non-blocking saves. It is kept from one to the next."""
 
 
@@ -77,13 +76,13 @@ def save_checkpoint(
         >>> saving.wait()
     """
     model = as_model(model)
-    root, (engine, topology, scheduler) = Path(path).absolute(), open_optimizer(model, optimizer)
+    root, (state, topology, scheduler) = Path(path).absolute(), open_optimizer(model, optimizer)
     world, arrays = topology.world, extras.Arrays()
     with world.together():
         require_choice("blocking", blocking, (True, False))
         background.finish_earlier_save(report=True)
-        with engine.working():
-            engine.require_whole()
+        with state.working():
+            state.require_whole()
             extra = extras.plain(extra, "extra", arrays)
             schedule = scheduler and extras.plain(schedulers.record(scheduler), "The scheduler")
         _require_usable(root)
@@ -91,13 +90,13 @@ def save_checkpoint(
             manifests.remove_unused_parts(root)
     with contextlib.ExitStack() as stack:
         with world.together():  # It makes the state if need be, for which one rank may lack the room.
-            state = stack.enter_context(engine.saving())
-        held, everywhere = inventory(model, engine.specs, topology)
+            stack.enter_context(state.saving())
+        held, everywhere = inventory(model, state.specs, topology)
         names, modes = zip(*world.share((f"parts-{secrets.token_hex(6)}", blocking)))
         if len(set(modes)) > 1:
             raise ValueError("Some ranks save with blocking=False and others do not. Give all the same value.")
-        directory, stretches = root / names[0], _distributed_stretches(held)
-        writer = _make_writer(directory, engine, blocking)
+        directory, ranges = root / names[0], _distributed_ranges(held)
+        writer = _make_writer(directory, state, blocking)
         try:
             with world.together():
                 if world.rank == 0:
@@ -105,8 +104,8 @@ def save_checkpoint(
                     folders.require_rename(root, inside=directory)
             with world.together():
                 _require_in_sight(directory)
-                _add_model(writer, held, stretches, arrays if world.rank == 0 else [], topology)
-                about = _add_state(writer, held, state, engine.placement, topology)
+                _add_model(writer, held, ranges, arrays if world.rank == 0 else [], topology)
+                about = _add_state(writer, held, state, topology)
                 if blocking:
                     folders.sync(directory)
                 else:
@@ -134,11 +133,11 @@ def save_checkpoint(
     return None
 
 
-def _make_writer(directory: Path, engine: Engine, blocking: bool) -> PartWriter:
+def _make_writer(directory: Path, state: StateManager, blocking: bool) -> PartWriter:
     prefix = f"rank{dist.get_rank()}"
-    if blocking or engine.state.store.on_disk:  # State on disk may not fit in memory, so it is written at once.
-        return PartWriter(directory, prefix, min(max(engine.options.max_group_bytes // 2, _MIB), _BUFFER_BYTES))
-    return PartWriter(directory, prefix, _BUFFER_BYTES, _host_copies.setdefault(engine, []))
+    if blocking or state.store.on_disk:  # State on disk may not fit in memory, so it is written at once.
+        return PartWriter(directory, prefix, min(max(state.options.max_group_bytes // 2, _MIB), _BUFFER_BYTES))
+    return PartWriter(directory, prefix, _BUFFER_BYTES, _host_copies.setdefault(state, []))
 
 
 def _require_usable(root: Path) -> None:
@@ -153,21 +152,21 @@ def _require_in_sight(directory: Path) -> None:
         raise FileNotFoundError(f"The first rank's {directory} is missing. Every rank must see the whole directory.")
 
 
-def _distributed_stretches(held: dict[str, ModelTensor]) -> dict[str, tuple[Tensor, int] | None]:
+def _distributed_ranges(held: dict[str, ModelTensor]) -> dict[str, tuple[Tensor, int] | None]:
     """What this rank writes of each auto-parallel tensor. It has the trained ones already, and gathers the others."""
-    stretches: dict[str, tuple[Tensor, int] | None] = {}
+    ranges: dict[str, tuple[Tensor, int] | None] = {}
     for name, item in held.items():
         if item.tensor.is_dist() and item.spec and item.spec.owned_copy:
-            stretches[name] = item.spec.owned_copy
+            ranges[name] = item.spec.owned_copy.values, item.spec.owned_copy.start
         elif item.tensor.is_dist():
-            stretches[name] = equal_stretch(name, item.tensor)
-    return stretches
+            ranges[name] = equal_range(name, item.tensor)
+    return ranges
 
 
 def _add_model(
     writer: PartWriter,
     held: dict[str, ModelTensor],
-    stretches: dict[str, tuple[Tensor, int] | None],
+    ranges: dict[str, tuple[Tensor, int] | None],
     arrays: extras.Arrays,
     topology: Topology,
 ) -> None:
@@ -177,25 +176,25 @@ def _add_model(
     for name, item in held.items():
         tensor, key = item.tensor, f"model/{name}"
         start, stop = own_elements(tensor)
-        if stretch := stretches.get(name):
-            vector, start = stretch
+        if gathered := ranges.get(name):
+            vector, start = gathered
             stop = start + vector.shape[0]
-            values[key] = functools.partial(internals.flat, vector)
-        elif name not in stretches and item.written_here:
+            values[key] = functools.partial(memory.flat, vector)
+        elif name not in ranges and item.written_here:
             values[key] = functools.partial(elements_of, tensor, start, stop)
         if key in values and start < stop:
-            dtype = internals.dtype_name(tensor.dtype)
+            dtype = memory.dtype_name(tensor.dtype)
             shares[key] = Share(key, dtype, tensor.shape, start, stop, item.split, topology.tensor.rank)
     for number, (_, data) in enumerate(arrays):
         key = f"extra/{number}"
         shares[key] = Share(key, "uint8", data.shape, 0, len(data))
-        values[key] = functools.partial(internals.from_numpy, data)
+        values[key] = functools.partial(memory.from_numpy, data)
     keys = widest_first({key: share.dtype for key, share in shares.items()})
     writer.add_file([shares[key] for key in keys], (values[key]() for key in keys))
 
 
 def _add_state(
-    writer: PartWriter, held: dict[str, ModelTensor], state: OptimizerState, placement: Placement, topology: Topology
+    writer: PartWriter, held: dict[str, ModelTensor], state: StateManager, topology: Topology
 ) -> dict[str, Any]:
     """Returns this rank's share of the manifest's `parameters`."""
     position = topology.tensor.rank
@@ -203,13 +202,16 @@ def _add_state(
 
     def is_saved_here(spec: ParamSpec, slot: Slot) -> bool:
         repeated = spec.split and not slot.split and position > 0
-        return placement.is_first_copy(spec, topology) and not repeated
+        return state.distributor.ownership.is_first_copy(spec, topology) and not repeated
 
     shares, about = [], {}
-    for spec, slot, start, stop in state.lent_ranges():
-        if is_saved_here(spec, slot):
-            shares.append(Share(f"{slot.name}/{names[spec]}", "float32", slot.shape, start, stop, slot.split, position))
-            about[names[spec]] = choices.describe_state(state, spec)
+    for owned in (owned for batch in state.batches for owned in batch.slices):
+        name = names[owned.spec]
+        for slot in state.params[owned.spec].slots.values():
+            start, stop = slot_range(owned, slot)
+            if start < stop and is_saved_here(owned.spec, slot):
+                shares.append(Share(f"{slot.name}/{name}", "float32", slot.shape, start, stop, slot.split, position))
+                about[name] = choices.describe_state(state, owned.spec)
     slices = state.lent_slices(write=False)
     writer.add_file(shares, (each.values for each in slices if is_saved_here(each.spec, each.slot)))
     return about

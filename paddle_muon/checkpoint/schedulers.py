@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -43,24 +44,35 @@ def restore(scheduler: LRScheduler, state: Mapping[str, Any], attributes: Mappin
             scheduler.T_cur, scheduler.T_i = scheduler.T_cur - scheduler.T_i, scheduler.T_i * scheduler.T_mult
 
 
-def require_state_for(scheduler: LRScheduler | None, state_dict: Mapping[str, Any]) -> None:
-    """Only the scheduler knows what it needs. So this restores it from an optimizer's state dict, and undoes that."""
+def loader(scheduler: LRScheduler, state: Any, attributes: Any = None) -> Callable[[], None] | None:
+    """A function that restores it, or None if the state does not fit.
+
+    Only the scheduler knows what it needs. So this tries the state, and undoes that.
+    """
+    before = record(scheduler)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The real restore gives them.
+        try:
+            restore(scheduler, state, attributes)
+        except (RuntimeError, KeyError, TypeError, ValueError):
+            return None
+        finally:
+            restore(scheduler, before["state"], before["attributes"])
+    return functools.partial(restore, scheduler, state, attributes)
+
+
+def loader_from(scheduler: LRScheduler | None, state_dict: Mapping[str, Any]) -> Callable[[], None] | None:
+    """From an optimizer's state dict, which must fit. None if there is no scheduler."""
     if scheduler is None:
-        return
+        return None
     if KEY not in state_dict:
         raise ValueError(
             f'The state dict has no "{KEY}", so the schedule would start over. '
             "Add your scheduler's state_dict() under that key."
         )
-    before = record(scheduler)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The real restore gives them.
-        try:
-            restore(scheduler, state_dict[KEY])
-        except (RuntimeError, KeyError, TypeError, ValueError):
-            raise ValueError(
-                f'The state dict\'s "{KEY}" is not the state of this {type(scheduler).__name__}. Use the scheduler of '
-                "that run, or put this one's state_dict() under that key to go on from where it is."
-            ) from None
-        finally:
-            restore(scheduler, before["state"], before["attributes"])
+    if load := loader(scheduler, state_dict[KEY]):
+        return load
+    raise ValueError(
+        f'The state dict\'s "{KEY}" is not the state of this {type(scheduler).__name__}. Use the scheduler of '
+        "that run, or put this one's state_dict() under that key to go on from where it is."
+    )

@@ -13,12 +13,13 @@ import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from .. import internals
+from .._paddle import memory
+from ..core.validation import warn
 from ..distributed.topology import Topology
-from ..engine import Engine
 from ..params.specs import ParamSpec
 from ..state.encodings import MASTER
-from ..validation import warn
+from ..state.manager import StateManager
+from ..state.slices import StateSource
 from . import choices, identity, schedulers, step_count
 
 VERSION = 2
@@ -37,31 +38,35 @@ def _position(topology: Topology) -> dict[str, list[int]]:
     return {name: [group.rank, group.size] for name, group in groups.items()} | stage
 
 
-def export(engine: Engine) -> dict[str, Any]:
-    with engine.saving() as state:
-        if repeated := [key for key, count in Counter(spec.key for spec in state.params).items() if count > 1]:
+def export(manager: StateManager) -> dict[str, Any]:
+    with manager.saving():
+        keys = manager.parameters.keys
+        if repeated := [key for key, count in Counter(keys[spec] for spec in manager.params).items() if count > 1]:
             raise ValueError(f"Two of the model's parameters are both named {repeated[0]}. Rename one.")
-        tensors, numbers = {}, {spec: dict[str, int]() for spec in state.params}
-        for each in state.resting_slices():
-            spec, slot, values = each.spec, each.slot, each.values
+        tensors = {}
+        numbers: dict[ParamSpec, dict[str, int]] = {spec: {} for spec in manager.params}
+        for part in manager.resting_slices():
+            spec, slot, values = part.spec, part.slot, part.values
             numbers[spec][slot.name] = values.shape[0]
-            whole = slot.per_element and values.shape[0] == spec.size
-            tensors[f"{spec.key}.{suffix(slot.name)}"] = internals.shaped(values, spec.shape) if whole else values
-        identities = identity.describe(list(state.params))
+            if slot.per_element and values.shape[0] == spec.size:
+                values = memory.shaped(values, spec.shape)
+            view = memory.with_own_size(values)
+            tensors[f"{keys[spec]}.{suffix(slot.name)}"] = values.cpu() if view is None else view
+        identities = identity.describe(list(manager.params))
     header = {
         "version": VERSION,
-        "step": state.counts.updates,
-        "position": _position(engine.topology),
-        "plan": engine.placement.describe(),
+        "step": manager.counts.updates,
+        "position": _position(manager.topology),
+        "plan": manager.distributor.record_owners(keys),
         "parameters": {
-            spec.key: {
+            keys[spec]: {
                 "shape": spec.shape,
                 "numbers": numbers[spec],
-                **choices.describe_state(state, spec),
-                "slots": list(state.params[spec].stored),
+                **choices.describe_state(manager, spec),
+                "slots": list(manager.params[spec].stored),
                 **identities.get(spec, {}),
             }
-            for spec in state.params
+            for spec in manager.params
         },
     }
     # As text, since paddle.load would turn some nested lists and tuples into tensors.
@@ -82,7 +87,7 @@ def read_vector(state: Mapping[str, Any], key: str, name: str, length: int) -> T
             f"{key!r} has shape {list(value.shape)}, but {name} needs {length} numbers. "
             "Is it from another model, or one rank's shard? save_checkpoint works at any world size."
         )
-    return internals.flat(value)
+    return memory.flat(value)
 
 
 def require_slots(spec: ParamSpec, saved: Iterable[str], needed: Iterable[str]) -> None:
@@ -122,45 +127,46 @@ def _read_header(topology: Topology, state: Mapping[str, Any]) -> dict[str, Any]
     return header
 
 
-def load(engine: Engine, saved_state: Mapping[str, Any], frozen: Container[str], scheduler: LRScheduler | None) -> None:
+def load(
+    manager: StateManager, saved_state: Mapping[str, Any], frozen: Container[str], scheduler: LRScheduler | None
+) -> None:
     """Checks everything, on every rank, then replaces the state. `frozen` names the model's frozen parameters."""
-    world = engine.topology.world
+    world, keys = manager.topology.world, manager.parameters.keys
+    is_sharded = manager.topology.sharding.size > 1
     with world.together():
-        schedulers.require_state_for(scheduler, saved_state)
-        header = _read_header(engine.topology, saved_state)
-        saved = header["parameters"]
-        specs = match(
-            saved,
-            engine.trainable(),
-            {spec: spec.key for spec in engine.specs},
-            () if engine.topology.sharding.size > 1 else frozen,
-        )
-        restored, vectors = {}, {}
-        for spec in specs:
-            about = saved[spec.key]
+        load_scheduler = schedulers.loader_from(scheduler, saved_state)
+        header = _read_header(manager.topology, saved_state)
+        specs = match(header["parameters"], manager.parameters.trainable(), keys, () if is_sharded else frozen)
+        saved = {spec: header["parameters"][keys[spec]] for spec in specs}
+        as_saved, vectors = [], {}
+        for spec, about in saved.items():
             if about["shape"] != spec.shape:
                 raise ValueError(f"{spec.name} has shape {spec.shape}, but was saved with {about['shape']}.")
             if changed := choices.restore(spec, about):
-                restored[spec] = changed
-            require_slots(spec, about["slots"], engine.describe_state(changed or spec).stored)
+                as_saved.append(changed)
+            require_slots(spec, about["slots"], manager.describe(changed or spec).stored)
             for slot, length in about["numbers"].items():
-                vectors[spec, slot] = read_vector(saved_state, f"{spec.key}.{suffix(slot)}", spec.name, length)
-        plan = header["plan"] if engine.topology.sharding.size > 1 else None
-        engine.placement.require_followable(plan, specs)
-        first_step_check = identity.require_same_parameters({spec: saved[spec.key] for spec in specs})
-
-    differs = restored or set(specs) != set(engine.state.params) or header["plan"] != engine.placement.describe()
-    afresh = any(world.share(bool(differs)))  # Choosing owners takes every rank.
-    powers, schedule = [about["powers"] for about in saved.values()], saved_state.get(schedulers.KEY)
-    step = header["step"] if "step" in header else step_count.infer(engine, powers, schedule, world)
-    with engine.loading(world, specs, restored if afresh else None, plan) as state:
-        for each in state.resting_slices():
-            internals.write(each.values, vectors[each.spec, each.slot.name])
-        for spec in specs:
-            state.powers[spec.index] = saved[spec.key]["powers"]
-        state.counts.restore(step)
-    engine.first_step_check = first_step_check
-    choices.announce(restored)
+                vectors[spec.index, slot] = read_vector(saved_state, f"{keys[spec]}.{suffix(slot)}", spec.name, length)
+        owners = manager.distributor.read_owners(header["plan"], keys) if is_sharded else None
+        check_at_first_step = identity.require_same_parameters(saved, keys)
+    updates = header.get("step")
+    if updates is None:
+        powers = [about["powers"] for about in header["parameters"].values()]
+        updates = step_count.infer(manager, powers, saved_state.get(schedulers.KEY), world)
+    source = StateSource(
+        [spec.index for spec in specs],
+        lambda part: memory.write(part.values, vectors[part.spec.index, part.slot.name]),
+        {spec.index: about["powers"] for spec, about in saved.items()},
+        updates,
+        encoded=True,
+        as_saved=as_saved,
+        owners=owners,
+        has_other_owners=header["plan"] != manager.distributor.record_owners(keys),
+        load_scheduler=load_scheduler,
+        check_at_first_step=check_at_first_step,
+    )
+    manager.restore(source, world)
+    choices.announce(as_saved)
 
 
 def match(

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from ..internals import numpy_dtype
+from .._paddle.memory import numpy_dtype
 
 _SYNC_BYTES = 256 << 20  # One sync of a whole large file could take so long that other ranks gave the save up.
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from paddle import Tensor
 
-from .. import internals
-from ..internals import numpy_dtype
+from .._paddle import memory
+from .._paddle.memory import numpy_dtype
 from ..params.forms import Split
 from .parts import FilePart, Stored
 from .tensor_file import Entry, type_code, write_tensors
@@ -91,11 +91,11 @@ class PartWriter:
         return part.name(share.key), Entry(numpy_dtype(share.dtype).name, [share.stop - share.start])
 
     def _copy_to_host(self, vector: Tensor) -> Iterator[np.ndarray]:
-        dtype, start = numpy_dtype(internals.dtype_name(vector.dtype)), 0
+        dtype, start = numpy_dtype(memory.dtype_name(vector.dtype)), 0
         while start < vector.shape[0]:
             chunk = self._room(dtype, vector.shape[0] - start)
-            source = internals.span(vector, start, start + len(chunk))
-            internals.transfer(internals.from_numpy(chunk), source, blocking=True)
+            source = memory.span(vector, start, start + len(chunk))
+            memory.transfer(memory.from_numpy(chunk), source, blocking=True)
             yield chunk
             start += len(chunk)
 

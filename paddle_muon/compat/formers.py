@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from paddle.distributed import fleet
-
-from ..engine import engine_in
+from .._paddle import parallel
 from ..sharded_optimizer import MuonShardingOptimizer
+from ..state.manager import state_in
 from . import trainer, trainer_gradients
 from .patching import Patches
 
@@ -83,7 +82,7 @@ def _patch_arguments(patches: Patches, module: ModuleType) -> None:
         finally:
             self.optim = names.MUON
         if self.use_hybrid_parallel:
-            fleet.fleet._user_defined_strategy.use_muon_sharding = True
+            parallel.strategy().use_muon_sharding = True
 
     _add_argument(patches, module.TrainingArguments)
     patches.set(module.TrainingArguments, "__post_init__", post_init)
@@ -140,7 +139,7 @@ def _patch_ernie_trainer(patches: Patches, module: ModuleType) -> None:
     wrap, log_norm = module.distributed_optimizer_maybe_overwrite, vars(module.PretrainingTrainer)["_new_gradclip"]
 
     def wrap_optimizer(optimizer: Any, use_moe: bool) -> Any:
-        return trainer.wrap_muon(optimizer) if engine_in(optimizer) else wrap(optimizer, use_moe)
+        return trainer.wrap_muon(optimizer) if state_in(optimizer) else wrap(optimizer, use_moe)
 
     patches.set(module, "distributed_optimizer_maybe_overwrite", wrap_optimizer)
-    patches.set(module.PretrainingTrainer, "_new_gradclip", lambda self: engine_in(self.optimizer) or log_norm(self))
+    patches.set(module.PretrainingTrainer, "_new_gradclip", lambda self: state_in(self.optimizer) or log_norm(self))

@@ -12,8 +12,8 @@ import paddle
 from paddle import Tensor, nn
 
 from ..checkpoint.state_dict import HEADER
+from ..core.validation import require_choice, warn
 from ..optimizer import Muon
-from ..validation import require_choice, warn
 from .config import group_values, muon_keywords, number
 from .patching import Patches
 

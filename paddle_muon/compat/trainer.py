@@ -6,21 +6,20 @@ import contextlib
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import paddle
 from paddle.distributed import fleet
 
-from .. import internals
+from .._paddle import optimizers, parallel
 from ..checkpoint import step_count
 from ..checkpoint.flex import COUNTS, require_plain_arrays
 from ..checkpoint.state_dict import some
-from ..engine import engine_in, find_engine
+from ..core.validation import require_choice
 from ..params.groups import read_groups
 from ..sharded_optimizer import MuonShardingOptimizer
 from ..state.encodings import MASTER
-from ..validation import require_choice
+from ..state.manager import find_state, state_in
 from . import trainer_gradients, trainer_log
 from .config import muon_keywords, number
 from .patching import Patches
@@ -153,7 +152,7 @@ def _build(trainer: Any, lr_scheduler: Any, parameters: Any, chosen: dict[str, A
     options |= chosen | given
     stepped = {param.name for group in groups for param in group["params"]}
     optimizer = Muon(**options | {"muon_param_info_map": _info_map(model, options, stepped)})
-    require_plain_arrays(optimizer.muon_engine.options)  # Now, and not at the first save.
+    require_plain_arrays(optimizer.muon_state.options)  # Now, and not at the first save.
     optimizer.shard_gradients = shard_gradients
     return optimizer
 
@@ -188,7 +187,7 @@ def _info_map(model: Any, options: Mapping[str, Any], stepped: set[str]) -> Any:
 
 
 def _holds_muon(optimizer: Any) -> bool:
-    return engine_in(optimizer) is not None
+    return state_in(optimizer) is not None
 
 
 def wrap_optimizer(trainer: Any, stock: Callable[[Any], Any], optimizer: Any) -> Any:
@@ -197,8 +196,8 @@ def wrap_optimizer(trainer: Any, stock: Callable[[Any], Any], optimizer: Any) ->
 
 
 def wrap_muon(optimizer: Any) -> Any:
-    links, hcg = list(internals.wrapped_optimizers(optimizer)), fleet.get_hybrid_communicate_group()
-    experts = (spec.name for spec in find_engine(optimizer).specs if getattr(spec.param, "no_sync", False))
+    links, hcg = list(optimizers.wrapped_optimizers(optimizer)), fleet.get_hybrid_communicate_group()
+    experts = (spec.name for spec in find_state(optimizer).specs if getattr(spec.param, "no_sync", False))
     if hcg.get_data_parallel_world_size() > 1 and (name := next(experts, None)):
         raise NotImplementedError(
             f"{name} differs between data-parallel ranks (no_sync), whose gradients Muon averages. Divide the experts "
@@ -218,7 +217,7 @@ class _WithMasterWeights:
         self._optimizer = optimizer
 
     def state_dict(self) -> dict[str, Any]:
-        with find_engine(self._optimizer).saving() as state:
+        with find_state(self._optimizer).saving() as state:
             masters = {s.spec.param.name: s.values.clone() for s in state.resting_slices() if s.slot.name == MASTER}
         return {"master_weights": masters}
 
@@ -255,24 +254,22 @@ def load_checkpoint(trainer: Any, stock: Callable[[str], None], resume_from_chec
             _require_saved(path, saved, [key for key in state if not key.endswith(".w_0")])
         return state
 
-    trainer.optimizer = SimpleNamespace(
-        sharded_state_dict=sharded_state_dict, _inner_opt=None, _parameter_list=[], _create_accumulators=lambda *_: None
-    )
+    trainer.optimizer = optimizers.with_only_views(sharded_state_dict)
     try:
         with Patches() as patches:
             # It would copy every tensor to pinned memory, or to the card. Our state is offloaded already.
             patches.set(args, "tensorwise_offload_optimizer", False)
-            if getattr(fleet.fleet, "_hcg", None) is None:  # The loader asks for it even where it has no use for it.
+            if parallel.hybrid_group() is None:  # The loader asks for it even where it has no use for it.
                 patches.set(fleet, "get_hybrid_communicate_group", lambda: None)
             stock(path)
     finally:
         trainer.optimizer = optimizer
     if saved and COUNTS not in saved:
-        engine = find_engine(optimizer)
-        with engine.working():
+        state = find_state(optimizer)
+        with state.working():
             schedule = trainer.lr_scheduler and trainer.lr_scheduler.state_dict()
-            step = step_count.infer(engine, engine.state.powers.tolist(), schedule, engine.topology.world)
-            engine.state.counts.restore(step)
+            step = step_count.infer(state, state.powers.tolist(), schedule, state.topology.world)
+            state.counts.restore(step)
 
 
 def _require_saved(path: str, saved: set[str], keys: list[str]) -> None:

@@ -8,21 +8,22 @@ from typing import Any
 from paddle import Tensor
 
 from ..distributed.colors import color_key
-from ..engine import engine_in
+from ..state.manager import state_in
 
 
 def training_step(trainer: Any, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """With `stage1_overlap` it would scale them in flight."""
     loss = stock(*arguments, **options)
-    if engine := engine_in(trainer.optimizer):
-        with engine.device.plain_arithmetic():
-            engine.placement.wait_for_gradients()
+    state = state_in(trainer.optimizer)
+    if state and state.distributor.gradients:
+        with state.device.plain_arithmetic():
+            state.distributor.gradients.in_flight.wait()
     return loss
 
 
 def optimizer_step(trainer: Any, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """With `shard_gradients` it has not found them."""
-    args, engine = trainer.args, engine_in(trainer.optimizer)
+    args, state = trainer.args, state_in(trainer.optimizer)
 
     def factor(param: Tensor) -> float:
         if color_key(getattr(param, "color", None)) == "moe_expert":
@@ -30,7 +31,7 @@ def optimizer_step(trainer: Any, stock: Callable[..., Any], *arguments: Any, **o
         whole = getattr(param, "context_parallel_disable_scale_grad", False)
         return (1 if whole else max(1, args.context_parallel_size)) / args.gradient_accumulation_steps
 
-    if engine:
-        with engine.working():
-            engine.placement.scale_hidden_gradients(factor)
+    if state and state.distributor.gradients:
+        with state.working():
+            state.distributor.gradients.scale_hidden(factor)
     return stock(*arguments, **options)

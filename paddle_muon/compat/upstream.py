@@ -13,13 +13,14 @@ import paddle
 from paddle import Tensor, nn
 from paddle.optimizer.lr import LRScheduler
 
-from .. import internals, optimizer
+from .. import optimizer
+from .._paddle import memory
+from ..core.validation import require_number, warn
 from ..params.groups import read_groups
 from ..params.infos import MLAInfo, MuonParamInfo, QKVInfo
 from ..params.models import OneOrMoreModels, as_model
 from ..rules.base import IDLE_NORM
 from ..sharded_optimizer import MuonShardingOptimizer
-from ..validation import require_number, warn
 from .config import number
 from .patching import Patches
 
@@ -131,7 +132,7 @@ class Muon(optimizer.Muon):
             muon_max_group_bytes=sys.maxsize if muon_max_group_bytes == 0 else muon_max_group_bytes,
             **{name: value for name, value in others.items() if name not in KERNEL_CHOICES},
         )
-        for spec in self.muon_engine.specs:
+        for spec in self.muon_state.specs:
             if spec.choice.hyperball and not spec.is_muon and (spec.choice.info or len(spec.shape) > 2):
                 warn(
                     f"With AdamW, use_hyperball keeps the norm of all of {spec.name}, where upstream keeps each "
@@ -140,7 +141,7 @@ class Muon(optimizer.Muon):
 
     def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """Also finds a parameter that the model lists as a reshaped view, as PaddleFormers lists expert stacks."""
-        params = {_memory(spec.param): spec.param for spec in self.muon_engine.specs}
+        params = {_memory(spec.param): spec.param for spec in self.muon_state.specs}
         weights = {
             name: SimpleNamespace(
                 local_tensor=params.get(_memory(weight.local_tensor), weight.local_tensor),
@@ -172,7 +173,7 @@ def slices_of_layers(model: nn.Layer, configs: Mapping[str, Any]) -> dict[str, M
 
 
 def _memory(tensor: Tensor) -> tuple[int, int]:
-    return (tensor.data_ptr(), tensor.size) if internals.has_memory(tensor) else (id(tensor), -1)
+    return (tensor.data_ptr(), tensor.size) if memory.has_memory(tensor) else (id(tensor), -1)
 
 
 def add_import_paths(patches: Patches) -> None:

@@ -4,7 +4,7 @@ Matrices go whole to one rank each, the most expensive first, to the rank with t
 split by element, so that every rank holds the same number of bytes. Nothing is padded. Where the ranks' shares must
 still differ, the large ones go to different machines.
 
-A rank owns at most one stretch of each parameter, because Paddle's distributed checkpoint can describe no more.
+A rank owns at most one range of each parameter, because Paddle's distributed checkpoint can describe no more.
 """
 
 from __future__ import annotations
@@ -259,7 +259,7 @@ def _owned_buffers(items: Sequence[Item], members: list[int], owner: int, bucket
             length += items[index].size
 
 
-def stretches(sizes: Sequence[int], ranges: Sequence[OwnedRange], ranks: int) -> Iterator[tuple[int, int, int, int]]:
+def owned_parts(sizes: Sequence[int], ranges: Sequence[OwnedRange], ranks: int) -> Iterator[tuple[int, int, int, int]]:
     """What every rank owns of a buffer, in its order: (member, start, stop within the member, owner)."""
     owners = [(each, rank) for each in ranges for rank in (range(ranks) if each.owner is None else [each.owner])]
     for number, member, start, stop in overlaps(sizes, [each.owned(rank, ranks) for each, rank in owners]):

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import paddle
 import paddle.distributed as dist
 
-from .. import internals
+from .._paddle import memory, parallel
 from ..backends.base import Backend
 from ..backends.select import refusal, without_kernels
-from ..device import Device
+from ..core.device import Device
 from ..ortho.methods import Orthogonalizer
 from ..params.specs import ParamSpec
 from .transport import Transport
@@ -67,7 +67,7 @@ def _too_late(problem: str) -> Exception:
 
 def _problem_with(backend: Backend, specs: Sequence[ParamSpec], dtype: str) -> str | None:
     for spec in specs:
-        weight_dtype = internals.dtype_name(spec.param.dtype)
+        weight_dtype = memory.dtype_name(spec.param.dtype)
         if spec.is_muon and not spec.param.stop_gradient and weight_dtype in _WEIGHT_DTYPES:  # noqa: SIM102
             if problem := backend.problem_with(spec.layout, weight_dtype, dtype):
                 return problem
@@ -100,11 +100,11 @@ def _problem_of_any_rank(
 
 @functools.cache  # A call to the store can take 40 ms.
 def _vote(ballot: str, choice: str) -> None:
-    store = internals.global_store()
+    store = parallel.global_store()
     if store.add(f"{ballot}/votes", 1) == 1:
         store.set(f"{ballot}/outcome", choice)
 
 
 @functools.cache
 def _outcome(ballot: str) -> str:
-    return internals.global_store().get(f"{ballot}/outcome").decode()
+    return parallel.global_store().get(f"{ballot}/outcome").decode()

@@ -1,4 +1,4 @@
-"""Decides which ranges of the flat buffers travel in one call. It is pure, and never changes an owner.
+"""Cuts the exchange into buckets, calls and messages. It is pure, and never changes an owner.
 
 A reduce or a broadcast must fill a pipeline as long as the ring before it runs at full speed. Those in one call fill
 theirs side by side, so a bucket should hold many, and more on a longer ring. docs/exchange.md has the model.
@@ -8,21 +8,50 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from .assignment import Assignment, OwnedRange, overlaps, stretches
+from .assignment import OwnedRange, overlaps
+
+IN_PLACE_FROM = 1 << 16
+"""A weight with so many elements travels alone, in its own memory. Smaller ones share a staging buffer."""
 
 _RANKS_FOR_EACH_BUFFER = 32  # Filling a ring of so many ranks takes about as long as sending Paddle's default 256 MB.
 _MOST_MESSAGES = 1024  # Older NCCLs bound the size of a group.
 
 
-class Message(NamedTuple):
-    """One collective."""
+class Part(NamedTuple):
+    """Elements `start` to `stop` of one member of a group."""
 
-    buffer: int
+    member: Any
+    start: int
+    stop: int
+
+
+class Message(NamedTuple):
+    """One collective, which carries a range of a group."""
+
+    group: Any
     range: OwnedRange
-    members: tuple[int, ...]
+    parts: list[Part]
+    staged: int
+    """The elements that it copies to a staging buffer: all of them, or none."""
+
+
+class Bucket(NamedTuple):
+    """Members that a pass needs one after another, and the calls that carry all of their elements."""
+
+    members: list[Any]
+    calls: list[list[Message]]
+
+
+class Staging(NamedTuple):
+    """For tensors that do not lie end to end, and so must be copied to share a message."""
+
+    room: int
+    """The most elements that one call may copy."""
+    in_place_from: int | None
+    """None if even a tensor that travels alone must be copied."""
 
 
 def overlapped_elements(buffer_elements: int, ranks: int) -> int:
@@ -30,24 +59,40 @@ def overlapped_elements(buffer_elements: int, ranks: int) -> int:
     return buffer_elements * max(ranks, _RANKS_FOR_EACH_BUFFER) // _RANKS_FOR_EACH_BUFFER
 
 
-def make_buckets(
-    plan: Sequence[Assignment], sizes: Mapping[int, int], machines: Sequence[Hashable], limit: int | None
-) -> list[list[Message]]:
+def cut_buckets(
+    groups: Sequence[Any],
+    sizes: Mapping[Any, int],
+    machines: Sequence[Hashable],
+    limit: int | None,
+    staging: Staging | None = None,
+    apart: Container[Any] = (),
+) -> list[Bucket]:
     """In the order of a forward pass. A backward pass takes them in reverse.
 
     Args:
-        plan: The buffers.
+        groups: Each has `members`, and the `ranges` of their elements that ranks own.
         sizes: Each member's elements, in the order in which a forward pass needs them.
         machines: Each rank's.
-        limit: The elements in a bucket, or None if nothing runs meanwhile.
+        limit: The most elements in a bucket of several members. None makes one bucket.
+        staging: None if each group lies in a flat buffer.
+        apart: The first few members, if those must share no bucket with the others.
     """
-    turns = dict(zip(sizes, fill(list(sizes.values()), limit)))
-    buckets: dict[int, list[Message]] = {}
-    for number, buffer in enumerate(plan):
-        for message in _messages(number, buffer, sizes, turns, len(machines), limit):
-            buckets.setdefault(min(turns[member] for member in message.members), []).append(message)
-    ordered = [_around_the_ring(buckets[turn], machines) for turn in sorted(buckets)]
-    return [each[start : start + _MOST_MESSAGES] for each in ordered for start in range(0, len(each), _MOST_MESSAGES)]
+    turns: dict[Any, Hashable] = {}
+    for is_apart, run in itertools.groupby(sizes, apart.__contains__):
+        members = list(run)
+        for member, turn in zip(members, fill([sizes[member] for member in members], limit)):
+            turns[member] = is_apart, turn
+    messages: dict[Hashable, list[Message]] = {}
+    for group in groups:
+        for message in _messages(group, sizes, turns, len(machines), staging):
+            messages.setdefault(turns[message.parts[0].member], []).append(message)
+    buckets = []
+    for key, run in itertools.groupby(sizes, turns.__getitem__):
+        ordered = _around_the_ring(messages[key], machines)
+        calls = _runs(ordered, [message.staged for message in ordered], staging.room if staging else None)
+        short_calls = [short for call in calls for short in _runs(call, [1] * len(call), _MOST_MESSAGES)]
+        buckets.append(Bucket(list(run), short_calls))
+    return buckets
 
 
 def fill(sizes: Sequence[int], limit: int | None) -> Iterator[int]:
@@ -60,35 +105,59 @@ def fill(sizes: Sequence[int], limit: int | None) -> Iterator[int]:
         yield turn
 
 
+def _runs(items: Sequence[Any], sizes: Sequence[int], limit: int | None) -> list[list[Any]]:
+    runs: dict[int, list[Any]] = {}
+    for turn, item in zip(fill(sizes, limit), items):
+        runs.setdefault(turn, []).append(item)
+    return list(runs.values())
+
+
 def _messages(
-    number: int, buffer: Assignment, sizes: Mapping[int, int], turns: Mapping[int, int], ranks: int, limit: int | None
+    group: Any, sizes: Mapping[Any, int], turns: Mapping[Any, Hashable], ranks: int, staging: Staging | None
 ) -> Iterator[Message]:
-    """A large range of whole tensors is cut between turns. Any other travels whole, with its earliest member.
+    """A range travels whole if it can. Otherwise each owner's share is cut into messages of that owner's own."""
+    lengths = [sizes[member] for member in group.members]
+    in_place_from = staging and staging.in_place_from
 
-    Cutting a tensor's reduce-scatter would take a message for each rank.
-    """
-    lengths = [sizes[member] for member in buffer.members]
-    within: list[list[int]] = [[] for _ in buffer.ranges]
-    for position, member, _, _ in overlaps(lengths, [(each.start, each.stop) for each in buffer.ranges]):
-        within[position].append(buffer.members[member])
-    if limit is not None and sum(lengths) > limit // 4 and len({turns[member] for member in buffer.members}) > 1:
-        owned = list(itertools.islice(stretches(lengths, buffer.ranges, ranks), len(lengths) + 1))
-        if len(owned) == len(lengths):
-            at, owners = 0, {member: owner for member, (*_, owner) in zip(buffer.members, owned)}
-            for (_, owner), run in itertools.groupby(buffer.members, lambda member: (turns[member], owners[member])):
-                members = tuple(run)
-                yield Message(number, OwnedRange(at, at := at + sum(map(sizes.__getitem__, members)), owner), members)
-            return
+    def parts_of(ranges: list[tuple[int, int]]) -> list[list[Part]]:
+        parts: list[list[Part]] = [[] for _ in ranges]
+        for number, member, start, stop in overlaps(lengths, ranges):
+            parts[number].append(Part(group.members[member], start, stop))
+        return parts
 
-    def key(position: int) -> Hashable:
-        owner = buffer.ranges[position].owner
-        return position if owner is None else (owner, min(turns[member] for member in within[position]))
+    def company(part: Part) -> Hashable:
+        """Parts may share a message if this is equal."""
+        alone = in_place_from and sizes[part.member] >= in_place_from
+        return turns[part.member], part.member if alone else None
 
-    for _, group in itertools.groupby(range(len(within)), key):
-        positions = list(group)
-        first, last = buffer.ranges[positions[0]], buffer.ranges[positions[-1]]
-        members = tuple(dict.fromkeys(member for position in positions for member in within[position]))
-        yield Message(number, OwnedRange(first.start, last.stop, first.owner), members)
+    def message(start: int, owner: int | None, parts: list[Part]) -> Message:
+        size = sum(part.stop - part.start for part in parts)
+        in_place = staging is None or (in_place_from and len(parts) == 1)
+        return Message(group, OwnedRange(start, start + size, owner), parts, 0 if in_place else size)
+
+    def fits(whole: Message) -> bool:
+        return len(set(map(company, whole.parts))) == 1 and (staging is None or whole.staged <= staging.room)
+
+    for owned, parts in zip(group.ranges, parts_of([(each.start, each.stop) for each in group.ranges])):
+        if fits(whole := message(owned.start, owned.owner, parts)):
+            yield whole
+            continue
+        start = owned.start
+        owners = range(ranks) if owned.owner is None else [owned.owner]
+        for owner, share in zip(owners, parts_of([owned.owned(owner, ranks) for owner in owners])):
+            for _, neighbours in itertools.groupby(share, company):
+                for run in _within_room(list(neighbours), staging):
+                    yield (cut := message(start, owner, run))
+                    start = cut.range.stop
+
+
+def _within_room(parts: list[Part], staging: Staging | None) -> list[list[Part]]:
+    if staging is None or (staging.in_place_from and len(parts) == 1):
+        return [parts]
+    short = []
+    for member, start, stop in parts:
+        short += [Part(member, first, min(first + staging.room, stop)) for first in range(start, stop, staging.room)]
+    return _runs(short, [part.stop - part.start for part in short], staging.room)
 
 
 def _around_the_ring(messages: list[Message], machines: Sequence[Hashable]) -> list[Message]:

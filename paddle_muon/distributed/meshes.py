@@ -1,4 +1,4 @@
-"""Reads how auto-parallel has laid a tensor over its mesh, and routes its shards to flat stretches and back."""
+"""Reads how auto-parallel has laid a tensor over its mesh, and routes its shards to flat ranges and back."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from .. import internals
-from .pieces import Box, Piece, PieceExchange, boxes_of
+from .._paddle import memory
+from .reshard import Box, Piece, Reshard, boxes_of
 from .transport import Transport
 
-Stretches = Mapping[int, tuple[int, int]]
+Ranges = Mapping[int, tuple[int, int]]
 """By rank, the elements of the flattened tensor that it owns."""
 
 _REPLICATED, _SUMMED, _AVERAGED = -1, -2, -3
@@ -92,24 +92,22 @@ def transport_for(ranks: tuple[int, ...]) -> Transport | None:
 def shard_of(name: str, tensor: Tensor | None, layout: MeshLayout) -> Tensor:
     """This rank's elements, flat. Zeros if it has no tensor."""
     box = layout.position(dist.get_rank())[0]
-    local = paddle.zeros(list(map(len, box)), "float32") if tensor is None else internals.local(tensor)
+    local = paddle.zeros(list(map(len, box)), "float32") if tensor is None else memory.local(tensor)
     if list(local.shape) != list(map(len, box)):
         raise ValueError(
             f"{name} has a shard of {list(local.shape)} on this rank, where its placements give {list(map(len, box))}. "
             "Make it with dist.shard_tensor, or give dtensor_from_local equal shards."
         )
-    return internals.flat(local) if all(box) else local
+    return memory.flat(local) if all(box) else local
 
 
-def route(
-    transport: Transport, tensors: Mapping[Hashable, tuple[MeshLayout, Stretches]], *, to_owners: bool
-) -> PieceExchange:
-    """Between each rank's shards and each owner's stretches. Both are vectors under the keys of `tensors`."""
+def route(transport: Transport, tensors: Mapping[Hashable, tuple[MeshLayout, Ranges]], *, to_owners: bool) -> Reshard:
+    """Between each rank's shards and each owner's ranges. Both are vectors under the keys of `tensors`."""
     me, peers = dist.get_rank(), {rank: number for number, rank in enumerate(transport.ranks)}
     held: list[list[Piece]] = [[] for _ in peers]
     owned: list[list[Piece]] = [[] for _ in peers]
-    for key, (layout, stretches) in tensors.items():
-        for owner, (start, stop) in stretches.items():
+    for key, (layout, ranges) in tensors.items():
+        for owner, (start, stop) in ranges.items():
             for holder in layout.ranks if owner == me else (me,):
                 box, values, replica, replicas = layout.position(holder)
                 # An owner takes its own copy if it has one. Otherwise all the replicas share the sending.
@@ -123,21 +121,23 @@ def route(
                     share = (size * replica // replicas, size * (replica + 1) // replicas)
                     if holder == me:
                         within = tuple(range(a.start - b.start, a.stop - b.start) for a, b in zip(common, box))
-                        held[peers[owner]] += Piece.of(key, list(map(len, box))).narrowed(within).stretch(*share)
+                        held[peers[owner]] += Piece.of(key, list(map(len, box))).narrowed(within).elements(*share)
                     if owner == me:
-                        owned[peers[holder]] += Piece.of(key, layout.shape, -start).narrowed(common).stretch(*share)
-    return PieceExchange(transport, held, owned) if to_owners else PieceExchange(transport, owned, held)
+                        owned[peers[holder]] += Piece.of(key, layout.shape, -start).narrowed(common).elements(*share)
+    lengths = [sum(piece.size for piece in pieces) for pieces in held]
+    lengths[transport.rank] = 0
+    return Reshard(transport, held, owned, max(transport.share(max(lengths))))
 
 
-def equal_stretch(name: str, tensor: Tensor) -> tuple[Tensor, int] | None:
+def equal_range(name: str, tensor: Tensor) -> tuple[Tensor, int] | None:
     """Gathers this rank's equal part of the flattened tensor, and where that starts. Every rank must call it."""
     layout = MeshLayout.of(name, tensor)
     if (transport := transport_for(tuple(sorted(layout.ranks)))) is None:
         return None
     cuts: Sequence[int] = [math.prod(layout.shape) * n // transport.size for n in range(transport.size + 1)]
-    stretches = dict(zip(transport.ranks, zip(cuts, cuts[1:])))
-    start, stop = stretches[dist.get_rank()]
+    ranges = dict(zip(transport.ranks, zip(cuts, cuts[1:])))
+    start, stop = ranges[dist.get_rank()]
     values = paddle.zeros([stop - start], tensor.dtype)
-    exchange = route(transport, {name: (layout, stretches)}, to_owners=True)
-    exchange.run({name: shard_of(name, tensor, layout)}, {name: values}, tensor.dtype, add=layout.is_partial)
+    reshard = route(transport, {name: (layout, ranges)}, to_owners=True)
+    reshard.gather({name: shard_of(name, tensor, layout)}, {name: values}, tensor.dtype, add=layout.is_partial)
     return values if layout.factor == 1 else values * layout.factor, start

@@ -2,35 +2,89 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any, Protocol
+
 import paddle
 from paddle import Tensor
 
-from ..backends.base import Array
-from ..layout import Side
+from .._paddle import memory
+from ..backends.base import TINY, Array
+from ..backends.paddle_ops import block_norms
+from ..core.layout import Side
 from ..ortho.methods import Orthogonalizer
-from .gathering import on_one_rank_each
+from .reshard import Deal
 from .transport import Transport
 
 
+class BlockShards(Protocol):
+    """This rank's shards of some blocks."""
+
+    def norms(self, x: Tensor, order: float) -> Tensor:
+        """Of each block's shard."""
+
+    def combine(self, values: Tensor, *, maximum: bool = False) -> Tensor:
+        """Sums numbers for each block over the ranks that share it, or takes their maximum. It may do so in place."""
+
+    def expand(self, values: Tensor) -> Tensor:
+        """From a number for each block, a tensor that broadcasts against the shards."""
+
+
+def normalize(x: Tensor, active: Tensor, shards: BlockShards) -> tuple[Tensor, Tensor]:
+    """Divides each block of `x` by its whole norm, so that half precision can carry it at any magnitude.
+
+    Returns those norms, and the largest of `active` on any rank.
+    """
+    tiny = paddle.full([], TINY, "float32")
+    largest, active = shards.combine(paddle.stack([shards.norms(x, math.inf), active]), maximum=True).unbind()
+    # Dividing by the largest entry first keeps the squares inside fp32's range.
+    x.divide_(shards.expand(paddle.maximum(largest, tiny)))
+    norms = shards.combine(shards.norms(x, 2.0) ** 2).sqrt()
+    x.divide_(shards.expand(paddle.maximum(norms, tiny)))
+    return largest * norms, active
+
+
 class TensorPeers:
-    """Sends each block's shards to one rank, different ranks taking different blocks, and returns the results."""
+    """The `Peers` of a rule, and the `BlockShards` of its [blocks, rows, cols]."""
 
     def __init__(self, transport: Transport, ortho: Orthogonalizer) -> None:
         self._transport = transport
         self._ortho = ortho
+        self._deals: dict[Any, Deal] = {}
         self.degree = transport.size
 
-    def orthogonalize(self, x: Array, split: Side, fade: Array) -> Array:
-        backend, axis = self._ortho.backend, 1 if split == "rows" else 2
+    def norms(self, x: Tensor, order: float) -> Tensor:
+        return block_norms(x, order)
 
-        def on_whole_blocks(shards: Tensor, own: slice) -> Tensor:
-            whole = self._ortho(backend.view(paddle.concat(shards.unbind(), axis)), None, fade[own])
-            return paddle.stack(paddle.split(backend.tensor(backend.cast(whole, "float32")), self.degree, axis))
+    def combine(self, values: Tensor, *, maximum: bool = False) -> Tensor:
+        self._transport.all_reduce(values, maximum=maximum).wait()
+        return values
 
-        return backend.view(on_one_rank_each(self._transport, backend.tensor(x), on_whole_blocks, x.shape[1:]))
+    def expand(self, values: Tensor) -> Tensor:
+        return values
 
     def total(self, x: Array) -> Array:
         backend = self._ortho.backend
-        tensor = backend.tensor(x).clone()
-        self._transport.all_reduce(tensor).wait()
-        return backend.view(tensor)
+        return backend.view(self.combine(backend.tensor(x).clone()))
+
+    def normalize(self, x: Array, active: Array) -> tuple[Array, Array, Array]:
+        backend = self._ortho.backend
+        tensor = backend.tensor(x)
+        norms, active = normalize(tensor, backend.tensor(active), self)
+        return backend.view(tensor), backend.view(norms), backend.view(active)
+
+    def orthogonalize(self, x: Array, split: Side, fade: Array) -> Array:
+        ortho, backend = self._ortho, self._ortho.backend
+        deal = self._deal(tuple(x.shape), 1 if split == "rows" else 2)
+        blocks = deal.gather(backend.tensor(x), ortho.input_dtype)
+        if deal.own:
+            blocks = backend.view(memory.fp32(blocks))
+            blocks = backend.tensor(ortho(blocks, None, fade[deal.own.start : deal.own.stop]))
+        return backend.view(deal.scatter(blocks, ortho.dtype))
+
+    def _deal(self, shard_shape: tuple[int, ...], axis: int) -> Deal:
+        if (shard_shape, axis) not in self._deals:
+            shape = list(shard_shape)
+            shape[axis] *= self.degree
+            self._deals[shard_shape, axis] = Deal(self._transport, shape, axis, shard_shape[axis])
+        return self._deals[shard_shape, axis]

@@ -66,6 +66,6 @@ class Topology:
         return Topology(world, Transport(), world, Transport())
 
     def is_first_copy(self, spec: ParamSpec) -> bool:
-        """Whether this rank speaks for the parameter, among the ranks that hold the same slice of it."""
+        """Whether this is the first of the ranks that hold the same slice of the parameter."""
         later_peer = self.tensor.rank > 0 and not getattr(spec.param, "is_distributed", False)
         return not (self.data.rank > 0 or later_peer or spec.pipeline_copy == "later")

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from .. import internals
-from ..device import Device
+from .._paddle import memory, parallel
+from ..core.device import Device
 
 
 class Pending:
@@ -31,6 +32,46 @@ class Pending:
         calls, self._calls = self._calls, []
         for task, _ in calls:
             task.wait()
+
+
+class InFlight:
+    """Calls that have started, oldest first. On a card it is the stream that waits for them, and not the host."""
+
+    def __init__(self) -> None:
+        self._calls: deque[tuple[Pending, int, Callable[[], None] | None]] = deque()
+        self._ended = 0
+        self._staged = 0
+        self._last_call: dict[Hashable, int] = {}
+
+    def add(
+        self, pending: Pending, staged: int = 0, then: Callable[[], None] | None = None, keys: Iterable[Hashable] = ()
+    ) -> None:
+        """A call holds `staged` elements of staging buffers, which `then` empties. `keys` name what it carries."""
+        self._calls.append((pending, staged, then))
+        self._staged += staged
+        self._last_call.update(dict.fromkeys(keys, self._ended + len(self._calls)))
+
+    def wait(self, keys: Iterable[Hashable] | None = None) -> None:
+        """For the calls that carry these, or for all."""
+        if keys is None:
+            last = self._ended + len(self._calls)
+        else:
+            last = max((self._last_call.get(key, 0) for key in keys), default=0)
+        while self._ended < last:
+            self._end_oldest()
+
+    def make_room(self, wanted: int, room: int) -> None:
+        """Waits until `wanted` more elements can be staged within `room`."""
+        while self._staged and self._staged + wanted > room:
+            self._end_oldest()
+
+    def _end_oldest(self) -> None:
+        pending, staged, then = self._calls.popleft()
+        self._ended += 1
+        self._staged -= staged
+        pending.wait()
+        if then:
+            then()
 
 
 class Transport:
@@ -59,7 +100,7 @@ class Transport:
 
     def part(self, vector: Tensor, rank: int) -> Tensor:
         length = vector.shape[0] // self.size
-        return internals.span(vector, rank * length, (rank + 1) * length)
+        return memory.span(vector, rank * length, (rank + 1) * length)
 
     def reduce(self, vector: Tensor, owner: int) -> Pending:
         """Sums into the owner's vector. The others may be left with partial sums."""
@@ -99,7 +140,7 @@ class Transport:
         pending = Pending()
         with contextlib.ExitStack() as group:
             if self.backend == "nccl" and len(parts) > 1:
-                group.enter_context(internals.grouped_collectives(self._group, pending.tasks))
+                group.enter_context(parallel.grouped_collectives(self._group, pending.tasks))
             for vector, owner in parts:
                 pending.add(shared(vector) if owner is None else owned(vector, owner))
         return pending
@@ -135,7 +176,7 @@ class Transport:
         if self._group is None:
             return [value]
         values: list[Any] = []
-        with internals.place_guard(self._place()):  # The value travels in a tensor on the default device.
+        with memory.place_guard(self._place()):  # The value travels in a tensor on the default device.
             dist.all_gather_object(values, value, group=self._group)
         return values
 

@@ -1,114 +1,140 @@
-"""Sends each owner's new weights to the other ranks: after the step, during it, or during the next forward pass."""
+"""Sends each owner's new weights to the other ranks: after the step, during it, or during the next forward pass.
+
+A weight never moves. A large one travels in its own memory, and small ones share a staging buffer.
+"""
 
 from __future__ import annotations
 
 import atexit
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
 
-from paddle import nn
+from paddle import Tensor, nn
 
+from .._paddle import memory
+from ..core.device import Device
+from ..core.validation import warn
 from ..params.specs import ParamSlice, ParamSpec
-from ..validation import warn
-from . import arrivals
-from .buffers import FlatBuffer
+from . import buckets, forward_overlap
 from .gradients import ExchangeSettings
+from .ownership import FlatGroup
 from .schedule import CommBucket, is_late, schedule
 from .topology import Topology
+from .transport import InFlight
 
 
 class WeightExchange:
     def __init__(self, topology: Topology, settings: ExchangeSettings) -> None:
-        self._topology, self._settings = topology, settings
-        self._arrivals = arrivals.Arrivals()
+        self._topology = topology
+        self._settings = settings
+        self.in_flight = InFlight()
+        self._lookups = forward_overlap.Lookups(self.in_flight)
         self._model: nn.Layer | None = None
         """The one whose forward pass they may travel during."""
-        self.forget()
+        self.use([])
 
-    def forget(self) -> None:
-        """Drops the buffers. It need not wait: after the first step only a load calls it, and a load waits first."""
-        self._buffers: list[FlatBuffer] = []
-        self._awaited_in_step: list[ParamSpec] = []
+    def use(self, groups: Sequence[FlatGroup]) -> None:
+        """These are all that it sends from now on."""
+        self._groups = [group for group in groups if group.transport.size > 1]
+        self._units = {owned.spec: owned.units for group in self._groups for owned in group.slices}
         self._buckets: list[CommBucket] | None = None
 
-    def add(self, buffers: Sequence[FlatBuffer]) -> None:
-        self._buffers += buffers
-        self._buckets = None
-
-    def wait(self) -> None:
-        self._arrivals.wait()
-
     def overlap_with_forward(self, model: nn.Layer | None) -> None:
-        self.wait()
+        self.in_flight.wait()
         if self._model is not None:
-            arrivals.stop_watching(self._model, self._arrivals)
-        self._model, self._buckets, self._arrivals = model, None, arrivals.Arrivals()
+            forward_overlap.stop_watching(self._model, self._lookups)
+        self._model, self._buckets = model, None
+        self._lookups.seen.clear()
         if model is not None:
-            arrivals.watch(model, self._arrivals)
-            atexit.register(_wait_if_alive, weakref.ref(self._arrivals))  # The other ranks need this one's part.
+            forward_overlap.watch(model, self._lookups)
+            atexit.register(_wait_if_alive, weakref.ref(self.in_flight))  # The other ranks need this one's part.
 
     def begin_step(self) -> None:
         """Every rank must call it."""
         self._sent = 0
-        self._stale = Counter({each.spec: each.units for buffer in self._buffers for each in buffer.slices})
+        self._stale = Counter(self._units)
         if self._buckets is not None:
             return
-        limit, seen = self._settings.bucket_elements, None
-        self._awaited_in_step = [spec for buffer in self._buffers for spec in buffer.specs]
+        seen = None
         if self._model is not None:
-            self._awaited_in_step, seen = self._learn(self._model, self._awaited_in_step)
-        self._buckets = schedule(self._buffers, limit if self._settings.comm_overlap or seen else None, seen)
+            self._needed_at_once, seen = self._read_lookups(self._model)
+        limit = functools.partial(buckets.overlapped_elements, self._settings.bucket_elements)
+        overlaps = self._settings.comm_overlap or self._model is not None
+        self._buckets = schedule(self._groups, limit if overlaps else None, self._staging(), seen)
 
-    def _learn(self, model: nn.Layer, specs: list[ParamSpec]) -> tuple[list[ParamSpec], list[ParamSpec]]:
-        """Those that may be read without a lookup; and all, in the order in which the forward pass will need them."""
-        order = {key: number for number, key in enumerate(self._arrivals.looked_up)}
-        hidden = arrivals.reachable_otherwise(model, (spec.param for spec in specs))
-        tensor_parallel = self._topology.tensor.size > 1
+    def _staging(self) -> buckets.Staging:
+        self._room = self._settings.bucket_elements
+        return buckets.Staging(self._room, buckets.IN_PLACE_FROM)
 
-        def is_unknown(spec: ParamSpec) -> bool:
-            # After the step, fleet may broadcast what tensor-parallel ranks or pipeline stages have in common.
-            synced = is_late(spec) or (tensor_parallel and not getattr(spec.param, "is_distributed", False))
-            return synced or id(spec.param) in hidden or id(spec.param) not in order
+    def _read_lookups(self, model: nn.Layer) -> tuple[list[int], list[ParamSpec]]:
+        """The `id` of each weight that must arrive within the step; and the others, as the forward pass needed them."""
+        specs = {id(spec.param): spec for group in self._groups for spec in group.members}
+        hidden = forward_overlap.reachable_otherwise(model, (spec.param for spec in specs.values()))
 
-        unknown = sorted(filter(is_unknown, specs), key=lambda spec: spec.index)
-        if 2 * sum(spec.size for spec in unknown) > sum(spec.size for spec in specs):
+        def is_synced(spec: ParamSpec) -> bool:
+            """After the step, fleet may broadcast what tensor-parallel ranks or pipeline stages have in common."""
+            replicated = self._topology.tensor.size > 1 and not getattr(spec.param, "is_distributed", False)
+            return replicated or is_late(spec)
+
+        seen = [specs[key] for key in self._lookups.seen if key in specs and key not in hidden]
+        seen = [spec for spec in seen if not is_synced(spec)]
+        at_once = sorted(set(specs.values()).difference(seen), key=lambda spec: spec.index)
+        if sum(spec.size for spec in at_once) > sum(spec.size for spec in seen):
             warn(
-                f"Most weights, such as {max(unknown, key=lambda spec: spec.size).name}, must arrive before the "
+                f"Most weights, such as {max(at_once, key=lambda spec: spec.size).name}, must arrive before the "
                 "forward pass, so little overlaps with it. A weight may arrive later if the pass before this step "
                 "read it as an attribute of its layer, and no layer keeps another reference to it."
             )
-        return unknown, unknown + sorted(set(specs).difference(unknown), key=lambda spec: order[id(spec.param)])
+        return [id(spec.param) for spec in at_once], seen
 
-    def updated(self, slices: Sequence[ParamSlice]) -> None:
+    def publish(self, slices: Sequence[ParamSlice]) -> None:
         if self._settings.comm_overlap:
-            for each in slices:
-                self._stale[each.spec] -= each.units
+            self._stale.subtract({owned.spec: owned.units for owned in slices})
             self._send_finished()
 
+    def finish(self, stepped: bool) -> None:
+        if stepped:
+            self._stale.clear()
+            self._send_finished()
+        self.in_flight.wait(None if self._model is None else self._needed_at_once)
+
+    def send_now(self, groups: Sequence[FlatGroup]) -> None:
+        """Outside a step."""
+        for bucket in schedule(groups, None, self._staging()):
+            self._send(bucket)
+        self.in_flight.wait()
+
     def _send_finished(self) -> None:
-        buckets = self._buckets or []
-        while self._sent < len(buckets) and not any(map(self._stale.get, buckets[self._sent].specs)):
-            self._send(buckets[self._sent])
+        for bucket in (self._buckets or [])[self._sent :]:
+            if any(map(self._stale.get, bucket.specs)):
+                return
+            self._send(bucket)
             self._sent += 1
 
     def _send(self, bucket: CommBucket) -> None:
-        self._arrivals.add(bucket.send_weights(), (spec.param for spec in bucket.specs))
+        for call in bucket.calls:
+            staged = sum(message.staged for message in call)
+            self.in_flight.make_room(staged, self._room)
+            parts, copies = [], []
+            for message in call:
+                views = [memory.span(memory.flat(spec.param), start, stop) for spec, start, stop in message.parts]
+                vector = memory.joined(views)
+                parts.append((vector, message.range.owner))
+                if message.staged and message.range.owner != bucket.transport.rank:
+                    copies.append((vector, views))
+            keys = [id(part.member.param) for message in call for part in message.parts]
+            pending = bucket.transport.send_from_owners(parts)
+            self.in_flight.add(pending, staged, functools.partial(_unstage, copies), keys)
 
-    def send_rest(self) -> None:
-        self._stale.clear()
-        self._send_finished()
 
-    def end_step(self) -> None:
-        self._arrivals.wait(None if self._model is None else (spec.param for spec in self._awaited_in_step))
-
-    def send_now(self, buffers: Sequence[FlatBuffer]) -> None:
-        """Outside a step."""
-        for bucket in schedule(buffers, None):
-            self._send(bucket)
-        self.wait()
+def _unstage(copies: list[tuple[Tensor, list[Tensor]]]) -> None:
+    for vector, weights in copies:
+        with Device.of(vector).plain_arithmetic():  # It may be called in the user's forward pass.
+            memory.scatter(vector, weights)
 
 
-def _wait_if_alive(reference: weakref.ref[arrivals.Arrivals]) -> None:
-    if alive := reference():
-        alive.wait()
+def _wait_if_alive(reference: weakref.ref[InFlight]) -> None:
+    if in_flight := reference():
+        in_flight.wait()

@@ -7,30 +7,19 @@ and every run makes the same choices.
 from __future__ import annotations
 
 from ..backends.base import Rates
-from ..backends.tiles import Kind
 from .schedules import Schedule, spectral_dtype
 
 
-def method_cost(
-    method: str, rows: int, cols: int, schedule: Schedule, rates: Rates, *, with_copies: bool = True
-) -> float:
-    """Without the copies that tiling makes, it is the FLOPs alone."""
+def method_cost(method: str, rows: int, cols: int, schedule: Schedule, rates: Rates) -> float:
     n, m = sorted((rows, cols))
     long_product, square_product = 2.0 * n * n * m, 2.0 * n**3
-
-    def symmetric(kind: Kind, inner: int) -> float:
-        if rates.tiling is None:
-            return rates.symmetric * 2.0 * n * n * inner
-        cut = rates.tiling.cut(kind, n, inner)
-        return rates.tiling.cost(cut) if with_copies else cut.flops
-
-    form = symmetric("tall" if rows > cols else "wide", m)
+    form, symmetric = rates.symmetric * long_product, rates.symmetric * square_product
     form_and_apply, steps = form + long_product, len(schedule.steps)
     if method == "standard":
-        return steps * (form_and_apply + symmetric("square", n))
+        return steps * (form_and_apply + symmetric)
     if method == "gram":
         segments = len(schedule.segments)
-        return segments * form_and_apply + (4 * steps - 3 * segments) * symmetric("square", n)
+        return segments * form_and_apply + (4 * steps - 3 * segments) * symmetric
     if method == "spectral":
         flat, small = rates.polynomial or (100.0, 0.0)
         polynomial = (flat + (small / n) ** 2) * square_product

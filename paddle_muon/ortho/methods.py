@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..backends.base import TINY, Array, Backend
-from ..validation import require_choice
+from ..core.validation import require_choice
 from .cost import cheapest_method, method_cost
 from .schedules import Schedule, spectral_dtype
 
@@ -41,6 +41,8 @@ class Orthogonalizer:
         self.method = method
         self._chosen: dict[tuple[int, int], str] = {}
         self.dtype = dtype or backend.product_dtypes[0]
+        self.input_dtype = "float32" if schedule.preconditioned else self.dtype
+        """For normalised blocks. The preconditioner magnifies small rows, which half precision would have lost."""
 
     def use(self, backend: Backend) -> None:
         """Changes to another backend, with the same arrays and dtypes."""
@@ -71,9 +73,7 @@ class Orthogonalizer:
         dtype = self.dtype
         if method == "spectral":  # Without BLAS's blocked sums, an fp32 Gram matrix blurs a long block's spectrum.
             dtype = spectral_dtype(schedule) if backend.rates.polynomial else "float64"
-        # The preconditioner magnifies small rows, which half precision would have lost by then.
-        widen = schedule.preconditioned and dtype != "float64"
-        x = backend.normalize(x, "float32" if widen else dtype, norms, fade)
+        x = backend.normalize(x, dtype if dtype == "float64" else self.input_dtype, norms, fade)
         r = backend.gram(x)
         if schedule.preconditioned:
             x, r = (backend.cast(value, dtype) for value in precondition(backend, x, r))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..validation import require_choice, require_count
+from ..core.validation import require_choice, require_count
 
 Step = tuple[float, float, float]
 
@@ -76,7 +76,7 @@ class Schedule:
         """The most that it magnifies the smallest singular values at any step, and with them rounding errors."""
         return max(itertools.accumulate((a for a, _, _ in self.steps), operator.mul))
 
-    @property
+    @functools.cached_property
     def segments(self) -> tuple[tuple[Step, ...], ...]:
         """The runs of steps between the Gram method's restarts."""
         return _segments(self.steps)

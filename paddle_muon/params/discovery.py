@@ -10,6 +10,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
+from .._paddle import sublayers
 from .forms import WeightFormat
 from .infos import Blocks, HeadsInfo, LayoutInfo
 from .model_types import MODEL_TYPES
@@ -61,10 +62,10 @@ class Site:
 
 def _walk(layer: nn.Layer, path: tuple[str, ...], above: tuple[nn.Layer, ...]) -> Iterator[tuple[Tensor, Site]]:
     layers = (*above, layer)
-    for name, param in layer._parameters.items():
+    for name, param in sublayers.own_parameters(layer).items():
         if param is not None:
             yield param, Site((*path, name), layers)
-    for name, child in layer._sub_layers.items():
+    for name, child in sublayers.own_sublayers(layer).items():
         if child is not None and not any(child is seen for seen in layers):
             yield from _walk(child, (*path, name), layers)
 
@@ -164,7 +165,7 @@ def _is_router(param: Tensor, site: Site) -> bool:
 
 def _is_conv(layer: nn.Layer) -> bool:
     """Quantisation-aware training's wrappers, and deformable convolutions, have a convolution's settings."""
-    return all(hasattr(layer, name) for name in ("_groups", "_stride", "_dilation"))
+    return sublayers.convolution_groups(layer) is not None
 
 
 def _wraps_transposed_conv(layer: nn.Layer) -> bool:
@@ -233,7 +234,11 @@ def _by_layer(param: Tensor, site: Site) -> Discovered:
 def _by_layer_type(param: Tensor, site: Site) -> Discovered:
     layer, leaf = site.layers[-1], site.path[-1]
     if _is_conv(layer) and len(param.shape) > 2:  # Also weight_norm's weight_v.
-        return _conv(param, isinstance(layer, _TRANSPOSED_CONVS) or _wraps_transposed_conv(layer), layer._groups)
+        return _conv(
+            param,
+            isinstance(layer, _TRANSPOSED_CONVS) or _wraps_transposed_conv(layer),
+            sublayers.convolution_groups(layer),
+        )
     if len(param.shape) > 3:
         return Discovered(False, f"{len(param.shape)}-D, in a layer of unknown type")
     for cell, gates in _RNN_GATES:

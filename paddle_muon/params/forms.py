@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..layout import BlockView, Layout, Side, compact
+from ..core.layout import BlockView, Layout, Side, compact
 from .infos import Blocks, Cut, LayoutInfo, MisfitError, MLAInfo
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from ..options import SCHEDULABLE, require_schedulable
-from ..validation import require_choice, require_number, warn
+from ..core.options import SCHEDULABLE, require_schedulable
+from ..core.validation import require_choice, require_number, warn
 
 Group = dict[str, Any]
 # Later edits to these would have an effect with AdamW, or look as if they should.

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass
 from typing import Any, Literal
 
-from ..layout import Dims
-from ..options import MODES
-from ..validation import require_choice, require_count
+from ..core.layout import Dims
+from ..core.options import MODES
+from ..core.validation import require_choice, require_count
 
 
 class MisfitError(ValueError):

@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import paddle
 from paddle import nn
-from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage2 import GroupShardedStage2
-from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
-from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
+
+from .._paddle.sublayers import unwrap
 
 OneOrMoreModels = nn.Layer | Sequence[nn.Layer] | Mapping[str, nn.Layer]
 
@@ -30,13 +27,3 @@ def as_model(model: Any) -> nn.Layer:
     if not members or not all(isinstance(key, str) and key for key in members):
         raise ValueError("A list or a dict for model= must hold a model, and a dict's keys must be names.")
     return Models({key: unwrap(each) for key, each in members.items()})
-
-
-def unwrap(model: nn.Layer) -> nn.Layer:
-    if isinstance(model, (GroupShardedStage2, GroupShardedStage3)):
-        return unwrap(model._layer)
-    return (
-        unwrap(model._layers)
-        if isinstance(model, (paddle.DataParallel, MixPrecisionLayer, MetaParallelBase))
-        else model
-    )

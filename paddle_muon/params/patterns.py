@@ -9,7 +9,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from ..validation import warn
+from ..core.validation import warn
 from .discovery import Discovery, is_bias, lora_factor
 from .infos import LayoutInfo, MuonParamInfo
 from .name_index import NameIndex

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed import fleet
 from paddle.regularizer import L1Decay, L2Decay
 
-from .. import internals
-from ..device import common_device
-from ..layout import BlockView, Callback, Layout
-from ..options import Options
+from .._paddle import memory, optimizers, parallel, sublayers
+from ..core.device import common_device
+from ..core.layout import BlockView, Callback, Layout
+from ..core.options import Options
 from .discovery import Discovered, Discovery
 from .forms import Split, WeightFormat, build_layout
 from .groups import Group
 from .infos import CallbackInfo, FFNInfo, LayoutInfo, MuonParamInfo
 from .models import Models, unwrap
 from .patterns import Declared, Matcher, as_param_info
-from .storage import FlatSlice, elements_of, storage
+from .storage import FlatSlice, OwnedCopy, elements_of, storage
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,15 @@ class RuleChoice:
         return {"rule": self.rule, "form": dataclasses.asdict(self.form), "layout": layout, "mode": self.mode}
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class ParamSpec:
-    """A parameter and all that the optimizer knows about it."""
+    """A parameter and all that the optimizer knows about it. Another rule or layout makes a new one."""
 
     index: int
     param: Tensor
-    key: str
-    """Its name in a state dict: the structured name, else its position."""
     name: str
     """Its name in messages: the structured name, else `param.name`."""
+    shape: list[int]
     group: Group
     choice: RuleChoice
     layout: Layout
@@ -73,14 +72,13 @@ class ParamSpec:
     pipeline_copy: Literal["first", "later", None] = None
     """Which copy this is of a weight that several pipeline stages hold."""
     flat_slice: FlatSlice | None = None
-    owned_copy: tuple[Tensor, int] | None = None
-    """Under auto-parallel, the elements that this rank updates, and where they start in the flattened parameter."""
+    owned_copy: OwnedCopy = field(default_factory=OwnedCopy)
 
-    def __post_init__(self) -> None:
-        self.shape = list(self.param.shape)
-        self.size = math.prod(self.shape)
+    @functools.cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def is_muon(self) -> bool:
         return self.choice.rule == "muon"
 
@@ -95,12 +93,15 @@ class ParamSpec:
 
     @property
     def storage(self) -> Tensor:
-        return self.owned_copy[0] if self.owned_copy else storage(self.param) if self.flat_slice else self.param
+        if self.owned_copy.values is not None:
+            return self.owned_copy.values
+        return storage(self.param) if self.flat_slice else self.param
 
     def elements(self, start: int, stop: int) -> Tensor:
         """A flat view of some that this rank updates."""
-        if self.owned_copy:
-            return internals.span(self.owned_copy[0], start - self.owned_copy[1], stop - self.owned_copy[1])
+        copy = self.owned_copy
+        if copy.values is not None:
+            return memory.span(copy.values, start - copy.start, stop - copy.start)
         return elements_of(self.param, start, stop)
 
     @property
@@ -111,7 +112,7 @@ class ParamSpec:
     def regularizer(self) -> Any:
         """From `ParamAttr(regularizer=)`, unless it adds nothing."""
         regularizer = getattr(self.param, "regularizer", None)
-        return regularizer if internals.coefficient(regularizer) else None
+        return regularizer if optimizers.coefficient(regularizer) else None
 
     def fit_gradient(self, grad: Tensor) -> Tensor:
         """The gradient in the parameter's shape. It may come flat, or sparse."""
@@ -121,7 +122,7 @@ class ParamSpec:
                 f"The gradient of {self.name} has shape {shape}, but the optimizer was built for {self.shape}. "
                 "Nothing was updated. Pair each parameter with its own gradient, and after a resize build a new Muon."
             )
-        return grad if grad.is_selected_rows() else internals.shaped(internals.flat(grad), self.shape)
+        return grad if grad.is_selected_rows() else memory.shaped(memory.flat(grad), self.shape)
 
 
 @dataclass(frozen=True)
@@ -132,11 +133,11 @@ class ParamSlice:
     first: int
     last: int
 
-    @property
+    @functools.cached_property
     def units(self) -> int:
         return self.last - self.first
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return self.units * self.spec.unit_size
 
@@ -144,7 +145,7 @@ class ParamSlice:
     def is_whole(self) -> bool:
         return self.units == self.spec.layout.units and not (self.spec.flat_slice or self.spec.owned_copy)
 
-    @property
+    @functools.cached_property
     def elements(self) -> tuple[int, int]:
         """Where it starts and stops in the flattened parameter."""
         return self.first * self.spec.unit_size, self.last * self.spec.unit_size
@@ -154,7 +155,7 @@ class ParamSlice:
 
     def weight_here(self) -> Tensor:
         """On the state's device, to be read. A model may be saved while it is parked elsewhere."""
-        return internals.moved(self.weight(), internals.default_place())
+        return memory.moved(self.weight(), memory.default_place())
 
 
 def make_specs(
@@ -166,7 +167,6 @@ def make_specs(
 ) -> list[ParamSpec]:
     discovery = Discovery(model)
     members = [(param, group) for group in groups for param in group["params"]]
-    structured_names = {sites[0].name for param, _ in members if (sites := discovery.sites(param))}
     if model is not None and not any(discovery.sites(param) for param, _ in members):
         raise ValueError("None of parameters belongs to model. Pass the model that holds them, or leave one out.")
     matcher = Matcher([param for param, _ in members], discovery)
@@ -190,24 +190,23 @@ def make_specs(
         layout, split = lay_out(name, param, choice)
         if index in declared and math.prod(param.shape):
             _require_intermediate_size(name, as_param_info(declared[index][1]), param, split)
-        bias = sites[0].layers[-1]._parameters.get("bias") if sites and sites[0].path[-1] == "weight" else None
-        key = name if sites else f"param_{index}"
-        while not sites and key in structured_names:
-            key += "_outside"
+        is_weight = sites and sites[0].path[-1] == "weight"
+        bias = sublayers.own_parameters(sites[0].layers[-1]).get("bias") if is_weight else None
         marked = getattr(param, "is_firstly_shared", None)
         copy: Any = copies.get(id(param)) or (None if marked is None else "first" if marked else "later")
-        specs[id(param)] = ParamSpec(index, param, key, name, group, choice, layout, split, bool(sites), bias, copy)
-    share_segments_with_biases(list(specs.values()))
-    return list(specs.values())
+        shape = list(param.shape)
+        specs[id(param)] = ParamSpec(index, param, name, shape, group, choice, layout, split, bool(sites), bias, copy)
+    return with_bias_segments(list(specs.values()))
 
 
-def share_segments_with_biases(specs: Sequence[ParamSpec]) -> None:
+def with_bias_segments(specs: Sequence[ParamSpec]) -> list[ParamSpec]:
     """Tensor parallelism deals out a fused layer's bias as it deals out the weight's columns."""
     by_param = {id(spec.param): spec for spec in specs}
     for spec in specs:
         bias = by_param.get(id(spec.bias))
         if bias and bias.split and spec.split and sum(bias.split.segments) == sum(spec.split.segments):
-            bias.split = replace(bias.split, segments=spec.split.segments)
+            by_param[id(spec.bias)] = replace(bias, split=replace(bias.split, segments=spec.split.segments))
+    return list(by_param.values())
 
 
 def require_usable(name: str, param: Tensor) -> None:
@@ -247,7 +246,7 @@ def _choice(
     layout = info.layout or found.info
     if isinstance(layout, FFNInfo):
         mode = "qkv_sep" if options.ffn_split else "full"
-    elif layout and any(field.name == "mode" for field in dataclasses.fields(layout)):  # type: ignore[arg-type]
+    elif layout and "mode" in vars(layout):
         mode = layout.mode or options.qkv_mode
         layout = replace(layout, mode=mode)  # type: ignore[type-var]
     else:
@@ -280,7 +279,7 @@ def lay_out(name: str, param: Tensor, choice: RuleChoice) -> tuple[Layout, Split
 
 
 def tensor_split(name: str, param: Tensor) -> Split | None:
-    hcg = getattr(fleet.fleet, "_hcg", None)
+    hcg = parallel.hybrid_group()
     degree = hcg.get_model_parallel_world_size() if hcg and getattr(param, "is_distributed", False) else 1
     if degree == 1:
         return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from paddle import Tensor
 
-from .. import internals
+from .._paddle import memory
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,24 @@ class FlatSlice:
         return self.rank * self.length
 
 
+@dataclass
+class OwnedCopy:
+    """Under auto-parallel, the elements that this rank updates, and where they start in the flattened parameter."""
+
+    values: Tensor | None = None
+    start: int = 0
+
+    def __bool__(self) -> bool:
+        return self.values is not None
+
+
 def flat_slice(tensor: Tensor) -> FlatSlice | None:
     return getattr(tensor, "muon_flat_slice", None)
 
 
 def storage(tensor: Tensor) -> Tensor:
     """The tensor that has its memory now. Paddle moves a slice at every pass, and drops it while it has the whole."""
-    return internals.local(tensor) if flat_slice(tensor) is None or tensor.fw_storage is None else tensor.fw_storage
+    return memory.local(tensor) if flat_slice(tensor) is None or tensor.fw_storage is None else tensor.fw_storage
 
 
 def own_elements(tensor: Tensor) -> tuple[int, int]:
@@ -44,7 +55,6 @@ def present_elements(tensor: Tensor) -> tuple[int, int]:
 
 def elements_of(tensor: Tensor, start: int, stop: int) -> Tensor:
     """A flat view, which may reach into the padding. Of a tensor that is not contiguous, it is a copy."""
-    cut, memory = flat_slice(tensor), storage(tensor)
-    return internals.memory_from(
-        internals.flat(memory), start - (cut.start if cut and memory is not tensor else 0), stop - start
-    )
+    cut, stored = flat_slice(tensor), storage(tensor)
+    first = cut.start if cut and stored is not tensor else 0
+    return memory.span(memory.flat(stored), start - first, stop - first)

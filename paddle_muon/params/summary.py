@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from .. import internals
+from .._paddle import optimizers
 from ..backends.base import Backend
-from ..options import Options
+from ..core.options import Options
 from .specs import ParamSpec
 
 
@@ -42,7 +42,7 @@ def _columns(spec: ParamSpec, options: Options) -> tuple[str, ...]:
     suffix = " + Hyperball" if choice.hyperball else ""
     reason = choice.reason
     if regularizer := spec.regularizer:
-        reason += f"; {type(regularizer).__name__}({internals.coefficient(regularizer):g}) is added to its gradient"
+        reason += f"; {type(regularizer).__name__}({optimizers.coefficient(regularizer):g}) is added to its gradient"
     if not spec.is_muon:
         return shape, f"AdamW{suffix}", "", "", reason
     blocks = spec.layout.unit_blocks()

@@ -26,12 +26,12 @@ class AdamWRule(Rule):
         return ("moment1", "moment2", "moment2_max")[: 2 + self.options.amsgrad]
 
     def update(self, work: Work) -> None:
-        settings, limit, jobs = work.settings, 8 * self.backend.job_elements, []
+        settings, limit, jobs = work.settings, 8 * self.ortho.backend.job_elements, []
         for segment in work.segments:
             arrays = (segment.grad, segment.weight, *(segment.state[name] for name in self._moments))
             for start in range(0, segment.units, limit):
                 jobs.append(Operands(*(x if segment.units <= limit else x[start : start + limit] for x in arrays)))
-        self.backend.run(lambda job: self._step(job, settings), jobs)
+        self.ortho.backend.run(lambda job: self._step(job, settings), jobs)
         if work.sample:
             adam = settings.adam
             for segment in work.segments:
@@ -43,7 +43,7 @@ class AdamWRule(Rule):
         self._adamw(operands, settings, settings.keep, settings.rate)
 
     def _adamw(self, operands: Operands, settings: Settings, keep: float, rate: float) -> None:
-        self.backend.adamw(operands, settings.adam, keep, rate, settings.grad_scale)
+        self.ortho.backend.adamw(operands, settings.adam, keep, rate, settings.grad_scale)
 
     def _direction(self, operands: Operands, settings: Settings) -> Array:
         """Advances the moments. A step of rate -1 from zero leaves the direction itself in the weight."""
@@ -77,7 +77,8 @@ class HyperballAdamWRule(AdamWRule):
         copies = Operands(segment.grad, segment.weight, *(segment.state[name] * 1 for name in self._moments))
         w, u = segment.weight, self._direction(copies, work.settings)
         return [
-            self.backend.sum(self.backend.cast(x, "float64"), (0,)) for x in (w * w, w * u, u * u, abs(segment.grad))
+            self.ortho.backend.sum(self.ortho.backend.cast(x, "float64"), (0,))
+            for x in (w * w, w * u, u * u, abs(segment.grad))
         ]
 
     def rate_and_decay(self, settings: Settings, sums: Sequence[float]) -> tuple[float, float]:

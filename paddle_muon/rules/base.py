@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..backends.base import AdamCoefficients, Array, Backend, Coefficient
-from ..layout import Side
-from ..options import Options
+from ..backends.base import AdamCoefficients, Array, Coefficient
+from ..core.layout import Side
+from ..core.options import Options
 from ..ortho.methods import Orthogonalizer
 from ..params.forms import Split
 from ..params.specs import ParamSlice, ParamSpec
@@ -75,7 +75,11 @@ class Peers(Protocol):
     @property
     def degree(self) -> int: ...
 
-    def orthogonalize(self, x: Array, split: Side, fade: Array) -> Array: ...
+    def normalize(self, x: Array, active: Array) -> tuple[Array, Array, Array]:
+        """`x` with each block divided by its whole norm; those norms; and the largest of `active` on any rank."""
+
+    def orthogonalize(self, x: Array, split: Side, fade: Array) -> Array:
+        """`x` must be normalised, since it travels in the products' dtype."""
 
     def total(self, x: Array) -> Array: ...
 
@@ -98,16 +102,13 @@ class Work:
     segments: Sequence[Segment]
     settings_of: Callable[[np.ndarray], Settings]
     """Takes the `ParamSpec.index` of each block's parameter."""
+    settings: Any
+    """For a rule that is not blockwise, the `Settings` of all of its slices."""
     peers: Peers
     cache: dict[Any, Any]
     """The rule's own. It lasts for as long as the same slices are updated together."""
     sample: UpdateSample | None = None
     """Only in a step that `metrics_every` picks. A rule that leaves it alone has no `update_rms`."""
-
-    @property
-    def settings(self) -> Settings:
-        """For a rule that is not blockwise. All of its slices have these."""
-        return self.settings_of(np.array([self.spec.index]))
 
 
 class Rule(ABC):
@@ -123,10 +124,6 @@ class Rule(ABC):
     def __init__(self, options: Options, ortho: Orthogonalizer) -> None:
         self.options = options
         self.ortho = ortho
-
-    @property
-    def backend(self) -> Backend:
-        return self.ortho.backend
 
     @abstractmethod
     def applies_to(self, spec: ParamSpec) -> bool: ...

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ..backends.base import TINY, Array, BlockOperands, Coefficient, Operands
-from ..layout import BlockView, Callback
+from ..core.layout import BlockView, Callback
 from ..params.specs import ParamSpec
 from .base import IDLE_NORM, Rule, Settings, Slot, Work
 
@@ -34,6 +35,11 @@ class Job:
     """The `ParamSpec.index` of each block's parameter."""
 
 
+def unshared(x: Array) -> Array:
+    """The total over the ranks that hold a block, if this rank holds all of it."""
+    return x
+
+
 class MuonRule(Rule):
     blockwise = True
 
@@ -47,45 +53,8 @@ class MuonRule(Rule):
         return sum(count * self.ortho.cost(*shape) for shape, count in spec.layout.unit_blocks().items())
 
     def update(self, work: Work) -> None:
-        backend, layout = self.backend, work.spec.layout
+        backend, layout = self.ortho.backend, work.spec.layout
         operands = [Operands(s.grad, s.weight, s.state["moment1"], rounded=s.rounded) for s in work.segments]
-
-        def update_blocks(task: tuple[Job, Settings]) -> None:
-            job, settings = task
-            parts, split = [(operands[each.segment], each.view) for each in job.ranges], job.ranges[0].view.split
-            total = work.peers.total if split else unshared
-            update, hint, active = backend.directions(
-                parts, settings.momentum, self.options.nesterov, settings.grad_scale
-            )
-            if layout.callback:
-                update, fade = self._by_callback(update, parts[0], layout.callback)
-            elif split:
-                active = backend.per_block(np.ones(len(job.params))) if active is None else active
-                fade = self._fade(backend.norms(update), active, total)
-                update = work.peers.orthogonalize(update, split, fade)
-            elif active is None:
-                fade, update = None, self.ortho(update, hint)
-            else:
-                norms, hint = backend.measure(update, hint)
-                fade = self._fade(norms, active, total)
-                update = self.ortho(update, hint, fade)
-            update = self.refine(update, job, work)
-            if work.sample:
-                work.sample.add_block_updates(job.params, update, job.scale)
-            if work.spec.choice.hyperball:
-                weights, update = backend.weights(parts), backend.cast(update, "float32")
-                if layout.callback:
-                    weights = self._slices_on_spheres(weights, update, fade, settings.rate, layout.callback)
-                else:
-                    rate = settings.rate if fade is None else fade * settings.rate
-                    weights = self._on_sphere(weights, update, rate, total)
-                backend.descend(parts, weights, 0.0, -1.0)
-            elif self.options.weight_decay_mode == "cautious":
-                update, weights = backend.cast(update, "float32") * job.scale, backend.weights(parts)
-                backend.descend(parts, with_cautious_decay(self, update, weights, settings), 1.0, settings.rate)
-            else:
-                backend.descend(parts, update, settings.keep, settings.rate * job.scale)
-
         # Collectives must keep their order, and a user's callback must stay on the caller's thread.
         in_turn = bool(layout.callback) or any(view.split for view in layout.views)
         # Tensor-parallel peers must also cut the same jobs, whatever threads each of them has.
@@ -93,34 +62,79 @@ class MuonRule(Rule):
         limit = backend.job_elements if in_turn else backend.job_size(elements)
         if limit not in work.cache:
             side = max(map(min, layout.unit_blocks()), default=0)
-            work.cache[limit] = self._cut_jobs(work, min(limit, self.options.max_elements)), side
+            work.cache[limit] = self.jobs(work, min(limit, self.options.max_elements)), side
         jobs, side = work.cache[limit]
-        backend.run(update_blocks, [(job, work.settings_of(job.params)) for job in jobs], in_turn=in_turn, side=side)
+        tasks = [(job, work.settings_of(job.params)) for job in jobs]
+        backend.run(lambda task: self._update_blocks(work, operands, *task), tasks, in_turn=in_turn, side=side)
+
+    def _update_blocks(self, work: Work, operands: list[Operands], job: Job, settings: Settings) -> None:
+        backend, callback = self.ortho.backend, work.spec.layout.callback
+        parts = [(operands[blocks.segment], blocks.view) for blocks in job.ranges]
+        x, hint, active = backend.directions(parts, settings.momentum, self.options.nesterov, settings.grad_scale)
+        split, fade = job.ranges[0].view.split, None
+        if callback:
+            whole, view = parts[0]
+            x, fade = self.by_callback(x, whole.grad[view.offset : view.offset + view.size], callback)
+        elif split:
+            active = backend.per_block(np.ones(len(job.params))) if active is None else active
+            x, norms, active = work.peers.normalize(x, active)
+            fade = self.fade(norms, active)
+            x = work.peers.orthogonalize(x, split, fade)
+        else:
+            if active is not None:
+                norms, hint = backend.measure(x, hint)
+                fade = self.fade(norms, active)
+            x = self.ortho(x, hint, fade)
+        x = self.refine(x, job, work)
+        if work.sample:
+            work.sample.add_block_updates(job.params, x, job.scale)
+        if work.spec.choice.hyperball:
+            weights, x = backend.weights(parts), backend.cast(x, "float32")
+            if callback:
+                x = self.slices_on_spheres(weights, x, fade, settings.rate, callback)
+            else:
+                norms = functools.partial(self._norms, total=work.peers.total if split else unshared)
+                x = self.on_sphere(weights, x, settings.rate if fade is None else fade * settings.rate, norms)
+        self.descend(parts, x, job.scale, settings, work.spec.choice.hyperball)
+
+    def descend(
+        self, parts: Sequence[BlockOperands], update: Array, scale: float, settings: Settings, hyperball: bool
+    ) -> None:
+        """Steps the weights. Under Hyperball, `update` holds the new ones."""
+        backend = self.ortho.backend
+        if hyperball:
+            backend.descend(parts, update, 0.0, -1.0)
+        elif self.options.weight_decay_mode == "cautious":
+            scaled = backend.cast(update, "float32") * scale
+            decayed = with_cautious_decay(self, scaled, backend.weights(parts), settings)
+            backend.descend(parts, decayed, 1.0, settings.rate)
+        else:
+            backend.descend(parts, update, settings.keep, settings.rate * scale)
 
     def refine(self, update: Array, job: Job, work: Work) -> Array:
         """Where a variant changes the orthogonalised blocks."""
         return update
 
-    def _fade(self, norms: Array, active: Array, total: Callable[[Array], Array]) -> Array:
+    def fade(self, norms: Array, active: Array) -> Array:
         """1 for a block that has a gradient, however small. For another, its norm over `IDLE_NORM`, at most 1."""
-        backend = self.backend
-        norms = backend.at_most(norms, IDLE_NORM) * (1 / IDLE_NORM)
-        return backend.at_most(total(norms * norms + backend.cast(active > 0, "float32")), 1.0) ** 0.5
+        backend = self.ortho.backend
+        idle = backend.at_most(norms, IDLE_NORM) * (1 / IDLE_NORM)
+        return backend.at_most(idle + backend.cast(active > 0, "float32"), 1.0)
 
-    def _on_sphere(self, weight: Array, update: Array, rate: Coefficient, total: Callable[[Array], Array]) -> Array:
+    def on_sphere(self, weight: Array, update: Array, rate: Coefficient, norms: Callable[[Array], Array]) -> Array:
         """Hyperball's new weights: R unit(W - rate R unit(U)), where R is the norm of W."""
-        backend = self.backend
+        radius = norms(weight)
+        moved = weight - update * (radius * rate / norms(update))
+        return moved * (radius / norms(moved))
 
-        def norm(x: Array) -> Array:
-            return backend.at_least(total(backend.sum(backend.sum(x * x, (2,)), (1,))), TINY) ** 0.5
-
-        radius = norm(weight)
-        moved = weight - update * (radius * rate / norm(update))
-        return moved * (radius / norm(moved))
+    def _norms(self, x: Array, total: Callable[[Array], Array] = unshared) -> Array:
+        backend = self.ortho.backend
+        squares = backend.sum(backend.sum(x * x, (2,)), (1,))
+        return backend.at_least(total(squares), TINY) ** 0.5
 
     def _sliced(self, callback: Callback, x: Array, change: Callable[[Array], Array]) -> Array:
         """The user's `split_concat_func` cuts `x`, has `change` work on each slice's blocks, and joins the results."""
-        backend = self.backend
+        backend = self.ortho.backend
 
         def on_slice(matrix: Any) -> Any:
             blocks = matrix.detach().contiguous().astype("float32").reshape([-1, *matrix.shape[-2:]]).clone()
@@ -139,26 +153,26 @@ class MuonRule(Rule):
         self._sliced(callback, x * 1, keep)
         return found
 
-    def _by_callback(self, direction: Array, part: BlockOperands, callback: Callback) -> tuple[Array, Any]:
+    def by_callback(self, direction: Array, grad: Array, callback: Callback) -> tuple[Array, Any]:
         """The scaled update, and each slice's fade. The gradient is cut first, to show which blocks have none."""
-        backend, (operands, view), fades = self.backend, part, []
-        grad = backend.cast(operands.grad[view.offset : view.offset + view.size], "float32")
+        backend, fades = self.ortho.backend, []
+        grad = backend.cast(grad, "float32")
         active = [backend.sum(abs(blocks), (1, 2)) for blocks in self._slices(callback, grad)]
 
         def orthogonalized(blocks: Array) -> Array:
-            fades.append(self._fade(backend.norms(blocks), active.pop(0), unshared))
+            fades.append(self.fade(backend.norms(blocks), active.pop(0)))
             scale = self.options.shape_scale(*blocks.shape[1:])
             return backend.cast(self.ortho(blocks, None, fades[-1]), "float32") * scale
 
         return self._sliced(callback, direction, orthogonalized), fades
 
-    def _slices_on_spheres(self, weight: Array, update: Array, fades: Any, rate: float, callback: Callback) -> Array:
+    def slices_on_spheres(self, weight: Array, update: Array, fades: Any, rate: float, callback: Callback) -> Array:
         before = self._slices(callback, weight)
         return self._sliced(
-            callback, update, lambda u: self._on_sphere(before.pop(0), u, fades.pop(0) * rate, unshared)
+            callback, update, lambda u: self.on_sphere(before.pop(0), u, fades.pop(0) * rate, self._norms)
         )
 
-    def _cut_jobs(self, work: Work, limit: int) -> list[Job]:
+    def jobs(self, work: Work, limit: int) -> list[Job]:
         """Each has at most `limit` elements, or else one block for each rank that shares its blocks."""
         layout, jobs = work.spec.layout, []
         filling: dict[object, Job] = {}
@@ -195,9 +209,4 @@ def with_cautious_decay(rule: Rule, update: Array, weight: Array, settings: Sett
     """Adds the decay only where it pulls the same way as the update."""
     if isinstance(settings.decay, float) and not settings.decay:
         return update
-    return update + weight * rule.backend.cast(update * weight >= 0, "float32") * settings.decay
-
-
-def unshared(x: Array) -> Array:
-    """The total over the ranks that hold a block, if this rank holds all of it."""
-    return x
+    return update + weight * rule.ortho.backend.cast(update * weight >= 0, "float32") * settings.decay

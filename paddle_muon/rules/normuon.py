@@ -37,7 +37,7 @@ class NorMuonRule(MuonRule):
 
     def refine(self, update: Array, job: Job, work: Work) -> Array:
         """Neurons are columns. Each block keeps its norm."""
-        backend, beta, peers = self.backend, self.options.normuon_beta or 0.0, work.peers
+        backend, beta, peers = self.ortho.backend, self.options.normuon_beta or 0.0, work.peers
         update, split = backend.cast(update, "float32"), job.ranges[0].view.split
         _, rows, cols = update.shape
         squares = backend.sum(update * update, (1,))

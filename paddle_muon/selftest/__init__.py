@@ -12,7 +12,7 @@ import paddle
 import paddle.distributed as dist
 
 from ..backends.select import BACKENDS
-from ..device import Device
+from ..core.device import Device
 from ..distributed.transport import Transport
 from . import cluster, local
 from .workload import WrongResult

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,10 +14,10 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed import fleet
 
-from .. import internals
+from .._paddle import amp, parallel
 from ..checkpoint.load import load_checkpoint
 from ..checkpoint.save import save_checkpoint
-from ..device import Device
+from ..core.device import Device
 from ..distributed.topology import Topology
 from ..distributed.transport import Transport
 from ..sharded_optimizer import MuonShardingOptimizer
@@ -32,25 +32,19 @@ _MOST_TENSOR_PARALLEL_RANKS = 8
 
 def join() -> Transport:
     """All the ranks. If the caller has not set fleet up, they become one sharding group."""
-    if getattr(fleet.fleet, "_hcg", None) is None:
+    if parallel.hybrid_group() is None:
         strategy = fleet.DistributedStrategy()
         strategy.hybrid_configs = {"dp_degree": 1, "sharding_degree": dist.get_world_size()}
         fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
     return Transport(dist.get_group(0))
 
 
-@contextlib.contextmanager
-def _fleet_with(hcg: Any = None, **sharding_configs: Any) -> Iterator[None]:
-    """Gives fleet a plain strategy, and perhaps other groups, and then the caller's own again."""
-    strategy, before = fleet.DistributedStrategy(), dict(vars(fleet.fleet))
+def _fleet_with(hcg: Any = None, **sharding_configs: Any) -> contextlib.AbstractContextManager[None]:
+    """Gives fleet a plain strategy for a while, and perhaps other groups."""
+    strategy = fleet.DistributedStrategy()
     for name, value in sharding_configs.items():
         setattr(strategy.hybrid_configs["sharding_configs"], name, value)
-    vars(fleet.fleet).update(_user_defined_strategy=strategy, _hcg=hcg or before["_hcg"])
-    try:
-        yield
-    finally:
-        vars(fleet.fleet).clear()
-        vars(fleet.fleet).update(before)
+    return parallel.fleet_with(strategy, hcg or parallel.hybrid_group())
 
 
 def _replicas() -> tuple[list[int], list[int]]:
@@ -100,7 +94,7 @@ def check_amp_with_overlap() -> str:
     device, (own, replicas) = Device.default(), _replicas()
     if not device.is_cpu and "bfloat16" not in device.product_dtypes:
         return f"not checked, since {device.name} has no bf16"
-    with _fleet_with(comm_overlap=True, accumulate_steps=2), internals.amp_settings_kept():
+    with _fleet_with(comm_overlap=True, accumulate_steps=2), amp.amp_settings_kept():
         model, twin = Model(dtypes=["float32"] * 6), Model(dtypes=["bfloat16"] * 6)
         if device.is_cpu:  # There amp.decorate does nothing.
             model.to(dtype="bfloat16")

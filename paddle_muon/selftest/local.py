@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..backends.select import make_backend
-from ..device import Device
+from ..core.device import Device
 from ..optimizer import Muon
 from ..ortho.exact import exact, relative_error
 from ..ortho.schedules import make_schedule

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor, nn
-from paddle.base.framework import EagerParamBase
 
+from .._paddle import memory
 from ..optimizer import Muon
 from ..params.infos import FFNInfo
 
@@ -30,7 +30,7 @@ class Model(nn.ParameterList):
 
     def __init__(self, shapes: Sequence[Sequence[int]] = SMALL, dtypes: Sequence[str] = MIXED) -> None:
         weights = (paddle.full(shape, START, "float32").astype(dtype) for shape, dtype in zip(shapes, dtypes))
-        super().__init__([EagerParamBase.from_tensor(weight) for weight in weights])
+        super().__init__([memory.as_parameter(weight) for weight in weights])
 
     def forward(self, gradients: Sequence[np.ndarray]) -> Tensor:
         """A loss that has these gradients."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from paddle import Tensor
 
-from .. import internals
+from .._paddle import memory
 from ..params.specs import ParamSlice, ParamSpec
 from ..rules.base import Rule, Slot
 from .encodings import MASTER, Encoding, Remainder
@@ -32,7 +32,7 @@ class ParamState:
 
     @property
     def unit_bytes(self) -> int:
-        return sum(slot.unit_size * internals.numpy_dtype(slot.dtype).itemsize for slot in self.stored.values())
+        return sum(slot.unit_size * memory.numpy_dtype(slot.dtype).itemsize for slot in self.stored.values())
 
 
 @dataclass(eq=False)
@@ -49,7 +49,7 @@ class Batch:
     def __post_init__(self) -> None:
         self.rule, self.slots = self.kind.rule, self.kind.slots
         self.has_compact_master = isinstance(self.kind.encodings.get(MASTER), Remainder)
-        self._is_encoded = self.kind.stored != self.slots
+        self.is_encoded = self.kind.stored != self.slots
 
     def sizes(self) -> Sizes:
         return {name: (self.units * slot.unit_size, slot.dtype) for name, slot in self.kind.stored.items()}
@@ -58,16 +58,14 @@ class Batch:
         return [each.weight_here() for each in self.slices]
 
     def _joined_weights(self) -> Tensor:
-        return internals.joined(self.weights())
+        return memory.joined(self.weights())
 
     def decode(self, stored: State) -> State:
-        if not self._is_encoded:
-            return stored
-        return {slot: each.decode(stored, self._joined_weights) for slot, each in self.kind.encodings.items()}
+        return {slot: encoding.decode(stored, self._joined_weights) for slot, encoding in self.kind.encodings.items()}
 
     def encode(self, state: State, stored: State) -> None:
-        for slot, each in self.kind.encodings.items() if self._is_encoded else ():
-            each.encode(state[slot], stored, self._joined_weights)
+        for slot, encoding in self.kind.encodings.items():
+            encoding.encode(state[slot], stored, self._joined_weights)
 
     def cut(self, limit: int) -> list[Batch]:
         """Itself, or if its one slice is too long, that slice in several batches."""
@@ -94,10 +92,12 @@ class Batch:
             yield param_slice, position
             position += param_slice.units
 
-    def state_of(self, state: State, position: int, units: int) -> State:
-        """Of the batch's state, stored or decoded, that of some consecutive units."""
-        sizes = {name: vector.shape[0] // self.units for name, vector in state.items()}
-        return {name: internals.span(state[name], position * n, (position + units) * n) for name, n in sizes.items()}
+
+def batch_key(spec: ParamSpec, kind: ParamState, settings: Sequence[float]) -> Hashable:
+    """A rule that takes scalars is faster if its batch has one setting, so those that differ now are kept apart."""
+    slots = tuple((slot.name, slot.unit_size) for slot in kind.slots.values())
+    layout = spec.layout.views, spec.layout.callback, spec.size if spec.is_gathered else None
+    return kind.rule, layout, spec.choice.hyperball, kind.dtype, slots, () if kind.rule.blockwise else tuple(settings)
 
 
 def _room(spec: ParamSpec, limit: int) -> int:
@@ -109,13 +109,13 @@ def _room(spec: ParamSpec, limit: int) -> int:
 
 
 def make_batches(
-    slices: Sequence[ParamSlice], kinds: dict[ParamSpec, ParamState], batch_key: dict[ParamSpec, Hashable], limit: int
+    slices: Sequence[ParamSlice], kinds: dict[ParamSpec, ParamState], keys: dict[ParamSpec, Hashable], limit: int
 ) -> list[Batch]:
     """Fills batches to `limit` elements. A longer slice gets one to itself, for `Batch.cut` to divide."""
     batches: list[Batch] = []
     filling: dict[Hashable, Batch] = {}
     for param_slice in slices:
-        spec, key = param_slice.spec, batch_key[param_slice.spec]
+        spec, key = param_slice.spec, keys[param_slice.spec]
         if key not in filling or filling[key].units + param_slice.units > _room(spec, limit):
             filling[key] = Batch(kinds[spec])
             batches.append(filling[key])

@@ -8,12 +8,12 @@ from dataclasses import replace
 import paddle
 from paddle import Tensor
 
-from .. import internals
+from .._paddle import kernels, memory
 from ..backends.base import TINY
 from ..backends.paddle_ops import read_blocks, write_blocks
-from ..device import Device
-from ..layout import BlockView, Layout
-from ..options import Options
+from ..core.device import Device
+from ..core.layout import BlockView, Layout
+from ..core.options import Options
 from ..params.specs import ParamSpec
 from ..rules.base import Slot
 from .store import State
@@ -33,18 +33,18 @@ class Encoding:
         """What is stored."""
 
     def decode(self, stored: State, weights: Weights) -> Tensor:
-        return internals.fp32(stored[self.slots[0].name])
+        return memory.fp32(stored[self.slots[0].name])
 
     def encode(self, values: Tensor, stored: State, weights: Weights) -> None:
         """Encoding what was just decoded changes nothing, so checkpoints can hold fp32 and still resume exactly."""
         if values is not stored[self.slots[0].name]:
-            internals.write(stored[self.slots[0].name], values)
+            memory.write(stored[self.slots[0].name], values)
 
 
 class Int8(Encoding):
-    """Integers from -127 to 127, times a scale for each short stretch that follows from its largest magnitude.
+    """Integers from -127 to 127, times a scale for each short chunk that follows from its largest magnitude.
 
-    A stretch lies within one of Muon's blocks. Each of those is normalised alone, so beside a larger neighbour one
+    A chunk lies within one of Muon's blocks. Each of those is normalised alone, so beside a larger neighbour one
     would lose its momentum, and an idle one would never fade.
     """
 
@@ -52,7 +52,7 @@ class Int8(Encoding):
         self._layout = layout
         self.slots = [replace(slot, name=f"{slot.name}_int8", dtype="int8")]
         for number, view in enumerate(layout.views):
-            scales = view.shape[0] * _stretches(view)[0]
+            scales = view.shape[0] * _chunks(view)[0]
             self.slots.append(Slot(f"{slot.name}_scales{number}", scales, (layout.units, scales), None))
 
     def _views(self, stored: State) -> Iterator[tuple[BlockView, Tensor]]:
@@ -61,46 +61,46 @@ class Int8(Encoding):
         for view, slot in zip(self._layout.views, self.slots[1:]):
             yield (
                 view.repeated(units, self._layout.unit_size),
-                internals.shaped(stored[slot.name], [units * slot.unit_size, 1]),
+                memory.shaped(stored[slot.name], [units * slot.unit_size, 1]),
             )
 
     def decode(self, stored: State, weights: Weights) -> Tensor:
         values = stored[self.slots[0].name].astype("float32")
         for view, scales in self._views(stored):
-            _write_stretches(values, view, _read_stretches(values, view) * scales)
+            _write_chunks(values, view, _read_chunks(values, view) * scales)
         return values
 
     def encode(self, values: Tensor, stored: State, weights: Weights) -> None:
         integers = paddle.empty_like(values)
         for view, scales in self._views(stored):
-            stretches = _read_stretches(values, view)
-            exact = internals.row_norms(stretches, float("inf")) * (1 / 127)
+            chunks = _read_chunks(values, view)
+            exact = kernels.row_norms(chunks, float("inf")) * (1 / 127)
             # With 8 fewer bits, a scale's multiples are exact, and so give the same scale again.
             rounded = paddle.bitwise_and(_bits(exact) + _integer(128), _integer(-256))
-            internals.write(scales, rounded.view("float32"))
+            memory.write(scales, rounded.view("float32"))
             divisors = paddle.maximum(scales, paddle.full([], TINY, "float32"))
-            _write_stretches(integers, view, (stretches / divisors).round_())
-        internals.write(stored[self.slots[0].name], integers)
+            _write_chunks(integers, view, (chunks / divisors).round_())
+        memory.write(stored[self.slots[0].name], integers)
 
 
-def _stretches(view: BlockView) -> tuple[int, int]:
+def _chunks(view: BlockView) -> tuple[int, int]:
     """How many each block has, and their length. The last is filled up with zeros."""
     size = view.shape[1] * view.shape[2]
     count = -(-size // _SCALED_TOGETHER)
     return count, -(-size // count)
 
 
-def _read_stretches(vector: Tensor, view: BlockView) -> Tensor:
-    (blocks, rows, cols), (count, length) = view.shape, _stretches(view)
-    flat = internals.shaped(read_blocks(vector, view), [blocks, rows * cols])
+def _read_chunks(vector: Tensor, view: BlockView) -> Tensor:
+    (blocks, rows, cols), (count, length) = view.shape, _chunks(view)
+    flat = memory.shaped(read_blocks(vector, view), [blocks, rows * cols])
     if count * length > rows * cols:
         flat = paddle.concat([flat, paddle.zeros([blocks, count * length - rows * cols], "float32")], 1)
-    return internals.shaped(flat, [blocks * count, length])
+    return memory.shaped(flat, [blocks * count, length])
 
 
-def _write_stretches(vector: Tensor, view: BlockView, stretches: Tensor) -> None:
-    (blocks, rows, cols), (count, length) = view.shape, _stretches(view)
-    unpadded = internals.strided(internals.flat(stretches), 0, ((blocks, count * length), (rows * cols, 1)))
+def _write_chunks(vector: Tensor, view: BlockView, chunks: Tensor) -> None:
+    (blocks, rows, cols), (count, length) = view.shape, _chunks(view)
+    unpadded = memory.strided(memory.flat(chunks), 0, ((blocks, count * length), (rows * cols, 1)))
     write_blocks(vector, view, unpadded.contiguous())
 
 
@@ -112,12 +112,12 @@ class Remainder(Encoding):
 
     def decode(self, stored: State, weights: Weights) -> Tensor:
         bits = _bits(weights().astype("float32")) + stored[self.slots[0].name].astype("int32")
-        return internals.flat(bits.view("float32"))
+        return memory.flat(bits.view("float32"))
 
     def encode(self, values: Tensor, stored: State, weights: Weights) -> None:
         """The weights must be `values`, rounded. A value halfway between two of them loses its last bit."""
         difference = _bits(values) - _bits(weights().astype("float32"))
-        internals.write(
+        memory.write(
             stored[self.slots[0].name], paddle.minimum(paddle.maximum(difference, _integer(-32767)), _integer(32767))
         )
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 import paddle
 from paddle import Tensor
 
-from .. import internals
+from .._paddle import memory
+from ..core.validation import warn
 from ..params.specs import ParamSlice
-from ..validation import warn
 from .batches import Batch
 from .encodings import MASTER
-from .store import State
+from .store import State, units_of
 
 _OFTEN = 5
 
@@ -27,7 +27,7 @@ class EditWatch:
         self._steps_with_edits = 0
 
     def count(self, edited: Iterable[Batch]) -> None:
-        """Hears which batches were edited before a step."""
+        """Warns if the batches that were edited before a step keep losing their compact masters."""
         compact = next((batch for batch in edited if batch.has_compact_master), None)
         self._steps_with_edits = self._steps_with_edits + 1 if compact else 0
         if compact and self._steps_with_edits == _OFTEN:
@@ -44,7 +44,7 @@ class EditWatch:
         if weights is None:
             self._checksums.pop(batch, None)
         else:
-            self._checksums[batch] = batch.rule.backend.checksum(weights)
+            self._checksums[batch] = batch.rule.ortho.backend.checksum(weights)
         for each, _ in updated if self._loaded else ():
             self._loaded.pop(each, None)
 
@@ -53,44 +53,53 @@ class EditWatch:
             self.remember(batch, None)
             return
         self.remember(batch, batch.weights())
-        self._loaded |= {each: batch.rule.backend.checksum([each.weight_here()]) for each in batch.slices}
+        self._loaded |= {each: batch.rule.ortho.backend.checksum([each.weight_here()]) for each in batch.slices}
 
     def changed(self, batch: Batch, weights: Sequence[Tensor]) -> Tensor:
         """An fp32 tensor of [1] that is zero only if the weights are as they were. It stays on the device."""
         if batch not in self._checksums:
             return paddle.ones([1], "float32")
-        return (batch.rule.backend.checksum(weights) != self._checksums[batch]).astype("float32").sum(keepdim=True)
+        return (
+            (batch.rule.ortho.backend.checksum(weights) != self._checksums[batch]).astype("float32").sum(keepdim=True)
+        )
+
+    def edited(self, batches: Sequence[Batch]) -> list[Batch]:
+        """Those whose weights may have changed. It waits for the device."""
+        whole = [batch for batch in batches if not is_freed(batch)]
+        changes = paddle.concat([self.changed(batch, batch.weights()) for batch in whole]).tolist() if whole else []
+        unedited = {batch for batch, changed in zip(whole, changes) if not changed}
+        return [batch for batch in batches if batch not in unedited]
 
     def take_in(self, batch: Batch, state: State, weights: Sequence[Tensor] | None = None) -> None:
         """An element that its master no longer rounds to replaces that master. The others keep theirs.
 
         Given the batch's `weights`, it does that in one pass, and otherwise slice by slice.
         """
-        backend = batch.rule.backend
+        backend = batch.rule.ortho.backend
         if batch.has_compact_master:
             self._clear_remainders(batch, state[MASTER], weights or batch.weights())
         elif (self._loaded and any(each in self._loaded for each in batch.slices)) or not weights:
             for each, position in batch.positions():
-                if not internals.has_values(each.spec.storage):
+                if not memory.has_values(each.spec.storage):
                     continue
                 before = self._loaded.get(each)
                 if before is None or (backend.checksum([each.weight_here()]) != before).any().item():
                     self._loaded.pop(each, None)
-                    _follow(batch.state_of(state, position, each.units)[MASTER], each.weight_here())
+                    _follow(units_of(state, batch.units, position, each.units)[MASTER], each.weight_here())
         else:
-            _follow(state[MASTER], internals.joined(weights))
+            _follow(state[MASTER], memory.joined(weights))
 
     def _clear_remainders(self, batch: Batch, master: Tensor, weights: Sequence[Tensor]) -> None:
         """If any weight was edited, since nothing tells which. A remainder under a new zero may decode to NaN."""
         keep = paddle.isfinite(master)
         if batch in self._checksums:
             keep = paddle.logical_and(keep, self.changed(batch, weights) < 0.5)
-        paddle.assign(paddle.where(keep, master, internals.joined(weights).astype("float32")), master)
+        paddle.assign(paddle.where(keep, master, memory.joined(weights).astype("float32")), master)
 
 
 def is_freed(batch: Batch) -> bool:
     """Whether `clear_param_storage` has freed any of its weights."""
-    return not all(internals.has_values(each.spec.storage) for each in batch.slices)
+    return not all(memory.has_values(each.spec.storage) for each in batch.slices)
 
 
 def _follow(master: Tensor, weight: Tensor) -> None:

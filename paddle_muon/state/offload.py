@@ -17,9 +17,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import internals
-from ..device import Device
-from ..validation import require_choice, warn
+from .._paddle import memory
+from ..core.device import Device
+from ..core.validation import require_choice, warn
 from .store import Sizes, State, StateRange, Store
 
 _MIB = 1 << 20
@@ -57,14 +57,11 @@ class _OffloadedStore(Store):
 
     def __setstate__(self, homes: list[tuple[Hashable, State]]) -> None:
         self.add(
-            {
-                key: {slot: (x.shape[0], internals.dtype_name(x.dtype)) for slot, x in state.items()}
-                for key, state in homes
-            }
+            {key: {slot: (x.shape[0], memory.dtype_name(x.dtype)) for slot, x in state.items()} for key, state in homes}
         )
         for key, state in homes:
             for slot, home in self.home(key).items():
-                internals.write(home, state[slot])
+                memory.write(home, state[slot])
 
 
 class HostStore(_OffloadedStore):
@@ -104,7 +101,7 @@ class HostStore(_OffloadedStore):
     def home(self, key: Hashable) -> State:
         self.synchronize()
         # As CPU tensors: Paddle's operators would move pinned ones to the card instead of writing to them.
-        return {slot: internals.as_cpu_tensor(vector) for slot, vector in self._homes[key].items()}
+        return {slot: memory.as_cpu_tensor(vector) for slot, vector in self._homes[key].items()}
 
     def synchronize(self) -> None:
         self._stream.synchronize()
@@ -124,7 +121,7 @@ class HostStore(_OffloadedStore):
         def lent(number: int) -> State:
             sizes, own = ranges[number].sizes, buffers[number % 2]
             return {
-                slot: internals.span(own[sizes[slot][1]], at, at + sizes[slot][0])
+                slot: memory.span(own[sizes[slot][1]], at, at + sizes[slot][0])
                 for slot, at in _end_to_end(sizes)[0].items()
             }
 
@@ -134,7 +131,7 @@ class HostStore(_OffloadedStore):
             self._stream.wait_event(computing.record_event(self._computed))
             with paddle.device.stream_guard(self._stream):
                 for slot, home in part.of(self._homes[part.key]).items():
-                    internals.transfer(*((state[slot], home) if inwards else (home, state[slot])), blocking=False)
+                    memory.transfer(*((state[slot], home) if inwards else (home, state[slot])), blocking=False)
 
         try:
             copy(0, inwards=True)
@@ -166,7 +163,7 @@ def _end_to_end(sizes: Sizes) -> tuple[dict[str, int], Counter[str]]:
 
 def _bytes(sizes: Sizes) -> tuple[dict[str, int], int]:
     """Where each vector starts in one buffer of bytes, and its length."""
-    lengths = (_padded(length * internals.numpy_dtype(dtype).itemsize) for length, dtype in sizes.values())
+    lengths = (_padded(length * memory.numpy_dtype(dtype).itemsize) for length, dtype in sizes.values())
     *starts, end = itertools.accumulate(lengths, initial=0)
     return dict(zip(sizes, starts)), end
 
@@ -174,7 +171,7 @@ def _bytes(sizes: Sizes) -> tuple[dict[str, int], int]:
 def _arrays(buffer: np.ndarray, sizes: Sizes) -> dict[str, np.ndarray]:
     starts = _bytes(sizes)[0]
     return {
-        slot: np.frombuffer(buffer, internals.numpy_dtype(dtype), n, starts[slot]) for slot, (n, dtype) in sizes.items()
+        slot: np.frombuffer(buffer, memory.numpy_dtype(dtype), n, starts[slot]) for slot, (n, dtype) in sizes.items()
     }
 
 
@@ -231,7 +228,7 @@ class DiskStore(_OffloadedStore):
         if self._mapped is None:
             self._mapped = np.frombuffer(mmap.mmap(self._file.fileno(), self._end), np.uint8)
         offset, sizes = self._records[key]
-        return {slot: internals.from_numpy(array) for slot, array in _arrays(self._mapped[offset:], sizes).items()}
+        return {slot: memory.from_numpy(array) for slot, array in _arrays(self._mapped[offset:], sizes).items()}
 
     def _transfer(self, call: Any, part: StateRange, buffer: np.ndarray) -> None:
         record, sizes = self._records[part.key]
@@ -256,13 +253,13 @@ class DiskStore(_OffloadedStore):
                 arriving.result()
                 if number + 1 < len(ranges):
                     arriving = disk.submit(self._transfer, os.preadv, ranges[number + 1], buffers[1 - number % 2])
-                host = {slot: internals.from_numpy(x) for slot, x in _arrays(buffers[number % 2], part.sizes).items()}
+                host = {slot: memory.from_numpy(x) for slot, x in _arrays(buffers[number % 2], part.sizes).items()}
                 lent = {slot: self._device.fetch(vector) for slot, vector in host.items()}
                 yield lent
                 if write:
                     if not self._device.is_cpu:
                         for slot, vector in host.items():
-                            internals.write(vector, lent[slot])
+                            memory.write(vector, lent[slot])
                     writes.append(disk.submit(self._transfer, os.pwritev, part, buffers[number % 2]))
             for written in writes:
                 written.result()

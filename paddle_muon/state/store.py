@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import paddle
 from paddle import Tensor
 
-from .. import internals
+from .._paddle import memory
 
 State = dict[str, Tensor]
 """Flat vectors by slot name."""
@@ -18,14 +18,20 @@ Sizes = dict[str, tuple[int, str]]
 
 @dataclass(frozen=True)
 class StateRange:
-    """A stretch of each slot of one key's state."""
+    """A range of each slot of one key's state."""
 
     key: Hashable
     starts: dict[str, int]
     sizes: Sizes
 
     def of(self, state: State) -> State:
-        return {slot: internals.span(state[slot], at, at + self.sizes[slot][0]) for slot, at in self.starts.items()}
+        return {slot: memory.span(state[slot], at, at + self.sizes[slot][0]) for slot, at in self.starts.items()}
+
+
+def units_of(state: State, all_units: int, first: int, units: int) -> State:
+    """Of a batch's state, stored or decoded, that of some consecutive units."""
+    sizes = {name: vector.shape[0] // all_units for name, vector in state.items()}
+    return {name: memory.span(state[name], first * size, (first + units) * size) for name, size in sizes.items()}
 
 
 class Store:

@@ -7,7 +7,7 @@ from collections import deque
 
 from paddle import Tensor
 
-from .. import internals
+from .._paddle import memory
 
 
 class WritableViews:
@@ -27,7 +27,8 @@ class WritableViews:
     def hand_out(self, home: Tensor) -> Tensor:
         """A new view of `home`."""
         self.ever_handed_out = True
-        self.watched.append((internals.shaped(home, home.shape), home))
+        view = memory.with_own_size(home)
+        self.watched.append((memory.shaped(home, home.shape) if view is None else view, home))
         return self.watched[-1][0]
 
     def take_in(self) -> None:
@@ -36,8 +37,9 @@ class WritableViews:
         while self.watched:
             view, home = self.watched.popleft()
             if view.data_ptr() != home.data_ptr():
-                internals.write(home, view)
-                internals.alias(view, home)
+                memory.write(home, view)
+                exact = memory.with_own_size(home)
+                memory.alias(view, home if exact is None else exact)
             # The caller may drop a view just after loading, so it is held until here, and then only if they hold it.
             reference = weakref.ref(view)
             del view

@@ -1,1 +1,1 @@
-"""The parts of a step: its cached plan, the finite check and clip, its metrics, and what is refused beforehand."""
+"""A step: the engine that runs it, its cached plan, the finite check and clip, and its metrics."""

@@ -3,59 +3,46 @@
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import internals
+from .._paddle import kernels, memory
 from ..backends.base import Array, Backend
-from ..device import Device
-from ..distributed.placement import Placement
+from ..distributed.distributor import Distributor
+from ..distributed.ownership import Ownership
 from ..params.specs import ParamSlice, ParamSpec
 from ..rules.base import Segment
-from .plan import GradientReader, Joined
+from .plan import GradientReader
 
 _UPDATE, _WEIGHT, _GRADIENT = range(3)
 _NAMES = ("update_rms", "weight_rms", "grad_norm")
 _WIDTH = 2 * len(_NAMES)  # For each, a sum of squares and the number of elements in it.
 
 
+@dataclass
 class LastStep:
-    """The measurements of the last step that ran to its end."""
+    """What a step has measured."""
 
-    def __init__(self, device: Device) -> None:
-        self._events = device.timing_events()
-        self._began = self._host_seconds = 0.0
-        self._grad_norm: Callable[[], float] | None = None
-        self._sample: TensorSample | None = None
-
-    def forget(self) -> None:
-        self._grad_norm = self._sample = None
-
-    def begin(self) -> None:
-        self.forget()
-        self._began = time.perf_counter()
-        if self._events:
-            self._events[0].record()
-
-    def end(self, grad_norm: Callable[[], float], sample: TensorSample | None) -> None:
-        if self._events:
-            self._events[1].record()
-        self._host_seconds = time.perf_counter() - self._began
-        self._grad_norm, self._sample = grad_norm, sample
+    loads: int
+    """`StateManager.loads` at the time. A later load makes the measurements stale."""
+    events: tuple[Any, Any] | None
+    """Recorded on the device, at its start and its end."""
+    host_seconds: float = 0.0
+    check: Any = None
+    sample: TensorSample | None = None
 
     def read(self) -> dict[str, float]:
-        if self._grad_norm is None:
-            return {}
-        step_ms = 1000 * self._host_seconds
-        if self._events:
-            self._events[1].synchronize()
-            step_ms = float(self._events[0].elapsed_time(self._events[1]))
-        return {"grad_norm": self._grad_norm(), "step_ms": step_ms} | (self._sample.read() if self._sample else {})
+        step_ms = 1000 * self.host_seconds
+        if self.events:
+            self.events[1].synchronize()
+            step_ms = float(self.events[0].elapsed_time(self.events[1]))
+        by_tensor = self.sample.read() if self.sample else {}
+        return {"grad_norm": self.check.total_norm(), "step_ms": step_ms, **by_tensor}
 
 
 def _without_padding(owned: ParamSlice) -> int:
@@ -66,19 +53,17 @@ def _without_padding(owned: ParamSlice) -> int:
 class TensorSample:
     """One step's sums of squares for each parameter: of its gradient, its update and its new weight."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, gradients: GradientReader, ownership: Ownership) -> None:
         self._backend = backend
         self._parts: list[tuple[np.ndarray, Tensor, int]] = []  # Places in the table, their sums, and elements in each.
         self._names: list[str] = []
         self._table: Tensor | None = None
+        for owned in gradients.plan.slices:
+            squares = backend.squared_norm([gradients.of(owned)]) * ownership.mean(owned.spec) ** 2
+            self._add(_GRADIENT, owned.spec.index, squares, owned.size)
 
     def _add(self, kind: int, indices: Any, squares: Tensor, elements: int) -> None:
-        self._parts.append((np.atleast_1d(indices) * _WIDTH + 2 * kind, internals.flat(squares), elements))
-
-    def add_gradients(self, slices: Sequence[ParamSlice], grads: GradientReader, placement: Placement) -> None:
-        for each in slices:
-            squares = self._backend.squared_norm([grads.read(Joined([each]))]) * placement.mean(each.spec) ** 2
-            self._add(_GRADIENT, each.spec.index, squares, each.size)
+        self._parts.append((np.atleast_1d(indices) * _WIDTH + 2 * kind, memory.flat(squares), elements))
 
     def add_block_updates(self, indices: np.ndarray, update: Array, scale: float) -> None:
         backend = self._backend
@@ -95,10 +80,10 @@ class TensorSample:
     def _add_slices(self, kind: int, segment: Segment, values: Array) -> None:
         vector, start = self._backend.tensor(values), 0
         for each in segment.slices:
-            own = internals.span(vector, start, start := start + each.size)
+            own = memory.span(vector, start, start := start + each.size)
             self._add(kind, each.spec.index, self._backend.squared_norm([own]), _without_padding(each))
 
-    def finish(self, specs: Sequence[ParamSpec], placement: Placement) -> None:
+    def finish(self, specs: Sequence[ParamSpec], distributor: Distributor) -> None:
         """Adds up the ranks' parts of `specs`, which are all the optimizer's. Every rank must call it."""
         counts, parts, self._parts = np.zeros(len(specs) * _WIDTH), self._parts, []
         for places, _, elements in parts:
@@ -106,11 +91,11 @@ class TensorSample:
         table = paddle.assign(counts.astype(np.float32))
         if parts:
             places = np.concatenate([places for places, _, _ in parts])
-            table = internals.add_rows(table, places, paddle.concat([squares for _, squares, _ in parts]))
-        if not placement.shards:  # Paddle's own sharder gives each parameter whole to one rank.
-            placement.topology.sharding.all_reduce(table).wait()
-        rows = {spec: internals.span(table, spec.index * _WIDTH, (spec.index + 1) * _WIDTH) for spec in specs}
-        totals = placement.totals(specs, rows, _WIDTH, "float32")
+            table = kernels.add_rows(table, places, paddle.concat([squares for _, squares, _ in parts]))
+        if not distributor.shards:  # Paddle's own sharder gives each parameter whole to one rank.
+            distributor.topology.sharding.all_reduce(table).wait()
+        rows = {spec: memory.span(table, spec.index * _WIDTH, (spec.index + 1) * _WIDTH) for spec in specs}
+        totals = distributor.ownership.totals(specs, rows, _WIDTH, "float32")
         self._names, self._table = [spec.name for spec in specs], paddle.concat([totals[spec] for spec in specs])
 
     def read(self) -> dict[str, float]:

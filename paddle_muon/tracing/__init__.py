@@ -8,13 +8,13 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import internals
+from .._paddle import kernels, memory
 from ..checkpoint.state_dict import some
+from ..core.validation import warn
 from ..params.discovery import Discovery
 from ..params.models import OneOrMoreModels, as_model, unwrap
 from ..params.specs import tensor_split
 from ..params.storage import flat_slice
-from ..validation import warn
 from .columns import Columns
 from .fitting import UntoldError
 from .graph import Graph, Weight, address_of
@@ -79,7 +79,7 @@ def infer_param_infos(model: OneOrMoreModels, forward: Callable[[], Any]) -> dic
         for weight in weights.values():
             weight.escaped = address_of(weight.param) in addresses
         all_seen = all(each.escaped or address_of(each.copy) in addresses for each in weights.values())
-        with internals.exact_precision():
+        with kernels.exact_precision():
             columns = Columns(graph, discovery)
             for key, weight in weights.items():
                 if isinstance(discovery.sites(weight.param)[0].layers[-1], paddle.nn.Embedding):
@@ -96,7 +96,7 @@ def infer_param_infos(model: OneOrMoreModels, forward: Callable[[], Any]) -> dic
 
 
 def _require_whole(name: str, param: Tensor) -> None:
-    if param.is_dist() or tensor_split(name, param) or flat_slice(param) or not internals.has_values(param):
+    if param.is_dist() or tensor_split(name, param) or flat_slice(param) or not memory.has_values(param):
         raise ValueError(
             f"{name} is not whole on this process. Call infer_param_infos on an undivided model, which may have fewer "
             "layers, and use or paste that result."

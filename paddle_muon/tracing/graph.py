@@ -13,6 +13,8 @@ from typing import Any
 
 from paddle import Tensor
 
+from .._paddle import memory
+
 PRODUCT = re.compile(r"Matmul|Bmm|Mv$|Einsum|Addmm|Baddbmm|^Linear|Gemm|Conv")
 ELEMENTWISE = re.compile(
     r"(Add|AddN|Subtract|Multiply|Divide|Maximum|Minimum|Where|Concat|Stack|Lerp|Prelu|\w*Norm|\w*Pow|SetValue\w*"
@@ -118,7 +120,7 @@ class Graph:
         fitting = [list(each) for each in windows if list(map(address_of, each)) == wanted]
         if len(fitting) > 1 and len(node.inputs) == 2 and node.inputs[1] and node.inputs[1].inputs == node.inputs[:1]:
             del fitting[0]  # In up * silu(gate), where one split gives both, silu has saved such a pair before.
-        same = all(a._is_shared_underline_tensor_with(b) for each in fitting for a, b in zip(each, fitting[0]))
+        same = all(memory.is_same_tensor(a, b) for each in fitting for a, b in zip(each, fitting[0]))
         return fitting[0] if fitting and same else None
 
     def result(self, node: Node) -> Tensor | None:

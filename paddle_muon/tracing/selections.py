@@ -13,7 +13,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from .. import internals
+from .._paddle import autograd, kernels
 
 _ACTIVATIONS = ("relu", "relu6", "hardtanh", "hardsigmoid", "thresholded_relu", "softshrink", "hardshrink", "logit")
 _OPERANDS = {
@@ -29,7 +29,7 @@ def marks_carried() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, positions in _OPERANDS.items():
             for variant in (name, f"{name}_"):
-                stack.enter_context(internals.operator_wrapped(variant, functools.partial(_bypassed, positions)))
+                stack.enter_context(kernels.operator_wrapped(variant, functools.partial(_bypassed, positions)))
         yield
 
 
@@ -39,7 +39,7 @@ def _bypassed(positions: Sequence[int], operator: Callable[..., Tensor], *argume
 
     def remember(grad: Tensor) -> None:
         marks.append(grad.clone())
-        internals.at_end_of_backward(marks.clear)
+        autograd.at_end_of_backward(marks.clear)
 
     def add_marks(grad: Tensor) -> Tensor:
         return grad + marks[0].astype(grad.dtype) if marks and marks[0].shape == grad.shape else grad

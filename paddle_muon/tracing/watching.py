@@ -14,7 +14,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
-from .. import internals
+from .._paddle import autograd, kernels, memory, sublayers
 
 
 @dataclass
@@ -31,7 +31,7 @@ def stand_ins(model: nn.Layer) -> Iterator[Recording]:
     recording = Recording()
 
     def copy(tensor: Tensor | None, is_parameter: bool) -> Tensor | None:
-        if tensor is None or not internals.has_memory(tensor):  # Such as a recurrent layer's dropout state.
+        if tensor is None or not memory.has_memory(tensor):  # Such as a recurrent layer's dropout state.
             return tensor
         if id(tensor) not in recording.copies:
             new = recording.copies[id(tensor)] = tensor.detach().clone()
@@ -49,19 +49,19 @@ def stand_ins(model: nn.Layer) -> Iterator[Recording]:
     with contextlib.ExitStack() as later:
         later.callback(random.setstate, random.getstate())
         later.callback(np.random.set_state, np.random.get_state())
-        later.callback(internals.cpu_generator().set_state, internals.cpu_generator().get_state())
+        later.callback(kernels.cpu_generator().set_state, kernels.cpu_generator().get_state())
         later.callback(paddle.set_rng_state, paddle.get_rng_state())
         tracker = get_rng_state_tracker()
         later.callback(tracker.set_states_tracker, tracker.get_states_tracker())
         for layer in model.sublayers(include_self=True):
             later.callback(_restore, vars(layer), dict(vars(layer)))  # Such as a cache, or weight_norm's weight.
-            for held in (internals.own_parameters(layer), internals.own_buffers(layer)):
+            for held in (sublayers.own_parameters(layer), sublayers.own_buffers(layer)):
                 later.callback(_restore, held, dict(held))
                 for name, tensor in list(held.items()):
-                    held[name] = copy(tensor, held is internals.own_parameters(layer))
-            if any(each is not None for each in internals.own_parameters(layer).values()):
+                    held[name] = copy(tensor, held is sublayers.own_parameters(layer))
+            if any(each is not None for each in sublayers.own_parameters(layer).values()):
                 later.callback(layer.register_forward_pre_hook(show_data).remove)
-        with paddle.enable_grad(), internals.to_static_off():  # A program made now would keep the copies.
+        with paddle.enable_grad(), sublayers.to_static_off():  # A program made now would keep the copies.
             yield recording
 
 
@@ -89,7 +89,7 @@ def operands_kept(recording: Recording) -> Iterator[None]:
         return results
 
     try:
-        with internals.operator_wrapped("einsum", einsum), internals.saved_tensors_watched(keep):
+        with kernels.operator_wrapped("einsum", einsum), autograd.saved_tensors_watched(keep):
             yield
     except ValueError as error:
         if "one pair of hooks" not in str(error):

@@ -12,7 +12,7 @@ from paddleformers.trainer import TrainerCallback
 from simulated_device.counters import ACTIVE, totals
 from tiny import HALFWAY, SAVING, make_model, make_trainer, scrambled, train
 
-from paddle_muon import internals
+from paddle_muon._paddle import sublayers
 
 
 def cases(root):
@@ -21,7 +21,7 @@ def cases(root):
         trainer = train(model, root / name, **settings | changes)
         if stage == "stage3":
             trainer.model_wrapped.get_all_parameters()
-        watched = type(internals.own_parameters(trainer.model)).__name__ != "OrderedDict"
+        watched = type(sublayers.own_parameters(trainer.model)).__name__ != "OrderedDict"
         return report(trainer) | {"overlapped": watched, "races": totals()["races"] if ACTIVE else 0}
 
     def ways(stage):

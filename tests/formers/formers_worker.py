@@ -10,7 +10,7 @@ import paddle
 from paddle.distributed import fleet
 
 from paddle_muon import compat
-from paddle_muon.internals import wrapped_optimizers
+from paddle_muon._paddle.optimizers import wrapped_optimizers
 
 compat.install()  # Before PaddleFormers is imported; the tests on one process install after.
 

@@ -17,7 +17,7 @@ from tiny import HALFWAY, SAVING, HalfModel, make_model, make_trainer, own_loop,
 from paddle_muon import Blocks, Muon, MuonParamInfo, compat
 from paddle_muon.checkpoint.flex import COUNTS
 from paddle_muon.compat import MuonTrainerMixin
-from paddle_muon.engine import find_engine
+from paddle_muon.state.manager import find_state
 
 
 class MuonTrainer(MuonTrainerMixin, Trainer):
@@ -33,7 +33,7 @@ def by_default():
 
 def rules_of(trainer):
     trainer.create_optimizer_and_scheduler(tiny.STEPS)
-    return {spec.name: spec.choice.rule for spec in find_engine(trainer.optimizer).specs}
+    return {spec.name: spec.choice.rule for spec in find_state(trainer.optimizer).specs}
 
 
 @pytest.mark.parametrize("model_type", tiny.MODEL_TYPES)
@@ -218,7 +218,7 @@ def test_muon_options_reach_a_models_own_map_and_add_to_it(installed, tmp_path):
     model.build_muon_param_info_map = build_muon_param_info_map
     options = {"muon_exclude_patterns": ["down_proj"], "muon_param_info_map": {"o_proj": "MuonParamInfo()"}}
     trainer = make_trainer(model, tmp_path, muon_options=options | {"ns_coeffs": steps}, muon_momentum="9e-1")
-    rules, engine = rules_of(trainer), find_engine(trainer.optimizer)
+    rules, engine = rules_of(trainer), find_state(trainer.optimizer)
     blocks = {
         spec.name.split(".")[-2]: sum(spec.layout.unit_blocks().values()) for spec in engine.specs if spec.is_muon
     }
@@ -325,7 +325,7 @@ def test_the_ernie_pretrain_stage_gets_a_muon_that_sees_the_model_and_keeps_its_
     trainer = make_trainer(make_model("ernie4_5_moe"), tmp_path, muon_options={"nesterov": False})
     trainer.__class__ = tiny.ernie_stage().PretrainingTrainer
     vars(trainer.args).update(train_moe_only=True, use_moe=False, moe_gate_lr_ratio=0.1)
-    engine = trainer.create_optimizer(0.01).muon_engine
+    engine = trainer.create_optimizer(0.01).muon_state
     assert all("mlp.experts" in spec.name or "mlp.gate" in spec.name for spec in engine.specs)
     assert {spec.is_muon for spec in engine.specs if "mlp.gate." in spec.name} == {False}
     assert {spec.layout.unit_blocks().total() for spec in engine.specs if "up_gate" in spec.name} == {2}

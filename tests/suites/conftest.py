@@ -19,10 +19,10 @@ def first_step(monkeypatch):
     checked, stock = [], Muon._step
 
     def step(optimizer, pairs):
-        pairs, engine = [pair for pair in pairs if pair[1] is not None], optimizer.muon_engine
+        pairs, engine = [pair for pair in pairs if pair[1] is not None], optimizer.muon_state
         before = {id(param): (values(param), values(grad)) for param, grad in pairs}
         stock(optimizer, pairs)
-        for spec in engine.specs if engine.state.counts.updates == 1 else ():
+        for spec in engine.specs if engine.counts.updates == 1 else ():
             if spec.is_muon and id(spec.param) in before and spec.choice.form.groups == 1 and not spec.regularizer:
                 matrices = [*before[id(spec.param)], values(spec.param)]
                 weight, grad, after = (x if x.ndim == 2 else x.reshape(len(x), -1).T for x in matrices)

@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction
 
 from paddle_muon.backends.base import Operands
 from paddle_muon.backends.triton import launch, primitives, products
-from paddle_muon.layout import BlockView
+from paddle_muon.core.layout import BlockView
 
 DTYPES = ("float16", "bfloat16", "float32")
 STACK = BlockView(0, ((2, 2**32), (2, 64)), ((512, 1024),), ((4, 256), (64, 1)))

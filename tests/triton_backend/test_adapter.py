@@ -15,8 +15,8 @@ from paddle_muon.backends import select
 from paddle_muon.backends.triton import elementwise_kernels, launch, product_kernel, products
 from paddle_muon.backends.triton.backend import TritonBackend, _Paddle
 from paddle_muon.backends.triton.primitives import Primitives
-from paddle_muon.device import Device
-from paddle_muon.layout import BlockView, Layout
+from paddle_muon.core.device import Device
+from paddle_muon.core.layout import BlockView, Layout
 
 
 class Broken:

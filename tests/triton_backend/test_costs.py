@@ -3,7 +3,7 @@
 import paddle
 
 from paddle_muon.backends.base import Operands
-from paddle_muon.layout import BlockView
+from paddle_muon.core.layout import BlockView
 from paddle_muon.ortho.methods import Orthogonalizer
 from paddle_muon.ortho.schedules import make_schedule
 

@@ -4,10 +4,9 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_muon import internals
 from paddle_muon.backends.base import Operands
 from paddle_muon.backends.triton import products
-from paddle_muon.layout import BlockView
+from paddle_muon.core.layout import BlockView
 
 TOLERANCE = {"float32": 1e-6, "float16": 5e-4}
 dtypes = pytest.mark.parametrize("dtype", TOLERANCE)
@@ -156,7 +155,7 @@ def test_offsets_past_32_bits_do_not_wrap(backend, random, tmp_path):
     stride = 2**30 + 8
     # A sparse file: only the pages that are touched exist.
     memory = np.memmap(tmp_path / "weight", np.float32, "w+", shape=2 * stride + 4)
-    weight = internals.from_numpy(np.asarray(memory))
+    weight = memory.from_numpy(np.asarray(memory))
     update = random(1, 3, 4)
     backend.descend([(Operands(None, weight, None), BlockView(0, (), ((3, stride),), ((4, 1),)))], update, 1.0, -1.0)
     np.testing.assert_array_equal(memory[-4:], update.numpy()[0, 2])

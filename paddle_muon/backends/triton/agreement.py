@@ -11,8 +11,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ... import internals
-from ...layout import BlockView
+from ..._paddle import memory
+from ...core.layout import BlockView
 from ..base import Backend, Operands
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def compare_products(fused: Primitives, plain: Backend, shape: tuple[int, int], 
     blocks = _blocks(*shape)
     x = (_random(blocks * math.prod(shape), seed=3) * max(shape) ** -0.5).astype(dtype).reshape([blocks, *shape])
     r = fused.gram(x)
-    exact_x, exact_r = internals.fp32(x), internals.fp32(r)
+    exact_x, exact_r = memory.fp32(x), memory.fp32(r)
     _require_close("gram", r, plain.gram(exact_x))
     _require_close("apply", fused.apply(r, x, 2.0), plain.apply(exact_r, exact_x, 2.0))
     expected = plain.symmetric(exact_r, exact_r, 2.0, exact_r, 3.0)
@@ -85,8 +85,8 @@ def _blocks(rows: int, cols: int) -> int:
 
 def _require_close(name: str, ours: Tensor, theirs: Tensor) -> None:
     """Element by element, on the device. A NaN is not close."""
-    bound = theirs.abs().max() * _TOLERANCES[internals.dtype_name(ours.dtype)]
-    if not paddle.all((internals.fp32(ours) - theirs).abs_() <= bound).item():
+    bound = theirs.abs().max() * _TOLERANCES[memory.dtype_name(ours.dtype)]
+    if not paddle.all((memory.fp32(ours) - theirs).abs_() <= bound).item():
         raise Disagreement(name)
 
 
@@ -98,4 +98,4 @@ def _period(seed: int) -> np.ndarray:
 def _random(length: int, seed: int) -> Tensor:
     """Paddle's random state is left alone."""
     repeated = paddle.tile(paddle.to_tensor(_period(seed)[:length]), [-(-length // _PERIOD)])
-    return internals.span(repeated, 0, length)
+    return memory.span(repeated, 0, length)

@@ -8,9 +8,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ... import internals
-from ...device import Device
-from ...layout import Layout
+from ..._paddle import memory
+from ...core.device import Device
+from ...core.layout import Layout
 from ..base import BlockOperands, Coefficient
 from ..paddle_ops import PaddleBackend, largest_gradients
 from .agreement import Disagreement, compare_passes, compare_products
@@ -30,7 +30,7 @@ class _Paddle:
         return paddle.empty(list(shape), dtype)
 
     def dtype(self, x: Tensor) -> str:
-        return internals.dtype_name(x.dtype)
+        return memory.dtype_name(x.dtype)
 
     def device(self) -> int:
         return int(self._device.name.partition(":")[2] or 0)
@@ -90,7 +90,7 @@ class TritonBackend(PaddleBackend):
 
     def measure(self, x: Tensor, hint: Any) -> tuple[Tensor, Any]:
         """The hint is from `directions`, whose kernel has added up the squares already."""
-        return internals.shaped(hint.sum(1).sqrt().astype("float32"), [x.shape[0], 1, 1]), hint
+        return memory.shaped(hint.sum(1).sqrt().astype("float32"), [x.shape[0], 1, 1]), hint
 
     def normalize(self, x: Tensor, dtype: str, norms: Any = None, fade: Tensor | None = None) -> Tensor:
         if fade is None:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ...layout import BlockView, Dims, compact
+from ...core.layout import BlockView, Dims, compact
 from ..base import TINY, Array, Backend, BlockOperands, Coefficient, is_per_block
 from . import elementwise_kernels as kernels
 from .framework import Framework

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import paddle
 
-from ...device import Device
+from ...core.device import Device
 
 NOT_INSTALLED = 'Triton is not installed: pip install "triton==3.6.*".'
 TIMEOUT = 600.0  # Seconds. Nearly all of a trial is compiling.

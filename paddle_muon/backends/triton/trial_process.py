@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import paddle
 from paddle import Tensor
 
-from ...device import Device
-from ...layout import BlockView, Layout
+from ...core.device import Device
+from ...core.layout import BlockView, Layout
 from .trial import describe
 
 if TYPE_CHECKING:

@@ -22,5 +22,5 @@ def install() -> None:
 @contextlib.contextmanager
 def posing(**changes: object) -> Iterator[None]:
     """Changes fields of `POSE`, for the optimizers that are built in the block."""
-    with mock.patch.multiple(POSE, **changes), mock.patch("paddle_muon.device._DEVICES", {}):
+    with mock.patch.multiple(POSE, **changes), mock.patch("paddle_muon.core.device._DEVICES", {}):
         yield

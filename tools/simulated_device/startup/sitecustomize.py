@@ -8,7 +8,7 @@ class _PoseFirst:
     """Finds no module. By the time that the package's device module is wanted, Paddle can be imported whole."""
 
     def find_spec(self, name, path, target=None):
-        if name == "paddle_muon.device":
+        if name == "paddle_muon.core.device":
             sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
             sys.path.append(str(Path(__file__).parents[2]))
             from simulated_device import poses

@@ -10,57 +10,45 @@ import bisect
 import gc
 import types
 import weakref
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from paddle import Tensor, nn
 from paddle.optimizer import Optimizer
 
-from .. import internals
-from .transport import Pending
+from .._paddle import memory, sublayers
+from .transport import InFlight
 
 
-class Arrivals:
-    """Weights in flight. Layers hold it, so it must not keep an optimizer alive."""
+class Lookups:
+    """What the layers do when a weight is looked up. They hold it, so it must not keep an optimizer alive."""
 
-    def __init__(self) -> None:
-        self._in_flight: deque[Pending] = deque()
-        self._started = 0
-        self._last_call: dict[int, int] = {}
-        self.looked_up: dict[int, None] = {}
-        """The `id` of each parameter that was looked up by name, in the order of their first times."""
-
-    def add(self, pending: Pending, params: Iterable[Tensor]) -> None:
-        self._in_flight.append(pending)
-        self._started += 1
-        self._last_call.update(dict.fromkeys(map(id, params), self._started))
-
-    def wait(self, params: Iterable[Any] | None = None) -> None:
-        """For those, or for all. On a card it is the stream that waits, and not the host."""
-        calls = [self._started] if params is None else [self._last_call.get(id(param), 0) for param in params]
-        for _ in range(max(calls, default=0) - (self._started - len(self._in_flight))):
-            self._in_flight.popleft().wait()
+    def __init__(self, in_flight: InFlight) -> None:
+        self.in_flight = in_flight
+        """Its keys are each `id(param)`."""
+        self.seen: dict[int, None] = {}
+        """Those that were looked up by name, in the order of their first times."""
 
 
 class _AwaitedParameters(OrderedDict):
     """Takes the place of a layer's dict of parameters."""
 
-    listeners: Sequence[Arrivals] = ()
+    listeners: Sequence[Lookups] = ()
 
     def __getitem__(self, name: str) -> Any:
         param = super().__getitem__(name)
-        for arrivals in self.listeners:
-            arrivals.looked_up[id(param)] = None
-            arrivals.wait([param])
+        for lookups in self.listeners:
+            lookups.seen[id(param)] = None
+            lookups.in_flight.wait([id(param)])
         return param
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
 
     def _wait(self) -> None:
-        for arrivals in self.listeners:
-            arrivals.wait(dict.values(self))
+        for lookups in self.listeners:
+            lookups.in_flight.wait(map(id, dict.values(self)))
 
     def items(self) -> Any:
         self._wait()
@@ -78,39 +66,37 @@ class _AwaitedParameters(OrderedDict):
         return OrderedDict, (list(self.items()),)
 
 
-_watching: weakref.WeakSet[Arrivals] = weakref.WeakSet()
+_watching: weakref.WeakSet[Lookups] = weakref.WeakSet()
 
 
-def _call_compiled(original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    """A function under `paddle.jit.to_static` looks its weights up only while it is traced."""
-    for arrivals in _watching:
-        arrivals.wait()
-    return original(*arguments, **options)
+def wait_for_all_weights() -> None:
+    for lookups in _watching:
+        lookups.in_flight.wait()
 
 
-def watch(model: nn.Layer, arrivals: Arrivals) -> None:
-    _watching.add(arrivals)
-    internals.wrap_method(internals.StaticFunction, "__call__", _call_compiled)
+def watch(model: nn.Layer, lookups: Lookups) -> None:
+    _watching.add(lookups)
     for layer in model.sublayers(include_self=True):
-        parameters = internals.own_parameters(layer)
+        parameters = sublayers.own_parameters(layer)
         if not isinstance(parameters, _AwaitedParameters):
-            internals.replace_own_parameters(layer, parameters := _AwaitedParameters(parameters))
-        parameters.listeners = (*parameters.listeners, arrivals)
+            parameters = _AwaitedParameters(parameters)
+            sublayers.replace_own_parameters(layer, parameters)
+        parameters.listeners = (*parameters.listeners, lookups)
 
 
-def stop_watching(model: nn.Layer, arrivals: Arrivals) -> None:
+def stop_watching(model: nn.Layer, lookups: Lookups) -> None:
     for layer in model.sublayers(include_self=True):
-        parameters = internals.own_parameters(layer)
+        parameters = sublayers.own_parameters(layer)
         if isinstance(parameters, _AwaitedParameters):
-            parameters.listeners = [each for each in parameters.listeners if each is not arrivals]
+            parameters.listeners = [each for each in parameters.listeners if each is not lookups]
             if not parameters.listeners:
-                internals.replace_own_parameters(layer, parameters.copy())
+                sublayers.replace_own_parameters(layer, parameters.copy())
 
 
 def reachable_otherwise(model: nn.Layer, params: Iterable[Tensor]) -> set[int]:
     """The `id` of each of those whose memory the layers can read without a lookup: from a list, a view or the like."""
     layers = model.sublayers(include_self=True)
-    watched = [own for own in map(internals.own_parameters, layers) if isinstance(own, _AwaitedParameters)]
+    watched = [own for own in map(sublayers.own_parameters, layers) if isinstance(own, _AwaitedParameters)]
     seen, addresses = set(map(id, [*layers, *watched])), list[int]()
     stack: list[Any] = [value for layer in layers for value in vars(layer).values()]
     kinds = {kind for layer in layers for kind in type(layer).__mro__ if _package(kind) != "paddle"}
@@ -121,7 +107,7 @@ def reachable_otherwise(model: nn.Layer, params: Iterable[Tensor]) -> set[int]:
             continue
         seen.add(id(each))
         if isinstance(each, Tensor):
-            addresses += filter(None, internals.addresses([each]))
+            addresses += filter(None, memory.addresses([each]))
         elif isinstance(each, types.FunctionType):
             stack += [each.__closure__, each.__defaults__, each.__kwdefaults__]
             stack += map(each.__globals__.get, () if _package(each) == "paddle" else _names(each.__code__))
@@ -130,7 +116,7 @@ def reachable_otherwise(model: nn.Layer, params: Iterable[Tensor]) -> set[int]:
     addresses.sort()
 
     def is_viewed(param: Tensor) -> bool:
-        start, stop = (bisect.bisect_left(addresses, internals.address(param, at)) for at in (0, param.size))
+        start, stop = (bisect.bisect_left(addresses, memory.address(param, at)) for at in (0, param.size))
         return start < stop
 
     return {id(param) for param in params if is_viewed(param)}
@@ -146,5 +132,5 @@ def _package(thing: Any) -> str:
 
 
 def _reads_no_weight_in_a_pass(thing: Any) -> bool:
-    apart = (type, types.ModuleType, types.FrameType, Optimizer, internals.StaticFunction)
-    return _package(type(thing)) == _package(Arrivals) or issubclass(type(thing), apart)
+    apart = (type, types.ModuleType, types.FrameType, Optimizer, sublayers.StaticFunction)
+    return _package(type(thing)) == _package(Lookups) or issubclass(type(thing), apart)

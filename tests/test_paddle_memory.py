@@ -5,33 +5,33 @@ import paddle
 import pytest
 from helpers import parameter, values
 
-from paddle_muon import internals
+from paddle_muon._paddle import autograd, memory
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_strided_view_of_a_span_reads_and_writes_in_place(dtype):
     base = paddle.arange(20, dtype="float32").astype(dtype)
-    view = internals.strided(internals.span(base, 4, 20), 1, ((2, 6), (2, 2)))
+    view = memory.strided(memory.span(base, 4, 20), 1, ((2, 6), (2, 2)))
     assert values(view.clone()).tolist() == [[5, 7], [11, 13]]
-    internals.write(view, paddle.zeros([4]))
+    memory.write(view, paddle.zeros([4]))
     assert np.flatnonzero(values(base) == 0).tolist() == [0, 5, 7, 11, 13]
 
 
 @pytest.mark.parametrize("start", [0, 2, 16])
 def test_the_bits_of_a_span_are_its_own_memory(start):
     base = paddle.arange(32, dtype="float32").astype("bfloat16")
-    bits = internals.bits(internals.span(base, start, start + 8))
+    bits = memory.bits(memory.span(base, start, start + 8))
     assert bits.clone().numpy().tobytes() == base.numpy()[start : start + 8].tobytes()
-    assert bits.data_ptr() == internals.address(base, start)
+    assert bits.data_ptr() == memory.address(base, start)
 
 
 def test_a_rehomed_parameter_keeps_its_shape_and_its_home_through_loading_and_release():
     param, buffer = parameter(np.ones((2, 3))), paddle.zeros([8])
-    internals.rehome(param, internals.span(buffer, 2, 8))
+    memory.rehome(param, memory.span(buffer, 2, 8))
     param.set_value(np.full((2, 3), 4, np.float32))
     assert values(buffer).tolist() == [0, 0, 4, 4, 4, 4, 4, 4]
-    if internals.CAN_RELEASE:
-        internals.release(param)
+    if memory.CAN_RELEASE:
+        memory.release(param)
         assert list(param.shape) == [2, 3]
         assert not (param._is_initialized() and param._holder_size())
 
@@ -43,8 +43,8 @@ def test_backward_accumulates_into_an_attached_gradient_and_then_calls_the_hook(
         param.sum().backward()
     if before == "a cleared gradient":
         param.clear_gradient(True)
-    internals.attach_gradient(param, buffer)
-    internals.after_backward(param, lambda: seen.append(buffer.sum().item()))
+    autograd.attach_gradient(param, buffer)
+    autograd.after_backward(param, lambda: seen.append(buffer.sum().item()))
     for _ in range(2):
         (param + param).sum().backward()
     assert seen == [12, 24]
@@ -52,10 +52,10 @@ def test_backward_accumulates_into_an_attached_gradient_and_then_calls_the_hook(
 
 def test_numpy_and_paddle_share_memory_both_ways():
     array = np.zeros(4, np.float32)
-    internals.to_numpy(internals.span(internals.from_numpy(array), 1, 3))[:] = 2
+    memory.to_numpy(memory.span(memory.from_numpy(array), 1, 3))[:] = 2
     assert array.tolist() == [0, 2, 2, 0]
     with pytest.raises(ValueError, match="float32"):
-        internals.to_numpy(paddle.ones([2], "float64"))
+        memory.to_numpy(paddle.ones([2], "float64"))
 
 
 def test_host_memory_is_viewed_in_place_whatever_the_current_device():
@@ -64,10 +64,10 @@ def test_host_memory_is_viewed_in_place_whatever_the_current_device():
         paddle.base.framework._dygraph_tracer(),
         paddle.base.core.Place(),
     )
-    tensor, place = internals.from_numpy(array), tracer._expected_place
+    tensor, place = memory.from_numpy(array), tracer._expected_place
     tracer._expected_place = elsewhere
     try:
-        view = internals.flat(internals.shaped(internals.span(tensor, 2, 6), [2, 2]))
+        view = memory.flat(memory.shaped(memory.span(tensor, 2, 6), [2, 2]))
     finally:
         tracer._expected_place = place
     assert view.data_ptr() == array[2:].ctypes.data
@@ -75,5 +75,5 @@ def test_host_memory_is_viewed_in_place_whatever_the_current_device():
 
 def test_a_transfer_writes_into_the_view():
     array = np.zeros(4, np.float32)
-    internals.transfer(internals.span(internals.from_numpy(array), 1, 3), paddle.ones([2]), blocking=True)
+    memory.transfer(memory.span(memory.from_numpy(array), 1, 3), paddle.ones([2]), blocking=True)
     assert array.tolist() == [0, 1, 1, 0]

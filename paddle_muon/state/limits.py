@@ -10,13 +10,28 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from .. import internals
-from ..device import Device
-from ..distributed.mesh_placement import BUILD_IT_LAST
+from .._paddle import memory, optimizers
+from ..core.device import Device
+from ..core.validation import warn
+from ..distributed.mesh_distributor import BUILD_IT_LAST
 from ..distributed.topology import Topology
+from ..params.param_set import ParamSet
 from ..params.specs import ParamSpec, require_usable
-from ..validation import warn
-from .clipping import is_custom
+
+USE_OUR_SHARDER = "Use fleet.distributed_optimizer(MuonShardingOptimizer(Muon(...))) instead."
+
+
+def require_known(parameters: ParamSet, param: Any) -> ParamSpec:
+    spec = parameters.by_id.get(id(param))
+    if spec is None and isinstance(param, Tensor) and param.is_dist() and not param.stop_gradient:
+        raise ValueError(f"{param.name} is not one of this optimizer's parameters. {BUILD_IT_LAST}")
+    if spec is None:
+        raise ValueError(
+            f"{getattr(param, 'name', param)} is not one of this optimizer's parameters. To add it, call "
+            "_add_param_group({'params': [...]}). If a sharder fused or sliced the parameters, Muon cannot see "
+            f"its matrices. {USE_OUR_SHARDER}"
+        )
+    return spec
 
 
 def warn_if_momentum_cannot_fade(momentum_dtype: str, momenta: np.ndarray) -> None:
@@ -32,14 +47,15 @@ def require_steppable(specs: Sequence[ParamSpec]) -> None:
         require_usable(spec.name, spec.param)
         if math.prod(spec.param.shape) != spec.size:
             raise ValueError(f"{spec.name} was {spec.shape}, and is now {list(spec.param.shape)}. Build a new Muon.")
-        if spec.param.dtype not in (paddle.float32, *internals.HALF):
+        if spec.param.dtype not in (paddle.float32, *memory.HALF):
             raise TypeError(
-                f"{spec.name} is {internals.dtype_name(spec.param.dtype)}. Muon updates float32, bfloat16 and float16 "
+                f"{spec.name} is {memory.dtype_name(spec.param.dtype)}. Muon updates float32, bfloat16 and float16 "
                 "parameters: cast it, or leave it out of parameters."
             )
-        memory = internals.local(spec.param) if spec.param.is_dist() or spec.owned_copy else spec.storage
-        elsewhere = spec.param.is_dist() and paddle.distributed.get_rank() not in spec.param.process_mesh.process_ids
-        if not elsewhere and 0 not in memory.shape and not (internals.has_memory(memory) and memory.is_contiguous()):
+        if spec.param.is_dist() and paddle.distributed.get_rank() not in spec.param.process_mesh.process_ids:
+            continue
+        stored = memory.local(spec.param) if spec.param.is_dist() or spec.owned_copy else spec.storage
+        if 0 not in stored.shape and not (memory.has_memory(stored) and stored.is_contiguous()):
             raise ValueError(f"{spec.name} has no contiguous memory of its own. Initialise it, or make it contiguous.")
 
 
@@ -63,7 +79,7 @@ def require_not_replaced(
 
 def require_in_place(specs: Sequence[ParamSpec], device: Device) -> None:
     for spec in specs:
-        if Device.of(spec.storage) is not device or internals.is_pinned(spec.storage):
+        if Device.of(spec.storage) is not device or memory.is_pinned(spec.storage):
             raise ValueError(
                 f"{spec.name} is on {spec.param.place}, but the optimizer's state is on {device.name}. Move it back "
                 f'with model.to("{device.name}"). To change device, build a new optimizer, and give it this one\'s '
@@ -87,15 +103,15 @@ def require_nonzero_for_hyperball(specs: Sequence[ParamSpec], topology: Topology
             not spec.choice.hyperball
             or spec.param.stop_gradient
             or spec.flat_slice
-            or not internals.has_memory(spec.param)
+            or not memory.has_memory(spec.param)
             or (spec.param.is_dist() and not spec.owned_copy)
             or (spec.owned_copy and (not spec.is_muon or spec.storage.size < spec.unit_size))
         ):
             continue
-        layout, magnitudes = spec.layout, internals.flat(spec.storage).astype("float32").abs()
+        layout, magnitudes = spec.layout, memory.flat(spec.storage).astype("float32").abs()
         views = [view.repeated(magnitudes.shape[0] // layout.unit_size, layout.unit_size) for view in layout.views]
         for view in views:
-            blocks = internals.strided(magnitudes, view.offset, view.dims).contiguous()
+            blocks = memory.strided(magnitudes, view.offset, view.dims).contiguous()
             largest = blocks.reshape([view.shape[0] if spec.is_muon else 1, -1]).max(1)
             if view.split if spec.is_muon else spec.split:
                 topology.tensor.all_reduce(largest, maximum=True).wait()
@@ -107,8 +123,7 @@ def require_nonzero_for_hyperball(specs: Sequence[ParamSpec], topology: Topology
 
 
 def require_clip_fits(clip: Any, topology: Topology, sharded: bool) -> None:
-    clip = internals.plain_clip(clip)
-    if is_custom(clip) and (sharded or topology.tensor.size > 1 or topology.stages > 1):
+    if optimizers.is_custom_clip(clip) and (sharded or topology.tensor.size > 1 or topology.stages > 1):
         raise NotImplementedError(
             f"grad_clip is a {type(clip).__name__}, which would see only this rank's part of the gradients. "
             "Use ClipGradByGlobalNorm, ClipGradByNorm or ClipGradByValue."
@@ -122,5 +137,5 @@ def require_ties_known(clip: Any, specs: Sequence[ParamSpec], topology: Topology
     way_out = "Pass the PipelineLayer to Muon as model=."
     if overlap:
         raise ValueError(f"comm_overlap and shard_gradients would send a tied weight's gradient too early. {way_out}")
-    if isinstance(internals.plain_clip(clip), nn.ClipGradByGlobalNorm):
+    if isinstance(clip, nn.ClipGradByGlobalNorm):
         warn(f"If pipeline stages share a weight, the global norm will count it once for each. {way_out}")

@@ -5,14 +5,13 @@ from __future__ import annotations
 import inspect
 import math
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from paddle.regularizer import L2Decay, WeightDecayRegularizer
 
-from . import internals
+from .._paddle import optimizers
 from .validation import require_choice, require_count, require_number
 
 MODES = {
@@ -38,7 +37,7 @@ def require_schedulable(name: str, value: Any, below: float) -> Schedulable:
                 f"{name} is decoupled, as in AdamW, so it takes a number or an L2Decay, not {type(value).__name__}. "
                 "To add that to a gradient, use ParamAttr(regularizer=)."
             )
-        value = internals.coefficient(value)
+        value = optimizers.coefficient(value)
     if not callable(value):
         return require_number(name, value, below=below)
     try:
@@ -115,25 +114,6 @@ class Options:
     @property
     def max_elements(self) -> int:
         return max(1, self.max_group_bytes // 4)
-
-    def adam_settings(self, group: Mapping[str, Any]) -> tuple[float, float, float]:
-        """beta1, beta2 and epsilon for a group."""
-        get = group.get
-        return get("beta1", self.adam_beta1), get("beta2", self.adam_beta2), get("epsilon", self.adam_epsilon)
-
-    def schedules(self, groups: Iterable[Mapping[str, Any]]) -> Iterator[tuple[str, Callable[[int], float]]]:
-        """The settings, here and in the groups, that are functions of the step."""
-        for holder in (vars(self), *groups):
-            yield from ((name, holder[name]) for name in SCHEDULABLE if callable(holder.get(name)))
-
-    def scheduled_values(self, groups: Iterable[Mapping[str, Any]], step: int) -> dict[int, float]:
-        """What each of those gives at this step, by its `id`. Each is called once."""
-        values: dict[int, float] = {}
-        for name, function in self.schedules(groups):
-            value = values[id(function)] if id(function) in values else function(step)
-            value = value[()] if isinstance(value, np.ndarray) else value  # As np.where gives it.
-            values[id(function)] = require_number(f"{name} at step {step}", value, below=SCHEDULABLE[name])
-        return values
 
     def shape_scale(self, fan_in: int, fan_out: int) -> float:
         square = {1: max(1, fan_out / fan_in), 2: fan_out / fan_in, 3: max(fan_in, fan_out)}[self.version]

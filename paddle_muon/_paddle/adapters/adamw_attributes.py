@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any, NoReturn
 
-from .engine import Engine
-from .state.encodings import MASTER
+from ...state.encodings import MASTER
+from ...state.manager import StateManager
 
 
 def _option(name: str) -> Any:
     return property(
-        lambda self: getattr(self.muon_engine.options, name),
-        lambda self, value: self.muon_engine.set_option(name, value),
+        lambda self: getattr(self.muon_state.options, name),
+        lambda self, value: self.muon_state.set_option(name, value),
     )
 
 
@@ -45,7 +45,7 @@ class _StateElsewhere(MutableMapping[str, Any]):
         return False  # Fleet asks, to copy a master weight that every tensor-parallel rank computes for itself anyway.
 
 
-def _state_elsewhere(name: str, exists: Callable[[Engine], bool]) -> Any:
+def _state_elsewhere(name: str, exists: Callable[[StateManager], bool]) -> Any:
     stand_in = _StateElsewhere(name)
 
     def refuse_after_first(self: Any, value: Any) -> None:  # Paddle's constructor sets it once.
@@ -53,11 +53,11 @@ def _state_elsewhere(name: str, exists: Callable[[Engine], bool]) -> Any:
             stand_in.clear()
         vars(self)[f"{name}_was_set"] = True
 
-    return property(lambda self: stand_in if exists(self.muon_engine) else {}, refuse_after_first)
+    return property(lambda self: stand_in if exists(self.muon_state) else {}, refuse_after_first)
 
 
 class AdamWAttributes:
-    muon_engine: Engine
+    muon_state: StateManager
 
     _weight_decay = _option("weight_decay")
     _momentum = _option("momentum")
@@ -72,14 +72,12 @@ class AdamWAttributes:
     _use_lowprecision_moment = _always("_use_lowprecision_moment", False, 'Pass momentum_dtype="bfloat16".')
     _use_fusion_storage = _always("_use_fusion_storage", False, "Its state is in flat buffers already.")
 
-    _accumulators = _state_elsewhere("_accumulators", lambda engine: bool(engine.state.batches))
-    _master_weights = _state_elsewhere(
-        "_master_weights", lambda engine: any(MASTER in b.slots for b in engine.state.batches)
-    )
+    _accumulators = _state_elsewhere("_accumulators", lambda state: bool(state.batches))
+    _master_weights = _state_elsewhere("_master_weights", lambda state: any(MASTER in b.slots for b in state.batches))
 
     @property
     def _amsgrad(self) -> bool:
-        return self.muon_engine.options.amsgrad
+        return self.muon_state.options.amsgrad
 
     @_amsgrad.setter
     def _amsgrad(self, value: bool) -> None:
@@ -88,8 +86,8 @@ class AdamWAttributes:
 
     @property
     def _multi_precision(self) -> bool:
-        return self.muon_engine.multi_precision
+        return self.muon_state.multi_precision
 
     @_multi_precision.setter
     def _multi_precision(self, value: bool) -> None:
-        self.muon_engine.multi_precision = bool(value)
+        self.muon_state.multi_precision = bool(value)

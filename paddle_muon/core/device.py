@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from . import internals
+from .._paddle import kernels, memory
 
 
 class Device:
@@ -35,22 +35,22 @@ class Device:
     @staticmethod
     def default() -> Device:
         """Where Paddle makes new tensors."""
-        return _device_at(internals.default_place())
+        return _device_at(memory.default_place())
 
     @staticmethod
     def named(name: str) -> Device:
         """A CUDA card, such as "gpu:1"."""
-        return _device_at(internals.generic_place(paddle.CUDAPlace(int(name.removeprefix("gpu:")))))
+        return _device_at(memory.generic_place(paddle.CUDAPlace(int(name.removeprefix("gpu:")))))
 
     @contextlib.contextmanager
     def plain_arithmetic(self) -> Iterator[None]:
         """New tensors and kernels go to this device, whatever the default is, with no autograd, AMP or TF32."""
-        with paddle.no_grad(), internals.place_guard(self.place), internals.exact_precision():
+        with paddle.no_grad(), memory.place_guard(self.place), kernels.exact_precision():
             yield
 
     def has_kernel(self, name: str, dtype: str) -> bool:
         """Trying the operator would not tell: Paddle silently runs a kernel that a card lacks on the CPU."""
-        backends = internals.kernel_backends(name, dtype)
+        backends = kernels.kernel_backends(name, dtype)
         if self.is_cpu:
             return "CPU" in backends
         return bool(backends - {"CPU", "ONEDNN", "MKLDNN"})
@@ -94,7 +94,7 @@ class Device:
                 weight, first, second = (paddle.zeros([1], "float32") for _ in range(3))
                 try:
                     rate, betas = paddle.full([1], 0.25, dtype), (0.5, 0.5)
-                    internals.fused_adamw(weight, weight + 1, (first, second, None), betas, betas, 1e-8, rate, 0.0)
+                    kernels.fused_adamw(weight, weight + 1, (first, second, None), betas, betas, 1e-8, rate, 0.0)
                 except (ValueError, TypeError, RuntimeError, OSError) as error:
                     problems.append(f"with a {dtype} rate, {error}")
                     continue
@@ -115,8 +115,8 @@ class Device:
     def host_zeros(self, length: int, dtype: str) -> Tensor:
         """In the host memory that it copies to and from fastest: pinned, where Paddle has that for it."""
         if self.is_cuda:
-            return internals.cuda_pinned_zeros(length, dtype)
-        zeros = np.zeros(length, internals.numpy_dtype(dtype))
+            return memory.cuda_pinned_zeros(length, dtype)
+        zeros = np.zeros(length, memory.numpy_dtype(dtype))
         if isinstance(self.place, paddle.XPUPlace) and hasattr(paddle, "XPUPinnedPlace"):
             return paddle.to_tensor(zeros, place=paddle.XPUPinnedPlace())
         return paddle.to_tensor(zeros, place=paddle.CPUPlace())
@@ -136,7 +136,7 @@ class Device:
 
     def fetch(self, tensor: Tensor) -> Tensor:
         """The tensor itself if it is here, else a copy that is."""
-        return internals.moved(tensor, self.place)
+        return memory.moved(tensor, self.place)
 
 
 _DEVICES: dict[str, Device] = {}
@@ -162,7 +162,7 @@ def common_device(params: Mapping[str, Tensor]) -> Device:
     """The one device of these named parameters. Those with no memory yet will get it on the default device."""
     examples: dict[Device, str] = {}
     for name, param in params.items():
-        if internals.has_memory(param):
+        if memory.has_memory(param):
             examples.setdefault(Device.of(param), name)
     if len(examples) > 1:
         (first, name), (second, other) = list(examples.items())[:2]

@@ -1,0 +1,1 @@
+"""All use of Paddle's private API, by subject."""

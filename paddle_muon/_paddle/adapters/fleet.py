@@ -1,0 +1,105 @@
+"""What replaces methods of fleet's wrappers, and of the passes that a sharder overlaps with. patches.py says why."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from ...core.device import Device
+from ...core.interrupts import signals_deferred
+from ...distributed.distributor import SHARDERS
+from ...distributed.forward_overlap import wait_for_all_weights
+from ...distributed.mesh_distributor import BUILD_IT_LAST
+from .. import autograd, optimizers
+from . import patches
+
+Method = Callable[..., Any]
+
+
+class _Unsharded:
+    """A view of the topology in which there is nothing for fleet to shard."""
+
+    def __init__(self, hcg: Any) -> None:
+        self._hcg = hcg
+
+    def get_sharding_parallel_world_size(self) -> int:
+        return 1
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._hcg, name)
+
+
+def _find_ours(optimizer: Any) -> Any:
+    """Our sharder if there is one, else the Muon, else None."""
+    links = optimizers.wrapped_optimizers(optimizer)
+    return next((link for link in links if hasattr(type(link), "on_fleet_wrap")), None)
+
+
+def init_hybrid(original: Method, /, *arguments: Any, **options: Any) -> None:
+    call = patches.bound(original, *arguments, **options)
+    self, optimizer, hcg, strategy, *others = call.args
+    ours = _find_ours(optimizer)
+    # `on_fleet_wrap` returns the sharder that does all the communication, or None to leave it to fleet.
+    sharder = None if ours is None else ours.on_fleet_wrap(hcg, strategy)
+    if sharder is None:
+        original(*arguments, **options)
+        return
+    original(self, optimizer if sharder is ours else sharder, _Unsharded(hcg), strategy, *others, **call.kwargs)
+    self._hcg = hcg
+    self._dp_enable = self._sep_enable = False
+
+
+def set_overlap(original: Method, self: Any, /, *arguments: Any, **options: Any) -> None:
+    original(self, *arguments, **options)
+    ours, name = _find_ours(self), original.__name__
+    is_on = getattr(self, name.removeprefix("_set"))
+    if hasattr(type(ours), name) and not is_on:
+        getattr(ours, name)(False)
+
+
+def clear_main_grads(original: Method, self: Any, /, *arguments: Any, **options: Any) -> None:
+    ours = _find_ours(self)
+    if ours is not None and ours.muon_state.distributor.hides_gradients:
+        ours.clear_grad(*arguments, **options)
+    else:
+        original(self, *arguments, **options)
+
+
+def step_and_send(original: Method, self: Any, /, *arguments: Any, **options: Any) -> Any:
+    with contextlib.nullcontext() if _find_ours(self) is None else signals_deferred():
+        return original(self, *arguments, **options)
+
+
+def refuse_shard_optimizer(original: Method, /, *arguments: Any, **options: Any) -> None:
+    if any(_find_ours(argument) is not None for argument in (*arguments, *options.values())):
+        raise TypeError(f"dist.shard_optimizer cannot take Muon. {BUILD_IT_LAST}")
+    original(*arguments, **options)
+
+
+def run_backward(original: Method, /, *arguments: Any, **options: Any) -> None:
+    with autograd.backward_pass():
+        original(*arguments, **options)
+
+
+def clear_layer_gradients(original: Method, self: Any, /, *arguments: Any, **options: Any) -> None:
+    sharders = {sharder for sharder in SHARDERS.values() if sharder.hides_gradients and sharder.gradients.have_left}
+    for sharder in sharders:
+        in_layer = set(map(id, self.parameters()))
+        params = [spec.param for spec in sharder.gradients.groups]
+        if in_layer.isdisjoint(map(id, params)):
+            continue
+        if not in_layer.issuperset(map(id, params)):
+            raise NotImplementedError(
+                "With shard_gradients, clear_gradients() cannot drop only one layer's gradients. Call the optimizer's "
+                "clear_grad(), or set stop_gradient before the backward pass."
+            )
+        set_to_zero = patches.bound(original, self, *arguments, **options).arguments.get("set_to_zero", True)
+        with Device.of(params[0]).plain_arithmetic():
+            sharder.clear(params, set_to_zero)
+    original(self, *arguments, **options)
+
+
+def call_compiled(original: Method, /, *arguments: Any, **options: Any) -> Any:
+    wait_for_all_weights()
+    return original(*arguments, **options)

@@ -1,0 +1,177 @@
+"""Takes tensors from the ranks that store their parts to the ranks that compute with them, and back.
+
+Tensor parallelism, "p_g_os" and auto-parallel differ only in the pieces that they list.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from .._paddle import memory
+from ..core.layout import compact
+from .transport import Transport
+
+Box = tuple[range, ...]
+"""The indices along each axis."""
+
+Vectors = Mapping[Any, Tensor]
+"""This rank's flat tensors, by the keys of the pieces."""
+
+ROUND_ELEMENTS = 1 << 26
+"""The most that a rank sends in one call, and receives."""
+
+
+def boxes_of(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
+    """Elements `start` to `stop` of a flattened tensor, in order, as at most two boxes for each axis."""
+    if start >= stop or not shape:
+        yield from [()] * (start < stop)
+        return
+    row = math.prod(shape[1:])
+    first, last = -(-start // row), stop // row
+
+    def within(number: int) -> Iterator[Box]:
+        inner = boxes_of(shape[1:], max(start - number * row, 0), min(stop - number * row, row))
+        return ((range(number, number + 1), *box) for box in inner)
+
+    if start % row:
+        yield from within(first - 1)
+    if first < last:
+        yield (range(first, last), *map(range, shape[1:]))
+    if stop % row and first <= last:
+        yield from within(last)
+
+
+class Piece(NamedTuple):
+    """A box within one of this rank's vectors."""
+
+    key: Hashable
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, key: Hashable, shape: Sequence[int], offset: int = 0) -> Piece:
+        return cls(key, offset, tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def narrowed(self, box: Box) -> Piece:
+        offset = self.offset + sum(indices.start * stride for indices, stride in zip(box, self.strides))
+        return self._replace(offset=offset, shape=tuple(map(len, box)))
+
+    def elements(self, start: int, stop: int) -> list[Piece]:
+        return [self.narrowed(box) for box in boxes_of(self.shape, max(start, 0), min(stop, self.size))]
+
+    def view(self, vectors: Vectors) -> Tensor:
+        return memory.strided(
+            vectors[self.key], self.offset, compact(tuple(zip(self.shape, self.strides))) or ((1, 1),)
+        )
+
+
+class Reshard:
+    """A plan, made once. It travels in all-to-alls of equal parts, since only those are safe on every kind of card."""
+
+    def __init__(
+        self, transport: Transport, stored: Sequence[list[Piece]], computed: Sequence[list[Piece]], longest: int
+    ) -> None:
+        """Two ranks list the same shapes for each other, in the same order.
+
+        Args:
+            stored: For each rank, what this one stores and that one computes with.
+            computed: For each rank, what that one stores and this one computes with.
+            longest: The most elements that any rank sends to any other.
+        """
+        self._transport = transport
+        self._own = stored[transport.rank], computed[transport.rank]
+        rounds = math.ceil(longest * transport.size / ROUND_ELEMENTS)
+        self._part = math.ceil(longest / max(rounds, 1))
+        self._rounds = self._by_round(stored, rounds), self._by_round(computed, rounds)
+
+    def _by_round(self, by_rank: Sequence[list[Piece]], rounds: int) -> list[list[tuple[Piece, int]]]:
+        """Each piece, with where it starts in the round's buffer."""
+        placed: list[list[tuple[Piece, int]]] = [[] for _ in range(rounds)]
+        for peer, pieces in enumerate(by_rank):
+            if peer == self._transport.rank:
+                continue
+            position = 0
+            for piece in pieces:
+                begin, end = position, position + piece.size
+                while position < end:
+                    number, offset = divmod(position, self._part)
+                    start = position - begin
+                    for cut in piece.elements(start, start + self._part - offset):
+                        placed[number].append((cut, peer * self._part + position % self._part))
+                        position += cut.size
+        return placed
+
+    def gather(self, stored: Vectors, computed: Vectors, dtype: Any, *, add: bool = False) -> None:
+        """Writes to `computed`, which has `dtype`, or adds to it."""
+        self._move(stored, computed, dtype, 0, add)
+
+    def scatter(self, computed: Vectors, stored: Vectors, dtype: Any) -> None:
+        """Writes to `stored`, which has `dtype`."""
+        self._move(computed, stored, dtype, 1, False)
+
+    def _move(self, sources: Vectors, targets: Vectors, dtype: Any, side: int, add: bool) -> None:
+        def put(piece: Piece, values: Tensor) -> None:
+            target = piece.view(targets)
+            memory.write(target, values.astype(dtype) + memory.flat(target) if add else values)
+
+        for source, target in zip(self._own[side], self._own[1 - side]):
+            put(target, memory.flat(source.view(sources)))
+        for sent, received in zip(self._rounds[side], self._rounds[1 - side]):
+            outgoing = paddle.zeros([self._part * self._transport.size], dtype)
+            for piece, start in sent:
+                memory.write(memory.span(outgoing, start, start + piece.size), piece.view(sources))
+            incoming = paddle.empty_like(outgoing)
+            self._transport.all_to_all(incoming, outgoing).wait()
+            del outgoing
+            for piece, start in received:
+                put(piece, memory.span(incoming, start, start + piece.size))
+
+
+class Deal:
+    """A `Reshard` for a stack of tensors, of which every rank stores an equal shard. Each goes whole to one rank."""
+
+    def __init__(self, transport: Transport, shape: Sequence[int], axis: int, length: int) -> None:
+        """The whole stack has `shape`. A rank stores `length` indices of `axis`, which may reach past its end."""
+        each = math.ceil(shape[0] / transport.size)
+
+        def dealt(rank: int) -> range:
+            return range(shape[0])[rank * each : (rank + 1) * each]
+
+        def shard(rank: int) -> range:
+            return range(shape[axis])[rank * length : (rank + 1) * length]
+
+        def pieces(within: Sequence[int], tensors: range, indices: range) -> list[Piece]:
+            box = [tensors, *map(range, within[1:])]
+            box[axis] = indices
+            return [Piece.of(None, within).narrowed(tuple(box))] if all(box) else []
+
+        self.own = dealt(transport.rank)
+        """The tensors that this rank computes with."""
+        self._whole_shape = [len(self.own), *shape[1:]]
+        self._shard_shape = [*shape[:axis], length, *shape[axis + 1 :]]
+        peers, own_length = range(transport.size), len(shard(transport.rank))
+        stored = [pieces(self._shard_shape, dealt(peer), range(own_length)) for peer in peers]
+        computed = [pieces(self._whole_shape, range(len(self.own)), shard(peer)) for peer in peers]
+        self._reshard = Reshard(transport, stored, computed, each * math.prod(self._shard_shape[1:]))
+
+    def gather(self, shards: Tensor, dtype: str) -> Tensor:
+        """This rank's tensors, whole. They travel, and are returned, in `dtype`."""
+        whole = paddle.empty([math.prod(self._whole_shape)], dtype)
+        self._reshard.gather({None: memory.flat(shards)}, {None: whole}, dtype)
+        return memory.shaped(whole, self._whole_shape) if self.own else whole
+
+    def scatter(self, whole: Tensor, dtype: str) -> Tensor:
+        """The reverse. What reaches past the end is zero."""
+        shards = paddle.zeros([math.prod(self._shard_shape)], dtype)
+        self._reshard.scatter({None: memory.flat(whole)} if self.own else {}, {None: shards}, dtype)
+        return memory.shaped(shards, self._shard_shape)

@@ -1,0 +1,218 @@
+"""The distributor of `MuonShardingOptimizer`: gradients are reduced to their owners, and new weights sent back."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from paddle import Tensor
+
+from .._paddle import autograd, memory
+from ..core.device import Device
+from ..params.specs import ParamSlice, ParamSpec
+from .assignment import Item, Load, OwnedRange, assign
+from .colors import Color, by_color, takes_no_hook
+from .distributor import SHARDERS, Distributor, Gradients
+from .gradients import ExchangeSettings, GradientExchange, WholeGradients
+from .ownership import FlatGroup, Ownership
+from .schedule import is_late
+from .sharded_gradients import ShardedGradients
+from .topology import Topology
+from .weights import WeightExchange
+
+_NUMBERS = itertools.count()  # The order in which distributors were made, which is the same on every rank.
+
+_SavedGroups = list[tuple[list[int], list[OwnedRange]]]
+"""For each group, its members' indices and its ranges."""
+
+
+class ShardedDistributor(Distributor):
+    shards = True
+    gradients: GradientExchange
+
+    def __init__(self, topology: Topology, settings: ExchangeSettings, owners_hold: weakref.WeakMethod[Any]) -> None:
+        """`owners_hold` says whether the next step will keep the owners."""
+        self.settings = settings
+        self.hides_gradients = settings.shard_gradients
+        self.weights = WeightExchange(topology, settings)
+        self._owners_hold = owners_hold
+        self._hooked: set[int] = set()
+        self._retired = False
+        self._number = next(_NUMBERS)
+        self._older: weakref.WeakSet[ShardedDistributor] = weakref.WeakSet()
+        super().__init__(topology)
+
+    # Choosing owners.
+
+    def reset(self) -> None:
+        loads = [Load() for _ in self.topology.sharding.ranks]
+        self.ownership = Ownership(self.topology, {}, loads, gradients_are_sums=True)
+        self.gradients = (ShardedGradients if self.hides_gradients else WholeGradients)(self.topology, self.settings)
+        self.groups: list[FlatGroup] = []
+        self.weights.use([])
+        self._specs: dict[int, ParamSpec] = {}
+        self._may_overlap: bool | None = None
+
+    def assign(self, unit_loads: Mapping[ParamSpec, Load], saved: _SavedGroups | None = None) -> list[ParamSlice]:
+        self._take_over(list(unit_loads))
+        colors = by_color(list(unit_loads), self.topology)
+        groups, loads = self._repeat(saved, colors, unit_loads) if saved else self._choose(colors, unit_loads)
+        owners = {spec: group.transport for group in groups for spec in group.members}
+        self.ownership = Ownership(self.topology, {**self.ownership.owners, **owners}, loads, gradients_are_sums=True)
+        self.groups += groups
+        self.gradients.add(groups)
+        self.weights.use(self.groups)
+        if self.settings.during_backward:
+            self._hook(list(unit_loads))
+        slices = [owned for group in groups for owned in group.slices]
+        return sorted(slices, key=lambda owned: owned.spec.index)
+
+    def _choose(self, colors: list[Color], unit_loads: Mapping[ParamSpec, Load]) -> tuple[list[FlatGroup], list[Load]]:
+        """It needs no other rank, unless an expert group is smaller: only its members know what it gave them."""
+        sharding = self.topology.sharding
+        loads = [Load(load.cost, load.state_bytes) for load in self.ownership.loads]
+        groups, all_known = [], True
+        for color in colors:
+            transport = color.transport
+            items = [_item(spec, unit_loads[spec]) for spec in color.specs]
+            positions = [sharding.ranks.index(rank) for rank in transport.ranks]
+            theirs = [loads[i] for i in positions] if all_known else transport.share(loads[sharding.rank])
+            for planned in assign(items, theirs, self.settings.bucket_elements, transport.machines):
+                members = tuple(color.specs[i] for i in planned.members)
+                groups.append(FlatGroup(members, planned.ranges, transport, color.key))
+            for position, load in zip(positions, theirs):
+                loads[position] = load
+            all_known = transport.size == sharding.size
+        return groups, loads if all_known else sharding.share(loads[sharding.rank])
+
+    def _repeat(
+        self, saved: _SavedGroups, colors: list[Color], unit_loads: Mapping[ParamSpec, Load]
+    ) -> tuple[list[FlatGroup], list[Load]]:
+        specs = {spec.index: spec for spec in unit_loads}
+        color_of = {spec.index: color for color in colors for spec in color.specs}
+        groups, load = [], Load()
+        for indices, ranges in saved:
+            color = color_of[indices[0]]
+            groups.append(FlatGroup(tuple(specs[i] for i in indices), tuple(ranges), color.transport, color.key))
+            for owned in groups[-1].slices:
+                load.cost += owned.units * unit_loads[owned.spec].cost
+                load.state_bytes += owned.units * unit_loads[owned.spec].state_bytes
+        return groups, self.topology.sharding.share(load)
+
+    def record_owners(self, keys: Mapping[ParamSpec, str]) -> Any:
+        return [
+            [
+                [keys[spec] for spec in group.members],
+                [group.transport.rank, group.transport.size, memory.dtype_name(group.members[0].param.dtype)],
+                [[owned.start, owned.stop, owned.owner] for owned in group.ranges],
+            ]
+            for group in self.groups
+        ]
+
+    def read_owners(self, record: Any, keys: Mapping[ParamSpec, str]) -> _SavedGroups:
+        if not isinstance(record, list):
+            raise ValueError("This state dict is from Paddle's own sharder. Use save_checkpoint to change sharders.")
+        indices = {key: spec.index for spec, key in keys.items()}
+        saved = {key: about for members, about, _ in record for key in members}
+        for color in by_color([spec for spec in keys if keys[spec] in saved], self.topology):
+            for spec in color.specs:
+                now = [color.transport.rank, color.transport.size, memory.dtype_name(spec.param.dtype)]
+                if saved[keys[spec]] != now:
+                    raise ValueError(
+                        f"{keys[spec]} was saved with (rank, colour group size, dtype) {saved[keys[spec]]}, and now "
+                        f"has {now}. Use save_checkpoint and load_checkpoint to change the sharding."
+                    )
+        return [([indices[key] for key in members], [OwnedRange(*r) for r in ranges]) for members, _, ranges in record]
+
+    # Backward hooks. They cannot be removed, so a parameter that has one can have one sharder only.
+
+    def _take_over(self, specs: Sequence[ParamSpec]) -> None:
+        self._require_current()
+        for spec in specs:
+            other = SHARDERS.get(id(spec.param))
+            if other is not None and other is not self:
+                self._older |= {other, *other._older}
+            SHARDERS[id(spec.param)] = self
+        for other in sorted(self._older, key=lambda older: older._number):
+            other.wait_for_weights()
+            if self.settings.during_backward or other.settings.during_backward:
+                other.retire()
+
+    def retire(self) -> None:
+        """Ends what is in flight. The hooks do nothing from now on."""
+        if not self._retired:
+            self.gradients.abandon()
+            self._retired = True
+
+    def _require_current(self) -> None:
+        if self._retired:
+            raise RuntimeError(
+                "A newer optimizer has taken over this one's parameters, and comm_overlap and shard_gradients allow "
+                "one at a time. Use the newer one. This one's state_dict() still works."
+            )
+
+    def _hook(self, specs: Sequence[ParamSpec]) -> None:
+        self._specs |= {spec.index: spec for spec in specs}
+        for spec in specs:
+            if spec.index not in self._hooked and not takes_no_hook(spec):
+                # Weak, so that a hook does not keep a discarded optimizer at work.
+                hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._after_backward), spec.index)
+                autograd.after_backward(spec.param, hook)
+                self._hooked.add(spec.index)
+
+    def _overlaps_now(self) -> bool:
+        """Not after a cast, as by amp.decorate: the step chooses owners anew, and would reduce gradients twice."""
+        if self._may_overlap is None:
+            owners_hold = self._owners_hold()
+            self._may_overlap = owners_hold is not None and owners_hold()
+        return self._may_overlap
+
+    def _after_backward(self, index: int) -> None:
+        spec = self._specs.get(index)
+        if spec and not self._retired and self._overlaps_now():
+            with Device.of(spec.param).plain_arithmetic():
+                self.gradients.after_backward(spec)
+
+    # A step.
+
+    def catch_up(self, specs: Sequence[ParamSpec], local: Gradients) -> None:
+        """Sends the gradients that other ranks may have sent."""
+        self._require_current()
+        if self.settings.during_backward and self.gradients.reduced is None and self._overlaps_now():
+            self.gradients.send_rest(local)
+
+    def reduce(self, local: Gradients) -> Gradients:
+        self._require_current()
+        self._may_overlap = None
+        reduced = self.gradients.reduce(local)
+        self.weights.begin_step()
+        return reduced
+
+    def publish(self, slices: Sequence[ParamSlice]) -> None:
+        self.weights.publish(slices)
+
+    def finish(self, stepped: bool) -> None:
+        self.gradients.end_step()
+        self.weights.finish(stepped)
+
+    def wait_for_weights(self) -> None:
+        self.weights.in_flight.wait()
+
+    def clear(self, params: Sequence[Tensor], set_to_zero: bool) -> None:
+        self._require_current()
+        self._may_overlap = None
+        self.gradients.abandon()
+        self.gradients.clear(params, set_to_zero)
+
+
+def _item(spec: ParamSpec, load: Load) -> Item:
+    kind = f"{memory.dtype_name(spec.param.dtype)} {is_late(spec)}"
+    return Item(spec.layout.units, spec.layout.unit_size, load.cost, load.state_bytes, kind)
+
+
+def _call_if_alive(hook: weakref.WeakMethod[Any], index: int) -> None:
+    if alive := hook():
+        alive(index)
