@@ -13,7 +13,7 @@ from shapes import Row
 from shard_plans import BUCKET_ELEMENTS, Cards, Color, Share
 
 from paddle_muon.distributed.assignment import OwnedRange
-from paddle_muon.distributed.buckets import IN_PLACE_FROM, Staging, cut_buckets, overlapped_elements
+from paddle_muon.distributed.buckets import cut_buckets, overlapped_elements, weight_staging
 
 GRADIENT_BYTES, WEIGHT_BYTES = 4, 2
 CHUNK_BYTES = 512 << 10  # What a rank passes on at a time, on one channel: an eighth of NCCL's 4 MiB buffer.
@@ -53,10 +53,10 @@ def calls_of(
 ) -> list[Call]:
     """In forward order. They carry flat buffers, or with `in_place`, weights that each have memory of their own."""
     calls = []
-    staging = Staging(buffer_elements, IN_PLACE_FROM) if in_place else None
     for color in (color for color in colors if len(color.ranks) > 1):
         machines = cards.machines(color.ranks)
         limit = overlapped_elements(buffer_elements, len(machines)) if overlap else None
+        staging = weight_staging(buffer_elements, len(machines)) if in_place else None
         sizes = dict(enumerate(item.size for item in color.items))
         for bucket in cut_buckets(color.plan, sizes, machines, limit, staging):
             position = color.positions[bucket.members[0]]

@@ -7,15 +7,13 @@ theirs side by side, so a bucket should hold many, and more on a longer ring. do
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+import math
 from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .assignment import OwnedRange, overlaps
 
-IN_PLACE_FROM = 1 << 16
-"""A weight with so many elements travels alone, in its own memory. Smaller ones share a staging buffer."""
-
+_IN_PLACE_FOR_EACH_RANK = 1 << 15  # Elements. A message of its own costs a hop to each rank.
 _RANKS_FOR_EACH_BUFFER = 32  # Filling a ring of so many ranks takes about as long as sending Paddle's default 256 MB.
 _MOST_MESSAGES = 1024  # Older NCCLs bound the size of a group.
 
@@ -59,6 +57,11 @@ def overlapped_elements(buffer_elements: int, ranks: int) -> int:
     return buffer_elements * max(ranks, _RANKS_FOR_EACH_BUFFER) // _RANKS_FOR_EACH_BUFFER
 
 
+def weight_staging(buffer_elements: int, ranks: int) -> Staging:
+    """Large weights travel in their own memory, and small ones share a staging buffer."""
+    return Staging(overlapped_elements(buffer_elements, ranks), _IN_PLACE_FOR_EACH_RANK * ranks)
+
+
 def cut_buckets(
     groups: Sequence[Any],
     sizes: Mapping[Any, int],
@@ -77,21 +80,27 @@ def cut_buckets(
         staging: None if each group lies in a flat buffer.
         apart: The first few members, if those must share no bucket with the others.
     """
-    turns: dict[Any, Hashable] = {}
+    turns: dict[Any, tuple[bool, int]] = {}
     for is_apart, run in itertools.groupby(sizes, apart.__contains__):
         members = list(run)
         for member, turn in zip(members, fill([sizes[member] for member in members], limit)):
             turns[member] = is_apart, turn
+    if staging is None or staging.in_place_from:  # Otherwise a bucket's tensors are held only until it leaves.
+        for group in groups:
+            turns |= _kept_together(group, turns, len(machines))
+    members_of: dict[Hashable, list[Any]] = {}
+    for member in sizes:
+        members_of.setdefault(turns[member], []).append(member)
     messages: dict[Hashable, list[Message]] = {}
     for group in groups:
         for message in _messages(group, sizes, turns, len(machines), staging):
             messages.setdefault(turns[message.parts[0].member], []).append(message)
     buckets = []
-    for key, run in itertools.groupby(sizes, turns.__getitem__):
-        ordered = _around_the_ring(messages[key], machines)
+    for turn_key, members in members_of.items():
+        ordered = _around_the_ring(messages[turn_key], machines)
         calls = _runs(ordered, [message.staged for message in ordered], staging.room if staging else None)
         short_calls = [short for call in calls for short in _runs(call, [1] * len(call), _MOST_MESSAGES)]
-        buckets.append(Bucket(list(run), short_calls))
+        buckets.append(Bucket(members, short_calls))
     return buckets
 
 
@@ -103,6 +112,14 @@ def fill(sizes: Sequence[int], limit: int | None) -> Iterator[int]:
             turn, filled = turn + 1, 0
         filled += size
         yield turn
+
+
+def _kept_together(group: Any, turns: Mapping[Any, tuple[bool, int]], ranks: int) -> dict[Any, tuple[bool, int]]:
+    """A few tensors that all ranks share equally travel with the earliest, since each alone has too few owners."""
+    own = [turns[member] for member in group.members]
+    if len(own) >= ranks or group.ranges[0].owner is not None or len({is_apart for is_apart, _ in own}) > 1:
+        return {}
+    return dict.fromkeys(group.members, min(own))
 
 
 def _runs(items: Sequence[Any], sizes: Sequence[int], limit: int | None) -> list[list[Any]]:
@@ -130,6 +147,14 @@ def _messages(
         alone = in_place_from and sizes[part.member] >= in_place_from
         return turns[part.member], part.member if alone else None
 
+    def together(parts: list[Part]) -> list[list[Part]]:
+        if not in_place_from:  # A message is then a range of a buffer.
+            return [list(neighbours) for _, neighbours in itertools.groupby(parts, company)]
+        by_company: dict[Hashable, list[Part]] = {}
+        for part in parts:
+            by_company.setdefault(company(part), []).append(part)
+        return list(by_company.values())
+
     def message(start: int, owner: int | None, parts: list[Part]) -> Message:
         size = sum(part.stop - part.start for part in parts)
         in_place = staging is None or (in_place_from and len(parts) == 1)
@@ -145,8 +170,8 @@ def _messages(
         start = owned.start
         owners = range(ranks) if owned.owner is None else [owned.owner]
         for owner, share in zip(owners, parts_of([owned.owned(owner, ranks) for owner in owners])):
-            for _, neighbours in itertools.groupby(share, company):
-                for run in _within_room(list(neighbours), staging):
+            for alike in together(share):
+                for run in _within_room(alike, staging):
                     yield (cut := message(start, owner, run))
                     start = cut.range.stop
 
@@ -163,12 +188,13 @@ def _within_room(parts: list[Part], staging: Staging | None) -> list[list[Part]]
 def _around_the_ring(messages: list[Message], machines: Sequence[Hashable]) -> list[Message]:
     """So that each owner is on the machine after the last one's, and can start almost as soon as that one has."""
     positions = {machine: position for position, machine in enumerate(dict.fromkeys(machines))}
-    laps: Counter[tuple[int, int]] = Counter()
+    laps: dict[tuple[int, int], dict[int | None, int]] = {}
 
     def place(message: Message) -> tuple[int, int, int]:
-        owner, size = message.range.owner, (message.range.stop - message.range.start).bit_length()
+        """NCCL sorts a call's messages by size first. Those of one owner follow each other with no wait."""
+        owner, size = message.range.owner, int(4 * math.log2(message.range.stop - message.range.start))
         machine = -1 if owner is None else positions[machines[owner]]
-        laps[size, machine] += 1
-        return size, laps[size, machine], machine  # NCCL sorts a call's messages by size first.
+        owners = laps.setdefault((size, machine), {})
+        return size, owners.setdefault(owner, len(owners)), machine
 
     return sorted(messages, key=place)

@@ -21,6 +21,8 @@ class CommBucket:
     """How far through a forward pass it is first needed, from 0 to 1. Every rank of its group has the same value."""
     late: bool
     """Whether its gradients must wait for the step."""
+    room: int
+    """The most elements of staging buffers that may be in flight with its calls."""
 
 
 def is_late(spec: ParamSpec) -> bool:
@@ -31,7 +33,7 @@ def is_late(spec: ParamSpec) -> bool:
 def schedule(
     groups: Iterable[FlatGroup],
     limit: Callable[[int], int] | None,
-    staging: Staging | None,
+    staging: Callable[[int], Staging] | None,
     seen: Sequence[ParamSpec] | None = None,
     late: Callable[[ParamSpec], bool] = is_late,
 ) -> list[CommBucket]:
@@ -39,6 +41,7 @@ def schedule(
 
     Args:
         limit: From the number of ranks, the elements in a bucket. None if nothing overlaps with the exchange.
+        staging: From the number of ranks too. None if each group lies in a flat buffer.
         seen: The order in which a forward pass needed the parameters. With it, every rank must call this.
     """
     by_color: dict[tuple[Transport, Hashable], list[FlatGroup]] = {}
@@ -54,8 +57,10 @@ def schedule(
         sizes = {spec: spec.size for spec in ordered}
         apart = {spec for spec in specs if late(spec)}
         elements = limit(transport.size) if limit else None
-        for members, calls in cut_buckets(alike, sizes, transport.machines, elements, staging, apart):
-            buckets.append(CommBucket(transport, members, calls, times[members[0]], members[0] in apart))
+        copies = staging(transport.size) if staging else None
+        room = copies.room if copies else 0
+        for members, calls in cut_buckets(alike, sizes, transport.machines, elements, copies, apart):
+            buckets.append(CommBucket(transport, members, calls, times[members[0]], members[0] in apart, room))
     return sorted(buckets, key=lambda bucket: (not bucket.late, bucket.time, bucket.transport.ranks))
 
 

@@ -80,7 +80,7 @@ class ShardedGradients(GradientExchange):
 
     def _schedule(self, groups: Iterable[FlatGroup], seen: list[ParamSpec] | None) -> list[CommBucket]:
         room = self.settings.bucket_elements
-        return schedule(groups, lambda ranks: room, Staging(room, None), seen, _stays_until_the_step)
+        return schedule(groups, lambda ranks: room, lambda ranks: Staging(room, None), seen, _stays_until_the_step)
 
     def _use(self, buckets: list[CommBucket]) -> None:
         super()._use(buckets)
@@ -146,7 +146,7 @@ class ShardedGradients(GradientExchange):
         vectors = {spec: self._take(spec, gradient(spec)) for spec in bucket.specs}
         for call in bucket.calls:
             elements = sum(message.staged for message in call)
-            self.in_flight.make_room(elements, self.settings.bucket_elements)
+            self.in_flight.make_room(elements, bucket.room)
             parts = [(_staged(message, vectors), message.range.owner) for message in call]
             receive = functools.partial(self._receive, call, [vector for vector, _ in parts])
             self.in_flight.add(bucket.transport.reduce_to_owners(parts), elements, receive)

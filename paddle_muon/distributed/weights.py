@@ -29,6 +29,7 @@ class WeightExchange:
     def __init__(self, topology: Topology, settings: ExchangeSettings) -> None:
         self._topology = topology
         self._settings = settings
+        self._staging = functools.partial(buckets.weight_staging, settings.bucket_elements)
         self.in_flight = InFlight()
         self._lookups = forward_overlap.Lookups(self.in_flight)
         self._model: nn.Layer | None = None
@@ -62,11 +63,7 @@ class WeightExchange:
             self._needed_at_once, seen = self._read_lookups(self._model)
         limit = functools.partial(buckets.overlapped_elements, self._settings.bucket_elements)
         overlaps = self._settings.comm_overlap or self._model is not None
-        self._buckets = schedule(self._groups, limit if overlaps else None, self._staging(), seen)
-
-    def _staging(self) -> buckets.Staging:
-        self._room = self._settings.bucket_elements
-        return buckets.Staging(self._room, buckets.IN_PLACE_FROM)
+        self._buckets = schedule(self._groups, limit if overlaps else None, self._staging, seen)
 
     def _read_lookups(self, model: nn.Layer) -> tuple[list[int], list[ParamSpec]]:
         """The `id` of each weight that must arrive within the step; and the others, as the forward pass needed them."""
@@ -102,7 +99,7 @@ class WeightExchange:
 
     def send_now(self, groups: Sequence[FlatGroup]) -> None:
         """Outside a step."""
-        for bucket in schedule(groups, None, self._staging()):
+        for bucket in schedule(groups, None, self._staging):
             self._send(bucket)
         self.in_flight.wait()
 
@@ -116,7 +113,7 @@ class WeightExchange:
     def _send(self, bucket: CommBucket) -> None:
         for call in bucket.calls:
             staged = sum(message.staged for message in call)
-            self.in_flight.make_room(staged, self._room)
+            self.in_flight.make_room(staged, bucket.room)
             parts, copies = [], []
             for message in call:
                 views = [memory.span(memory.flat(spec.param), start, stop) for spec, start, stop in message.parts]
