@@ -1,9 +1,9 @@
-"""A new rule needs no other change; steps leave nothing behind; saving does not change the topology."""
+"""A new rule needs no other change; steps leave nothing behind, and the weights in place; saving does not change the topology."""
 
 import numpy as np
 import paddle
 import pytest
-from helpers import live_objects, parameter, randn, set_grad, unit_muon, values
+from helpers import allocation_bytes, live_objects, parameter, randn, set_grad, unit_muon, values
 from paddle import nn
 from paddle.distributed import fleet
 from ranks import BACKENDS, make_model, make_muon, small_buckets, whole_state
@@ -11,6 +11,7 @@ from reference import relative_error
 from registry import case
 from sign_rule import reference_weight, sign_rule_added
 from simulated_device.counters import counted
+from step_modules import STEP_MODULES, modules_crossed
 from tensor_cases import shard_of
 
 from paddle_muon import Muon, load_checkpoint, save_checkpoint
@@ -105,7 +106,7 @@ def saving_a_checkpoint_changes_nothing_about_later_steps(context):
 
 
 @case("data2")
-def packed_weights_train_under_data_parallel(context):
+def many_tiny_weights_train_under_data_parallel(context):
     layers, twin = (nn.Sequential(*(nn.Linear(4, 4, bias_attr=False) for _ in range(130))) for _ in range(2))
     for layer in (*layers, *twin):
         layer.weight.set_value(np.eye(4, dtype=np.float32))
@@ -118,7 +119,6 @@ def packed_weights_train_under_data_parallel(context):
         for each in (optimizer, alone):
             each.step()
             each.clear_grad(set_to_zero=False)
-    assert layers[0].weight._is_shared_buffer_with(layers[1].weight)
     changes = ([values(layer.weight) - np.eye(4) for layer in each] for each in (layers, twin))
     assert relative_error(*map(np.array, changes)) < 1e-2
 
@@ -129,3 +129,36 @@ def an_optimizer_joins_one_topology_only(context):
     context.shard(muon)
     with pytest.raises(ValueError, match="Wrap a new one"):
         fleet.distributed_optimizer(muon)
+
+
+@case("sharding2", mode=["plain", "comm_overlap", "shard_gradients"])
+def the_sharder_leaves_each_weight_in_its_own_memory(context, mode):
+    context.configure(mode == "comm_overlap", shard_gradients=mode == "shard_gradients")
+    model = nn.LayerList([nn.Linear(8, 8) for _ in range(6)] + [nn.Linear(256, 256)])
+    for number, param in enumerate(model.parameters()):
+        param.set_value(randn(*param.shape, seed=number))
+    views = [param.detach()[:2] for param in model.parameters()]
+    before = [(values(param), param.data_ptr(), allocation_bytes(param)) for param in model.parameters()]
+    optimizer = context.shard(Muon(0.1, model=model, ns_steps=1))
+    sum((param * (context.rank + 1)).sin().sum() for param in model.parameters()).backward()
+    optimizer.step()
+    context.assert_identical(model.parameters())
+    for param, view, (old, *memory) in zip(model.parameters(), views, before):
+        assert [param.data_ptr(), allocation_bytes(param)] == memory
+        assert (values(view) != old[:2]).any()
+        np.testing.assert_array_equal(values(view), values(param)[:2])
+    for tensor in filter(paddle.is_tensor, optimizer.state_dict().values()):
+        assert allocation_bytes(tensor) <= tensor.numpy().nbytes + 256
+
+
+@case("sharding2")
+def a_sharded_step_crosses_at_most_14_modules(context):
+    model = make_model()
+    optimizer = context.shard(make_muon(model, backend="paddle"))
+    for number in range(2):
+        model(number).backward()
+        crossed = modules_crossed(optimizer.step)
+        optimizer.clear_grad()
+    added = {f"distributed/{name}.py" for name in ("sharded_distributor", "gradients", "weights", "transport")}
+    assert crossed == STEP_MODULES | added | {"sharded_optimizer.py", "rules/adamw.py"}
+    assert len(crossed) <= 14

@@ -109,6 +109,11 @@ def cut_short(owner, name, calls_before, action):
     return mock.patch.object(owner, name, function)
 
 
+def allocation_bytes(tensor):
+    """What `numpy()` copies, and so `paddle.save`."""
+    return tensor._holder_size()
+
+
 def live_objects():
     gc.collect()
     return len(gc.get_objects())

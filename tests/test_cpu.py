@@ -1,9 +1,13 @@
 """How the "blas" backend uses the CPU: threads, kernels and scratch memory."""
 
 import multiprocessing
+import os
 import signal
+import subprocess
+import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -127,22 +131,22 @@ def test_threads_change_no_result(count, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("omp", "set_by_user", "local_ranks", "threads"),
-    [
-        ("1", False, 1, 8),
-        ("1", True, 1, 1),
-        ("3", False, 1, 3),
-        ("1", False, 4, 2),
-        ("6", True, 2, 4),
-        ("", True, 16, 1),
-    ],
+    ("blas", "local_ranks", "threads"), [(8, 1, 8), (1, 1, 1), (3, 1, 3), (8, 4, 2), (6, 2, 4), (64, 1, 8), (8, 16, 1)]
 )
-def test_threads_respect_the_user_and_the_other_ranks(omp, set_by_user, local_ranks, threads, monkeypatch):
+def test_threads_follow_numpys_blas_within_this_ranks_share_of_the_cores(blas, local_ranks, threads, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
-    monkeypatch.setattr(cpu, "_set_at_start", lambda _: set_by_user)
-    monkeypatch.setenv("OMP_NUM_THREADS", omp)
+    monkeypatch.setattr(cpu, "_libraries", lambda api: SimpleNamespace(info=lambda: [{"num_threads": blas}]))
     monkeypatch.setenv("PADDLE_LOCAL_SIZE", str(local_ranks))
     assert cpu.thread_count() == threads
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("setting", [None, "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"])
+def test_a_users_thread_setting_counts_and_paddles_own_does_not(setting):
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    script = "import paddle; from paddle_muon.backends.cpu import thread_count; print(thread_count())"
+    printed = subprocess.check_output([sys.executable, "-c", script], env=environment | ({setting: "1"} if setting else {}))
+    assert (int(printed) == 1) == (setting is not None or len(os.sched_getaffinity(0)) == 1)
 
 
 def test_a_workspace_reuses_memory_only_once_every_view_is_gone():

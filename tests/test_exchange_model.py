@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from exchange_model import CHUNK_BYTES, LAUNCH_SECONDS, Call, Cluster, call_seconds, calls_of, estimate, traffic
+from exchange_model import CHUNK_BYTES, LAUNCH_SECONDS, Call, Cluster, Exchange, call_seconds, calls_of, estimate, traffic
 from plan_shards import ADAMW, OURS, exchange
 from shapes import DEFAULT_FILE, read_model
 from shard_plans import Cards, Share, items_of, ours
@@ -41,7 +41,7 @@ def test_overlap_hides_all_but_the_call_that_the_passes_end_and_begin_with():
     shares, reached = [Share(), Share(cost=4e12)], [0.0, 1.0, 2.0, 3.0]
     gradients, weights = (call_seconds(calls[0], width, CLUSTER) for width in (4, 2))
     for overlap, exposed in ((False, 3), (True, 1)):
-        got = estimate(calls, shares, reached, CLUSTER, overlap)
+        got = estimate(Exchange(calls, calls), shares, reached, CLUSTER, overlap)
         assert (got.gradients, got.update, got.weights) == pytest.approx((exposed * gradients, 0.01, exposed * weights))
         assert got.step == pytest.approx(18 + got.exposed)
 

@@ -12,8 +12,7 @@ from shapes import DEFAULT_FILE, read_model
 from shard_plans import MOMENTUM_BYTES, Cards, Color, Encoding, imbalance, items_of, machine_shares, ours, shares_of
 
 from paddle_muon.distributed.assignment import Item, Load, assign, overlaps, owned_parts
-from paddle_muon.distributed.buckets import make_buckets
-from paddle_muon.distributed.sharded_gradients import cut_buckets
+from paddle_muon.distributed.buckets import Staging, cut_buckets
 
 DENSE, SPARSE = ["gpt2-124m", "qwen3-0.6b", "llama3-8b"], ["qwen3-30b-a3b", "deepseek-v3"]
 
@@ -97,7 +96,7 @@ models, machine_lists = (
 
 @settings(max_examples=400)
 @given(models, machine_lists, st.sampled_from([1, 50, 10**6]))
-def test_every_unit_has_one_owner_who_has_one_stretch_of_each_item(items, machines, bucket_elements):
+def test_every_unit_has_one_owner_who_has_one_range_of_each_item(items, machines, bucket_elements):
     ranks, loads = len(machines), [Load() for _ in machines]
     plan = assign(items, loads, bucket_elements, machines)
     assert sorted(index for buffer in plan for index in buffer.members) == list(range(len(items)))
@@ -120,45 +119,41 @@ def test_every_unit_has_one_owner_who_has_one_stretch_of_each_item(items, machin
     assert max(load.cost for load in loads) == longest_first(items, ranks)
 
 
+stagings = st.none() | st.builds(Staging, st.sampled_from([7, 100, 5000]), st.sampled_from([None, 20, 300]))
+
+
 @settings(max_examples=300)
-@given(models, machine_lists, st.sampled_from([None, 1, 200, 2000]), st.randoms())
-def test_buckets_carry_each_element_once_to_its_owner_and_by_its_turn(items, machines, limit, random):
-    plan = assign(items, [Load() for _ in machines], 50, machines)
+@given(models, machine_lists, st.sampled_from([None, 1, 200, 2000]), stagings, st.integers(0, 3), st.randoms())
+def test_buckets_carry_each_element_once_to_its_owner_and_within_their_limits(
+    items, machines, limit, staging, apart, random
+):
+    ranks, plan = len(machines), assign(items, [Load() for _ in machines], 50, machines)
     order = random.sample(range(len(items)), len(items))
-    buckets = make_buckets(plan, {member: items[member].size for member in order}, machines, limit)
+    sizes = {member: items[member].size for member in order}
+    buckets = cut_buckets(plan, sizes, machines, limit, staging, order[:apart])
 
-    def owners(ranges):
-        owned = ((rank, each.owned(rank, len(machines))) for each in ranges for rank in range(len(machines)))
-        return sorted((element, rank) for rank, ends in owned for element in range(*ends))
-
-    for number, buffer in enumerate(plan):
-        messages = [message for bucket in buckets for message in bucket if message.buffer == number]
-        assert owners(message.range for message in messages) == owners(buffer.ranges)
-        for _, each, members in messages:
-            touched = overlaps([items[member].size for member in buffer.members], [(each.start, each.stop)])
-            assert members == tuple(buffer.members[member] for _, member, _, _ in touched)
-    needed = [min(order.index(member) for message in bucket for member in message.members) for bucket in buckets]
-    assert needed == sorted(needed) and (limit or len(buckets) == 1)
-
-
-@settings(max_examples=200)
-@given(
-    st.lists(st.lists(st.tuples(st.integers(1, 90), st.integers(0, 3)), min_size=1, max_size=3)), st.integers(1, 150)
-)
-def test_gradient_buckets_keep_the_order_and_the_owners_and_no_message_is_over_the_limit(parameters, limit):
-    owners = {}
-    for name, parts in enumerate(parameters):
-        ends = itertools.accumulate(size for size, _ in parts)
-        owners[name] = [(end - size, end, owner) for (size, owner), end in zip(parts, ends)]
-    buckets = list(cut_buckets(owners, limit))
-    assert [name for names, _ in buckets for name in names] == list(owners)
+    wanted = []
+    for group in plan:
+        for member, start, stop, owner in owned_parts([sizes[each] for each in group.members], group.ranges, ranks):
+            wanted += [(group.members[member], element, owner) for element in range(start, stop)]
     sent = []
-    for names, messages in buckets:
-        assert len(names) == 1 or sum(owners[name][-1][1] for name in names) <= limit
-        for owner, pieces in messages:
-            assert sum(stop - start for _, start, stop in pieces) <= limit
-            sent += [(name, element, owner) for name, start, stop in pieces for element in range(start, stop)]
-    assert sorted(sent) == [(n, e, owner) for n in owners for lo, hi, owner in owners[n] for e in range(lo, hi)]
+    for bucket in buckets:
+        assert len({member in order[:apart] for member in bucket.members}) == 1
+        for call in bucket.calls:
+            assert staging is None or sum(message.staged for message in call) <= staging.room
+        for _, each, parts, staged in itertools.chain(*bucket.calls):
+            assert {part.member for part in parts} <= set(bucket.members)
+            elements = [(member, element) for member, start, stop in parts for element in range(start, stop)]
+            owners = [rank for rank in range(ranks) for _ in range(*each.owned(rank, ranks))]
+            sent += [(*element, owner) for element, owner in zip(elements, owners, strict=True)]
+            if staging and staging.in_place_from and staged:
+                assert max(sizes[part.member] for part in parts) < staging.in_place_from
+        if limit and staging and not staging.in_place_from and len(bucket.members) > 1:
+            assert sum(map(sizes.get, bucket.members)) <= limit
+    assert sorted(sent) == sorted(wanted)
+    first_needed = [order.index(bucket.members[0]) for bucket in buckets]
+    assert first_needed == sorted(first_needed)
+    assert limit or len(buckets) <= 2
 
 
 @pytest.mark.parametrize("compact", [False, True])

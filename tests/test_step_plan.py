@@ -1,8 +1,7 @@
 """The cached plan of a step: what it batches, what it leaves behind, and that it never goes stale."""
 
 import gc
-import sys
-from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -11,13 +10,14 @@ from helpers import assert_same, live_objects, parameter, randn, set_grad, step,
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from paddle import nn
+from step_modules import STEP_MODULES, modules_crossed
 from reference import AdamWReference, MuonReference, relative_error
 from simulated_device.counters import counted
 
-import paddle_muon
 from paddle_muon import FFNInfo, Muon, MuonParamInfo, QKClip, QKVInfo
 from paddle_muon.backends.blas import BlasBackend
 from paddle_muon.backends.paddle_ops import PaddleBackend
+from paddle_muon.rules.muon import MuonRule
 
 CLIPS = {
     "none": None,
@@ -141,7 +141,7 @@ def test_steps_leave_no_objects_behind(offload, clip, set_to_zero, backend, tmp_
 
 
 def many_tiny(dtype="float32"):
-    model = nn.LayerList([nn.Linear(4, 6) for _ in range(130)])
+    model = nn.LayerList([nn.Linear(4, 6) for _ in range(12)])
     for number, param in enumerate(model.parameters()):
         param.set_value(randn(*param.shape, seed=number))
     return model.to(dtype=dtype)
@@ -151,10 +151,10 @@ def many_tiny(dtype="float32"):
     "event", ["nothing", "set_state_dict", "cast and back", "freeze", "free gradients", "new memory"]
 )
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_packing_tiny_weights_changes_no_bit_whatever_the_script_does(event, dtype, backend, monkeypatch):
-    def train():
+def test_joining_tiny_weights_gives_each_its_own_update_whatever_the_script_does(event, dtype, backend):
+    def train(**options):
         model = many_tiny(dtype)
-        optimizer = Muon(0.05, model=model, backend=backend, grad_clip=CLIPS["global"])
+        optimizer = Muon(0.05, model=model, backend=backend, ns_matmul_dtype="float32", **options)
         for seed in range(3):
             sum((param.astype("float32") * (seed + 1)).sin().sum() for param in model.parameters()).backward()
             optimizer.step()
@@ -168,31 +168,29 @@ def test_packing_tiny_weights_changes_no_bit_whatever_the_script_does(event, dty
                 model[7].weight.stop_gradient = seed == 0
             elif event == "new memory":
                 model[7].weight.detach().clone()._share_buffer_to(model[7].weight)
-        packed = model[1].weight._is_shared_buffer_with(model[2].weight)
-        return packed, {**tensors_of(optimizer), **dict(enumerate(map(values, model.parameters())))}
+        return tensors_of(optimizer) | dict(enumerate(map(values, model.parameters())))
 
-    packed, got = train()
-    monkeypatch.setattr("paddle_muon.distributed.placement._PACK_FROM", 10**9)
-    unpacked, want = train()
-    assert (packed, unpacked) == (event != "cast and back", False)
-    assert_same(got, want)
+    got, want = train(), train(muon_max_group_bytes=4 * 24)
+    assert got.keys() == want.keys()
+    for key in want:
+        assert relative_error(got[key], want[key]) < (1e-5 if dtype == "float32" else 1e-2), key
 
 
 def test_weights_in_someone_elses_buffer_stay_there():
-    model, buffer = many_tiny(), paddle.zeros([130 * 32])
+    model, buffer = many_tiny(), paddle.zeros([12 * 32])
     for number, layer in enumerate(model):
         buffer._slice(32 * number, 32 * number + 24)._share_buffer_to(layer.weight)
         set_grad(layer.weight, randn(4, 6))
     Muon(0.05, model=model).step()
     np.testing.assert_array_equal(
-        values(buffer).reshape(130, 32)[:, :24].ravel(), np.ravel([values(x.weight) for x in model])
+        values(buffer).reshape(12, 32)[:, :24].ravel(), np.ravel([values(x.weight) for x in model])
     )
-    assert values(buffer).reshape(130, 32)[:, :24].all()
-    assert not values(buffer).reshape(130, 32)[:, 24:].any()
+    assert values(buffer).reshape(12, 32)[:, :24].all()
+    assert not values(buffer).reshape(12, 32)[:, 24:].any()
 
 
 @pytest.mark.simulated
-def test_launches_for_tiny_tensors_follow_buffers_and_not_tensors():
+def test_a_tiny_tensor_adds_one_launch_for_the_copy_to_its_own_memory():
     launches = []
     for count in (150, 600):
         params = [parameter(randn(4, 4)) for _ in range(count)]
@@ -203,7 +201,7 @@ def test_launches_for_tiny_tensors_follow_buffers_and_not_tensors():
         with counted() as counts:
             optimizer.step()
         launches.append(counts.launches)
-    assert launches[0] == launches[1] < 100
+    assert launches[0] - 150 == launches[1] - 600 < 100
 
 
 @pytest.mark.card
@@ -217,40 +215,11 @@ def test_the_plan_keeps_no_weight_or_gradient_alive():
     assert before - paddle.device.memory_allocated() >= 4 * 512 * 512
 
 
-def test_a_matrix_goes_from_step_to_the_backend_through_eight_modules_and_the_plan_is_reused():
-    weight, package, called = parameter(randn(8, 8)), Path(paddle_muon.__file__).parent, set()
+def test_a_step_crosses_few_modules_and_reuses_its_plan():
+    weight = parameter(randn(8, 8))
     optimizer = Muon(0.01, [weight], muon_exclude_patterns=[], grad_clip=CLIPS["global"], backend="paddle")
     set_grad(weight, randn(8, 8))
     optimizer.step()
-    sys.setprofile(lambda frame, *_: called.add((Path(frame.f_code.co_filename), frame.f_code.co_name)))
-    try:
-        optimizer.step()
-    finally:
-        sys.setprofile(None)
-    modules = {path.relative_to(package).as_posix() for path, _ in called if path.is_relative_to(package)}
-    primitives_and_guards = {"backends/base.py", "backends/paddle_ops.py", "internals.py", "device.py", "interrupts.py"}
-    primitives_and_guards |= {"backends/tiles.py", "step/limits.py", "state/masters.py"}
-    # A step calls these too, for a setting, the backend, the clock, and a batch's state as it is stored.
-    looked_up = {"options.py", "rules/base.py", "step/metrics.py", "state/store.py", "state/batches.py"}
-    assert modules - primitives_and_guards == looked_up | {
-        "optimizer.py",
-        "engine.py",
-        "distributed/placement.py",
-        "step/plan.py",
-        "step/clipping.py",
-        "state/optimizer_state.py",
-        "rules/muon.py",
-        "ortho/methods.py",
-    }
-    assert "_cut_jobs" not in {name for _, name in called}
-
-
-def test_a_weight_that_another_parameter_shares_is_not_packed():
-    model, tied = many_tiny(), parameter(randn(4, 6))
-    model[3].weight._share_buffer_to(tied)
-    detached = model[8].weight.detach()
-    step(Muon(0.05, model=model), [layer.weight for layer in model], [randn(4, 6)] * 130)
-    np.testing.assert_array_equal(values(tied), values(model[3].weight))
-    np.testing.assert_array_equal(values(detached), values(model[8].weight))
-    assert model[8].weight._is_shared_buffer_with(model[0].weight)
-    assert all(param.data_ptr() % 16 == 0 for param in model.parameters())
+    with mock.patch.object(MuonRule, "jobs") as cut_again:
+        assert modules_crossed(optimizer.step) == STEP_MODULES | {"distributed/distributor.py"}
+    cut_again.assert_not_called()

@@ -1,0 +1,23 @@
+"""Counts the modules that a reader must open to follow a step."""
+
+import re
+import sys
+from pathlib import Path
+
+import paddle_muon
+
+PACKAGE = Path(paddle_muon.__file__).parent
+STEP_MODULES = set()
+"""Those of every step."""
+_PRIMITIVES_AND_GUARDS = re.compile(r"_paddle/|backends/|core/(device|interrupts)|state/(limits|masters)")
+
+
+def modules_crossed(step):
+    files = set()
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
+    try:
+        step()
+    finally:
+        sys.setprofile(None)
+    names = (path.relative_to(PACKAGE).as_posix() for path in files if path.is_relative_to(PACKAGE))
+    return {name for name in names if not _PRIMITIVES_AND_GUARDS.match(name)}
