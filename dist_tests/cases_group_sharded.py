@@ -5,13 +5,14 @@ import paddle
 import paddle.distributed as dist
 import paddle.nn.functional as F
 import pytest
-from helpers import assert_same, make_scaler, parameter, randn, tensors_of, values
+from helpers import assert_same, make_scaler, parameter, randn, step, tensors_of, values
 from paddle import nn
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer, MixPrecisionOptimizer
 from paddle.distributed.sharding import group_sharded_parallel
-from reference import relative_error
+from reference import MuonReference, relative_error
 from registry import case
 from simulated_device.counters import counted
+from tensor_cases import TENSOR_CASES, layer_for, local
 
 from paddle_muon import FFNInfo, Muon, MuonParamInfo, QKClip, QKVInfo, load_checkpoint, save_checkpoint
 from paddle_muon.checkpoint import manifest
@@ -308,3 +309,65 @@ def what_the_group_sharded_wrappers_would_get_wrong_stops_the_step(context, leve
     model, muon = paddle.amp.decorate(model, make_muon(model), "O2", "bfloat16", master_grad=True)
     with pytest.raises(NotImplementedError, match="use MixPrecisionLayer"):
         wrap(context, model, muon, level)
+
+
+@case("sharding2", on="simulated", default_products=True)
+def only_the_direction_of_flat_slices_travels_and_in_the_dtype_of_the_products(context):
+    model = nn.Sequential(*(nn.Linear(64, 64, bias_attr=False) for _ in range(4)))
+    wrapped, optimizer, _ = wrap(context, model, Muon(model=model, ns_matmul_dtype="float16"), "p_g_os")
+    for _ in range(2):
+        wrapped(paddle.ones([1, 64])).sum().backward()
+        with counted() as counts:
+            optimizer.step()
+        optimizer.clear_grad()
+    assert counts["bytes.collectives.all_to_all"] == 2 * 2 * 4 * 64 * 64 // 2  # There and back, at two bytes.
+
+
+def changes_of_flat_slices(context, layer, muon, grads):
+    """Of `layer.weight`, after a step with each of these gradients."""
+    layer.forward = lambda grad: (layer.weight * grad).sum()
+    before = values(layer.weight)
+    wrapped, optimizer, _ = wrap(context, layer, muon, "p_g_os", segment_size=0)
+    assert hasattr(layer.weight, "fw_storage")
+    for grad in grads:
+        wrapped(paddle.to_tensor(grad)).backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    wrapped.get_all_parameters()
+    return values(layer.weight) - before
+
+
+@case("tensor2-sharding2", on="card", refinement=["plain", "normuon", "hyperball"])
+def flat_slices_of_tensor_parallel_shards_match_the_reference(context, refinement):
+    rank, hyperball = context.hcg.get_model_parallel_rank(), refinement == "hyperball"
+    normuon = {"normuon_beta": 0.9} if refinement == "normuon" else {}
+    for name in list(TENSOR_CASES)[-11:]:
+        layout = TENSOR_CASES[name][0]
+        weight = randn(*layout.shape)
+        layer, options = layer_for(name, weight, randn(layout.shape[-1]), rank)
+        del layer.bias
+        options["muon_param_info_map"] = {"weight": MuonParamInfo(layout=layout.info, use_hyperball=hyperball)}
+        muon = Muon(0.05, weight_decay=0.5, **options, **normuon)
+        reference = MuonReference(weight, layout.blocks, decay=0.5, hyperball=hyperball, **normuon)
+        grads = [randn(context.replicas, *layout.shape, seed=1 + number) for number in range(2)]
+        own = [local(name, grad[context.replica], layer.weight, rank) for grad in grads]
+        want = local(name, sum(reference.step(grad.mean(0), 0.05) for grad in grads), layer.weight, rank)
+        assert relative_error(changes_of_flat_slices(context, layer, muon, own), want) < 1e-3, name
+
+
+@case("sharding2", on="card", hyperball=[False, True])
+def a_callback_cuts_flat_slices_as_it_cuts_a_whole_weight(context, hyperball):
+    def halves(matrix, orthogonalize):
+        return paddle.concat([orthogonalize(half) for half in paddle.chunk(matrix, 2, -1)], -1)
+
+    def build():
+        layer = nn.Layer()
+        layer.weight = parameter(randn(7, 10))
+        info = MuonParamInfo(split_concat_func=halves, use_hyperball=hyperball)
+        return layer, Muon(0.05, model=layer, muon_param_info_map={"weight": info})
+
+    grads = [randn(context.replicas, 7, 10, seed=1 + number) for number in range(2)]
+    twin, alone = build()
+    want = sum(step(alone, [twin.weight], [grad.mean(0)])[0] for grad in grads)
+    got = changes_of_flat_slices(context, *build(), [grad[context.replica] for grad in grads])
+    assert relative_error(got, want) < 1e-3

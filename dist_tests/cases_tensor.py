@@ -228,3 +228,13 @@ def a_block_is_idle_only_if_it_has_no_gradient_on_any_rank(context, backend, axi
         changes = step(optimizer, weights, [grad.take(mine, axis) for grad in grads])
         for change, reference, grad in zip(changes, references, grads):
             assert relative_error(change, reference.step(grad, 0.05).take(mine, axis)) < 2e-3
+
+
+@case("tensor2", on="simulated", default_products=True)
+def only_the_direction_travels_and_in_the_dtype_of_the_products(context):
+    weights = [shard_of(np.zeros((8, 24)), 1, range(12)) for _ in range(2)]
+    optimizer = unit_muon(weights, ns_matmul_dtype="float16")
+    step(optimizer, weights, [randn(8, 12)] * 2)
+    with counted() as counts:
+        step(optimizer, weights, [randn(8, 12)] * 2)
+    assert counts["bytes.collectives.all_to_all"] == 2 * 2 * 2 * 8 * 12  # There and back, at two bytes.

@@ -7,7 +7,17 @@ from pathlib import Path
 import paddle_muon
 
 PACKAGE = Path(paddle_muon.__file__).parent
-STEP_MODULES = set()
+STEP_MODULES = {
+    "optimizer.py",
+    "step/engine.py",
+    "step/plan.py",
+    "step/clipping.py",
+    "params/hyperparameters.py",
+    "state/manager.py",
+    "state/store.py",
+    "rules/muon.py",
+    "ortho/methods.py",
+}
 """Those of every step."""
 _PRIMITIVES_AND_GUARDS = re.compile(r"_paddle/|backends/|core/(device|interrupts)|state/(limits|masters)")
 

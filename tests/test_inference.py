@@ -328,7 +328,7 @@ UNCLEAR = {
     "rescaled": (lambda m, x: (x @ m.first) @ (m.a / x.std()), {"first": (12, 12), "a": (12, 3)}),
     "added to": (lambda m, x: x + x @ (m.a + m.b.T @ m.b), {"a": (12, 12), "b": (2, 12)}),
     "ties all its columns": (lambda m, x: x + F.glu(F.layer_norm(x @ m.a, 24)), {"a": (12, 24)}),
-    "some stretches": (lambda m, x: x + x @ m.a[:12], {"a": (24, 12)}),
+    "some ranges": (lambda m, x: x + x @ m.a[:12], {"a": (24, 12)}),
     "its name says": (lambda m, x: x + x @ m.head, {"head": (12, 12)}),
 }
 

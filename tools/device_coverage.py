@@ -16,7 +16,7 @@ import coverage
 PACKAGE = Path(__file__).parents[1] / "paddle_muon"
 # Every line and branch of these files must run.
 DEVICE_FILES = re.compile(
-    r"device|backends/(select|paddle_ops|tiles|triton/.*)|distributed/(transport|backend_agreement)|state/offload"
+    r"core/device|backends/(select|paddle_ops|triton/.*)|distributed/(transport|backend_agreement)|state/offload"
 )
 # In the other files, so must every statement that asks one of these questions, with all that it guards.
 QUESTION = re.compile(

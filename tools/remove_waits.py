@@ -17,36 +17,34 @@ ROOT = Path(__file__).parents[1]
 _WAIT = re.compile(r"\.(wait|wait_event|synchronize)\(")
 _NO_WAIT = ".__class__ and (lambda *_: None)("
 # The waits in checkpoint/ are for threads. That in backend_agreement.py matters only under the real NCCL.
-_NOT_THE_DEVICE = "triton|^checkpoint/|backend_agreement"
+# That in compat/ needs the Trainer's environment.
+_NOT_THE_DEVICE = "triton|^checkpoint/|^compat/|backend_agreement"
 _RANKS = "dist_tests/test_ranks.py"
 _FORWARD_OVERLAP = [[_RANKS, "-k", "[sharding2- and (however_a or whatever_follows or freed_weights or is_compiled)"]]
 _AUTO_PARALLEL = [[_RANKS, "-k", "any_placements and uneven-plain and not sharding2"]]
+_TENSOR_PARALLEL = [[_RANKS, "-k", "[tensor2-every_layout and normuon"]]
 # The quickest tests that reach each file's waits.
 _TESTS = {
     "state/offload.py": [["tests/test_offload.py", "-k", "host"]],
-    "engine.py": [["tests/test_offload.py", "-k", "host_waits"]],
+    "state/manager.py": [["tests/test_offload.py", "-k", "host_waits"]],
+    "state/limits.py": [[_RANKS, "-k", "hyperball_sees"]],
     "qk_clip.py": [[_RANKS, "-k", "qk_clip_scales"]],
-    "step/limits.py": [[_RANKS, "-k", "hyperball_sees"]],
-    "distributed/transport.py": [[_RANKS, "-k", "[sharding2-the_update_comes"]],
+    "step/clipping.py": [[_RANKS, "-k", "[sharding3-every_clip"]],
     "step/metrics.py": [["tests/test_metrics.py"], [_RANKS, "-k", "[sharding2-each_level"]],
-    "distributed/tensor_parallel.py": [[_RANKS, "-k", "[tensor2-every_layout and normuon"]],
-    "distributed/gathering.py": [[_RANKS, "-k", "[tensor2-every_layout and normuon"]],
-    "distributed/gradients.py": [[_RANKS, "-k", "[data2-sharding2- and (overlap_matches or any_order)"]],
-    "distributed/whole_gradients.py": [
+    "distributed/transport.py": [[_RANKS, "-k", "[sharding2-the_update_comes"]],
+    "distributed/ownership.py": [[_RANKS, "-k", "[sharding3-every_clip"]],
+    "distributed/tensor_parallel.py": _TENSOR_PARALLEL,
+    "distributed/reshard.py": _TENSOR_PARALLEL,
+    "distributed/flat_slice_rule.py": [[_RANKS, "-k", "flat_slices_of_tensor and plain"]],
+    "distributed/mesh_gradients.py": _AUTO_PARALLEL,
+    "distributed/gradients.py": [
         [_RANKS, "-k", "[sharding2- and (unused_w or dropped or wrong_num or may_scale)"],
-        [_RANKS, "-k", "[data2-sharding2-overlap_matches"],
+        [_RANKS, "-k", "[data2-sharding2- and (overlap_matches or any_order)"],
     ],
     "distributed/sharded_gradients.py": [[_RANKS, "-k", "[sharding3- and any_order"]],
-    "distributed/arrivals.py": _FORWARD_OVERLAP,
+    "distributed/forward_overlap.py": _FORWARD_OVERLAP,
     "distributed/weights.py": [*_FORWARD_OVERLAP, ["dist_tests/test_across_jobs.py", "-k", "may_exit"]],
-    "distributed/pieces.py": _AUTO_PARALLEL,
-    "distributed/mesh_gradients.py": _AUTO_PARALLEL,
-    "distributed/placement.py": [[_RANKS, "-k", "[sharding3-every_clip"]],
-    "distributed/sharded_placement.py": [
-        [_RANKS, "-k", "[sharding2- and (unused_weights or freed_weights or dropped or wrong_number or may_scale)"],
-        [_RANKS, "-k", "[data2-sharding2-overlap_matches"],
-        *_FORWARD_OVERLAP,
-    ],
+    "distributed/sharded_distributor.py": _FORWARD_OVERLAP,
 }
 
 

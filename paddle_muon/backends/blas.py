@@ -94,10 +94,10 @@ def _add_to_diagonals(z: np.ndarray, value: float) -> np.ndarray:
 
 
 def _squares(x: np.ndarray) -> np.ndarray:
-    """In stretches: a longer fp32 sum drifts, and a block whose norm is left above 1 may diverge."""
+    """In chunks: a longer fp32 sum drifts, and a block whose norm is left above 1 may diverge."""
     rows = x.reshape(len(x), 1, -1)
-    stretches = (rows[..., lo : lo + _CHUNK] for lo in range(0, rows.shape[2], _CHUNK))
-    return functools.reduce(np.add, (each @ each.transpose(0, 2, 1) for each in stretches))
+    chunks = (rows[..., lo : lo + _CHUNK] for lo in range(0, rows.shape[2], _CHUNK))
+    return functools.reduce(np.add, (each @ each.transpose(0, 2, 1) for each in chunks))
 
 
 class BlasBackend(Backend):

@@ -63,7 +63,7 @@ def checksum(path: Path) -> int:
     return value
 
 
-def _stretches(shape: Sequence[int], split: Split | None, shard: int) -> Iterator[tuple[int, int, int]]:
+def _ranges(shape: Sequence[int], split: Split | None, shard: int) -> Iterator[tuple[int, int, int]]:
     """Where a shard lies along its split axis: (index in the shard, index in the whole, length)."""
     local = 0
     for length in split.segments if split else ():
@@ -113,13 +113,13 @@ class PartReader:
         inner = math.prod(shape[axis + 1 :])
         our_row, their_row = shape[axis] * inner, stored.shape[axis] * inner
         first, last = start // our_row, -(-stop // our_row)
-        # Within a single row, only the wanted stretch is read; otherwise whole rows are.
+        # Within a single row, only the wanted range is read; otherwise whole rows are.
         left, right = (start - first * our_row, stop - first * our_row) if last - first == 1 else (0, our_row)
         rows = np.empty((last - first, right - left), numpy_dtype(stored.dtype))
         for source in range(theirs.degree):
             block = None
-            for at, whole, length in _stretches(shape, ours, shard if split else 0):
-                for their_at, their_whole, their_length in _stretches(stored.shape, theirs, source):
+            for at, whole, length in _ranges(shape, ours, shard if split else 0):
+                for their_at, their_whole, their_length in _ranges(stored.shape, theirs, source):
                     lo = max(left, (at + max(whole, their_whole) - whole) * inner)
                     hi = min(right, (at + min(whole + length, their_whole + their_length) - whole) * inner)
                     shift = (whole - at + their_at - their_whole) * inner

@@ -36,7 +36,7 @@ class Cut:
 
     bands: tuple[Band, ...]
     segments: tuple[int, ...]
-    """Lengths of the stretches of the shard that lie apart in the whole tensor."""
+    """Lengths of the parts of the shard that lie apart in the whole tensor."""
 
 
 class LayoutInfo:
@@ -200,10 +200,10 @@ class QKVInfo(LayoutInfo):
         heads = {"q": (queries, {"q": d}), "g": (queries, {"gate": dv}), "k": (keys, {"k": d}), "v": (keys, {"v": dv})}
         if self.gate == "pairs":
             heads["q"][1].update(heads.pop("g")[1])
-        stretches = [heads[letter] for letter in self._letters if letter in heads]
+        parts = [heads[letter] for letter in self._letters if letter in heads]
         bands: list[Band] = []
         segments: list[int] = []
-        for count, head in stretches:
+        for count, head in parts:
             offset, stride = sum(segments), sum(head.values())
             for role, width in head.items():
                 bands.append(Band(role, offset, ((groups, length // groups), (count, stride)), width))
@@ -313,7 +313,7 @@ class Blocks(LayoutInfo):
     Args:
         sizes: The blocks' sizes, over all tensor-parallel ranks. They must add up to the axis's length.
         axis: The axis to cut. A `Linear`'s outputs are its last axis, and a convolution's its first.
-        repeats: The sizes come so many times over, and each block gathers its stretch from every repeat.
+        repeats: The sizes come so many times over, and each block gathers its part from every repeat.
 
     Examples:
         >>> import paddle

@@ -88,8 +88,8 @@ def _routes(weight: Weight, flow: Flow, graph: Graph, columns: Columns) -> bool:
 
 
 def _flattened_experts(weight: Weight, graph: Graph, layout: LayoutInfo | None) -> int | None:
-    """How many equal stretches of its rows are multiplied apart, if more than one."""
-    shape, counts, stretches = weight.param.shape, set(), 0
+    """How many equal ranges of its rows are multiplied apart, if more than one."""
+    shape, counts, ranges = weight.param.shape, set(), 0
     if len(shape) != 2 or (isinstance(layout, Blocks) and layout.axis == 0):
         return None
     for product in weight.products:
@@ -104,9 +104,9 @@ def _flattened_experts(weight: Weight, graph: Graph, layout: LayoutInfo | None) 
         if used.shape[-2:] == shape[::-1]:
             return None
         counts.add(shape[0] // used.shape[-2])
-        stretches += math.prod(used.shape[:-2])
+        ranges += math.prod(used.shape[:-2])
     if len(counts) != 1 or (count := counts.pop()) == 1:
         return None
-    if stretches < count:
-        raise UntoldError("only some stretches of its rows were multiplied, which may or may not be experts")
+    if ranges < count:
+        raise UntoldError("only some ranges of its rows were multiplied, which may or may not be experts")
     return count
