@@ -145,7 +145,9 @@ def test_threads_follow_numpys_blas_within_this_ranks_share_of_the_cores(blas, l
 def test_a_users_thread_setting_counts_and_paddles_own_does_not(setting):
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
     script = "import paddle; from paddle_muon.backends.cpu import thread_count; print(thread_count())"
-    printed = subprocess.check_output([sys.executable, "-c", script], env=environment | ({setting: "1"} if setting else {}))
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], env=environment | ({setting: "1"} if setting else {})
+    )
     assert (int(printed) == 1) == (setting is not None or len(os.sched_getaffinity(0)) == 1)
 
 

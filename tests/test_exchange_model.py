@@ -4,7 +4,17 @@ import json
 from dataclasses import replace
 
 import pytest
-from exchange_model import CHUNK_BYTES, LAUNCH_SECONDS, Call, Cluster, Exchange, call_seconds, calls_of, estimate, traffic
+from exchange_model import (
+    CHUNK_BYTES,
+    LAUNCH_SECONDS,
+    Call,
+    Cluster,
+    Exchange,
+    call_seconds,
+    calls_of,
+    estimate,
+    traffic,
+)
 from plan_shards import ADAMW, OURS, exchange
 from shapes import DEFAULT_FILE, read_model
 from shard_plans import Cards, Share, items_of, ours

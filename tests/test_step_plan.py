@@ -6,13 +6,13 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, live_objects, parameter, randn, set_grad, step, tensors_of, values
+from helpers import live_objects, parameter, randn, set_grad, step, tensors_of, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from paddle import nn
-from step_modules import STEP_MODULES, modules_crossed
 from reference import AdamWReference, MuonReference, relative_error
 from simulated_device.counters import counted
+from step_modules import STEP_MODULES, modules_crossed
 
 from paddle_muon import FFNInfo, Muon, MuonParamInfo, QKClip, QKVInfo
 from paddle_muon.backends.blas import BlasBackend
