@@ -25,6 +25,17 @@ def test_the_bits_of_a_span_are_its_own_memory(start):
     assert bits.data_ptr() == memory.address(base, start)
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+def test_a_view_with_its_own_size_shares_its_memory_and_keeps_it_alive(dtype):
+    base = paddle.arange(32, dtype="float32").astype(dtype)
+    view = memory.with_own_size(memory.shaped(memory.span(base, 4, 10), [2, 3]))
+    assert view.data_ptr() == memory.address(base, 4)
+    del base
+    paddle.zeros([32], dtype)
+    assert values(view).tolist() == [[4, 5, 6], [7, 8, 9]]
+
+
 def test_a_rehomed_parameter_keeps_its_shape_and_its_home_through_loading_and_release():
     param, buffer = parameter(np.ones((2, 3))), paddle.zeros([8])
     memory.rehome(param, memory.span(buffer, 2, 8))

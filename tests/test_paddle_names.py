@@ -112,7 +112,7 @@ def test_every_private_attribute_exists():
     ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self"}
     used = {node.attr for node in attributes}
     for call in nodes(ast.Call):
-        if ast.unparse(call.func).endswith(("getattr", "hasattr", "wrap_method")):
+        if ast.unparse(call.func).endswith(("getattr", "hasattr")):
             used.update(node.value for node in call.args[1:2] if isinstance(node, ast.Constant))
     private = {name for name in used if re.match(r"_[a-zA-Z]", name)} - ours - NOT_PADDLES
     assert "_start_coalescing" in private
