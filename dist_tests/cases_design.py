@@ -166,3 +166,29 @@ def a_sharded_step_crosses_at_most_14_modules(context):
     added = {f"distributed/{name}.py" for name in ("sharded_distributor", "gradients", "weights", "transport")}
     assert crossed == STEP_MODULES | added | {"sharded_optimizer.py"}
     assert len(crossed) <= 14
+
+
+@case("sharding2", mode=["plain", "comm_overlap", "shard_gradients"])
+def a_weight_may_get_new_memory_on_one_rank_only(context, mode):
+    context.configure(mode == "comm_overlap", shard_gradients=mode == "shard_gradients")
+
+    def train(moves):
+        model = make_model("float32", main_grad=False)
+        optimizer = context.shard(make_muon(model))
+        for number in range(3):
+            model((number, context.rank)).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            if moves:
+                model.lm_head.weight.data = model.lm_head.weight.detach().clone()
+        return np.concatenate([values(param).ravel() for param in model.parameters()])
+
+    np.testing.assert_array_equal(train(context.rank == 0), train(False))
+
+
+@case("sharding2")
+def the_sharder_refuses_two_parameters_in_one_memory(context):
+    weights = [parameter(randn(4, 6)) for _ in range(2)]
+    weights[0]._share_buffer_to(weights[1])
+    with pytest.raises(ValueError, match="in the same memory"):
+        context.shard(unit_muon(weights)).step()

@@ -45,7 +45,7 @@ PUBLIC_MODULES = {
     "paddle.optimizer.lr",
     "paddle.regularizer",
 }
-INNER_MODULES = re.compile(r"paddle\.(base|framework|pir|_\w+)\b|\bfleet\.(fleet|base|meta_optimizers|utils)\b")
+INNER_MODULES = re.compile(r"paddle\.(base|framework|pir|_[a-zA-Z]\w*)\b|\bfleet\.(fleet|base|meta_optimizers|utils)\b")
 NOT_PADDLES = {
     "backends/triton/launch.py": {"_active"},  # Triton's.
     "compat/formers.py": {"_load_flex_checkpoint", "_new_gradclip", "_wrap_distributed_optimizer"},

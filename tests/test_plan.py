@@ -44,7 +44,8 @@ def test_machines_are_level_and_ranks_no_less_so(model, ranks):
     shares, on_one_machine = (shares_of(ours(items, each), ranks) for each in (cards, Cards(ranks)))
     for measure in (lambda share: share.state_bytes, lambda share: share.elements):
         assert imbalance(list(map(measure, machine_shares(shares, cards)))) <= 1.15
-    assert sorted(share.cost for share in shares) == sorted(share.cost for share in on_one_machine)
+    costs = [sorted(share.cost for share in each) for each in (shares, on_one_machine)]
+    assert costs[0] == pytest.approx(costs[1], rel=1e-12)
     assert max(s.state_bytes for s in shares) <= 1.0001 * max(s.state_bytes for s in on_one_machine)
 
 

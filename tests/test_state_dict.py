@@ -1,9 +1,10 @@
+import copy
 import json
 
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, randn, step, tensors_of, values
+from helpers import assert_same, parameter, randn, step, tensors_of, values
 from paddle import nn
 
 from paddle_muon import FFNInfo, Muon
@@ -137,3 +138,19 @@ def test_paddles_high_level_model_saves_and_loads_it(tmp_path):
     assert_same(tensors_of(fresh._optimizer), tensors_of(trained._optimizer))
     with pytest.raises(ValueError, match="not an optimizer's state dict"):
         fresh._optimizer.set_state_dict(trained.network.state_dict())
+
+
+@pytest.mark.parametrize("bad", [{"last_epoch": "7"}, {"last_epoch": None}, {"last_lr": "x"}, {"last_lr": np.nan}])
+@pytest.mark.parametrize("inner", [False, True])
+def test_a_scheduler_entry_with_a_bad_value_changes_nothing(bad, inner):
+    weight = parameter(randn(4, 6))
+    schedule = paddle.optimizer.lr.LinearWarmup(paddle.optimizer.lr.StepDecay(0.1, 2), 3, 0.01, 0.1)
+    optimizer = Muon(schedule, [weight], muon_exclude_patterns=[])
+    saved = copy.deepcopy(optimizer.state_dict())
+    step(optimizer, [weight], [randn(4, 6)])
+    before = tensors_of(optimizer), schedule.state_dict()
+    (saved["LR_Scheduler"]["LinearWarmup_LR"] if inner else saved["LR_Scheduler"]).update(bad)
+    with pytest.raises(ValueError, match="not the state of this LinearWarmup"):
+        optimizer.set_state_dict(saved)
+    assert_same(tensors_of(optimizer), before[0])
+    assert schedule.state_dict() == before[1]

@@ -135,6 +135,7 @@ def with_own_size(tensor: Tensor) -> Tensor | None:
     """A view whose allocation is just itself, or None on a device that DLPack does not know.
 
     `numpy()` of an ordinary view, and so `paddle.save` of one, copies all of the allocation that it lies in.
+    Paddle finds these views by their address, so a second one of the same address leaks the memory.
     """
     try:
         capsule = paddle.utils.dlpack.to_dlpack(flat(tensor))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -44,6 +45,15 @@ def restore(scheduler: LRScheduler, state: Mapping[str, Any], attributes: Mappin
             scheduler.T_cur, scheduler.T_i = scheduler.T_cur - scheduler.T_i, scheduler.T_i * scheduler.T_mult
 
 
+def _require_numbers(state: Mapping[str, Any]) -> None:
+    """Paddle's schedulers take any value, and fail at their next step."""
+    for key, value in state.items():
+        if isinstance(value, Mapping):
+            _require_numbers(value)
+        elif key in ("last_epoch", "last_lr") and not math.isfinite(value):
+            raise ValueError(key)
+
+
 def loader(scheduler: LRScheduler, state: Any, attributes: Any = None) -> Callable[[], None] | None:
     """A function that restores it, or None if the state does not fit.
 
@@ -54,6 +64,7 @@ def loader(scheduler: LRScheduler, state: Any, attributes: Any = None) -> Callab
         warnings.simplefilter("ignore")  # The real restore gives them.
         try:
             restore(scheduler, state, attributes)
+            _require_numbers(state_of(scheduler))
         except (RuntimeError, KeyError, TypeError, ValueError):
             return None
         finally:

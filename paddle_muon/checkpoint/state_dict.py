@@ -50,7 +50,7 @@ def export(manager: StateManager) -> dict[str, Any]:
             numbers[spec][slot.name] = values.shape[0]
             if slot.per_element and values.shape[0] == spec.size:
                 values = memory.shaped(values, spec.shape)
-            view = memory.with_own_size(values)
+            view = manager.views.with_own_size(values)
             tensors[f"{keys[spec]}.{suffix(slot.name)}"] = values.cpu() if view is None else view
         identities = identity.describe(list(manager.params))
     header = {

@@ -64,6 +64,7 @@ class GradientExchange(ABC):
         """The parameters for which this rank has sent a gradient, and not zeros in its place."""
         self._begun = False
         self._order_learned = False
+        self._caught_up_with: Gradients | None = None
 
     @property
     def have_left(self) -> bool:
@@ -98,10 +99,17 @@ class GradientExchange(ABC):
             self._arrivals[spec] += 1
             self._send_ready(spec)
 
+    def catch_up(self, local: Gradients) -> None:
+        """`send_rest`, once for a step's gradients: one rank may ask for it sooner than the others."""
+        if local is not self._caught_up_with:
+            self.send_rest(local)
+            self._caught_up_with = local
+
     def reduce(self, local: Gradients) -> Gradients:
         """The sums over each parameter's group, of the parameters for which any rank has a gradient."""
         if self.reduced is None:
-            self.send_rest(local)
+            self.catch_up(local)
+            self._caught_up_with = None
             if self._unscheduled:
                 self.prepare()
                 self.send_rest(local)

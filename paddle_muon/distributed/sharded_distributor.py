@@ -182,7 +182,7 @@ class ShardedDistributor(Distributor):
         """Sends the gradients that other ranks may have sent."""
         self._require_current()
         if self.settings.during_backward and self.gradients.reduced is None and self._overlaps_now():
-            self.gradients.send_rest(local)
+            self.gradients.catch_up(local)
 
     def reduce(self, local: Gradients) -> Gradients:
         self._require_current()

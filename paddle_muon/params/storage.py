@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paddle import Tensor
@@ -58,3 +59,15 @@ def elements_of(tensor: Tensor, start: int, stop: int) -> Tensor:
     cut, stored = flat_slice(tensor), storage(tensor)
     first = cut.start if cut and stored is not tensor else 0
     return memory.span(memory.flat(stored), start - first, stop - first)
+
+
+def overlapping(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """Pairs of positions whose memory overlaps. Each tensor that shares any memory is in a pair."""
+    starts = {n: x.data_ptr() for n, x in enumerate(tensors) if not x.is_dist() and memory.has_values(x)}
+    pairs, furthest, end = [], 0, 0
+    for number in sorted(starts, key=starts.__getitem__):
+        if starts[number] < end:
+            pairs.append((furthest, number))
+        if (stop := memory.address(tensors[number], math.prod(tensors[number].shape))) > end:
+            furthest, end = number, stop
+    return pairs

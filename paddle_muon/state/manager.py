@@ -30,6 +30,7 @@ from ..ortho.schedules import Schedule
 from ..params.hyperparameters import Hyperparameters, adam_settings
 from ..params.param_set import ParamSet
 from ..params.specs import ParamSpec, with_bias_segments
+from ..params.storage import overlapping
 from ..rules import RULES
 from ..rules.base import Rule, Slot
 from . import limits
@@ -39,7 +40,7 @@ from .masters import EditWatch, is_freed
 from .offload import default_group_bytes, make_store
 from .slices import StateSlice, StateSource, slices_of
 from .store import State
-from .views import WritableViews
+from .views import StateViews
 
 
 @dataclass(frozen=True)
@@ -212,7 +213,7 @@ class StateManager:
         self.params: dict[ParamSpec, ParamState] = {}
         """Every parameter that has state, on this rank or on another."""
         self.batches: list[Batch] = []
-        self.views = WritableViews()
+        self.views = StateViews()
         self.edits = EditWatch()
         self.counts = StepCounts()
         self.powers = self._first_powers(self.specs)
@@ -283,6 +284,8 @@ class StateManager:
         unit_loads = {spec: Load(kind.rule.cost(spec), kind.unit_bytes) for spec, kind in new.items()}
         settings = Hyperparameters(list(new), self.options).read(1.0).tolist()
         keys = {spec: batch_key(spec, new[spec], row) for spec, row in zip(new, settings)}
+        for first, second in self._sharing_memory(list(new)):  # In batches of their own, they are updated in turn.
+            keys |= {first: first, second: second}
         stored = make_batches(self.distributor.assign(unit_loads, owners), new, keys, self.options.max_elements)
         batches = [batch for long in stored for batch in long.cut(self.options.max_elements)]
         self.params |= new
@@ -290,6 +293,20 @@ class StateManager:
         self._stored += stored
         self._following += [batch for batch in batches if MASTER in batch.slots]
         self._seen = None
+
+    def _sharing_memory(self, specs: Sequence[ParamSpec]) -> list[tuple[ParamSpec, ParamSpec]]:
+        specs = [spec for spec in specs if not spec.flat_slice]
+        return [(specs[i], specs[j]) for i, j in overlapping([spec.param for spec in specs])]
+
+    def require_no_update_lost(self, specs: Sequence[ParamSpec]) -> None:
+        """Of parameters that share memory, each must be updated in that memory, on this rank, and after the other."""
+        alone = {batch.slices[0].spec for batch in self.batches if len(batch.slices) == 1 and MASTER not in batch.slots}
+        for first, second in self._sharing_memory(specs):
+            if self.topology.sharding.size > 1 or not {first, second} <= alone:
+                raise ValueError(
+                    f"{first.name} and {second.name} are two parameters in the same memory, so one's update would "
+                    "replace the other's. To tie weights, give both layers one parameter: b.weight = a.weight."
+                )
 
     def allocate(self) -> None:
         """Makes the state that is missing, and brings the master weights that still follow up to date."""

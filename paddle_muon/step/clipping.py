@@ -25,7 +25,7 @@ _OVERFLOWS = COPIES + 1
 class FiniteCheck:
     """Sums the gradients' squares over all ranks, in one collective. That gives the global norm too.
 
-    The step's one wait for the device is here, so it also reads which half-precision weights were edited.
+    It waits for the device, so it also reads which half-precision weights were edited.
     """
 
     def __init__(

@@ -120,6 +120,7 @@ class Engine:
         limits.require_in_place(trainable, state.device)
         with contextlib.nullcontext() if state.has_stepped else topology.world.together():
             limits.require_clip_fits(clip, topology, topology.sharding.size > 1)
+            state.require_no_update_lost(trainable)
             if not state.has_stepped:
                 limits.require_reachable(state.device, topology)
                 limits.require_ties_known(clip, trainable, topology, overlap=False)
