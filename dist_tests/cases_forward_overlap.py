@@ -268,12 +268,14 @@ def the_device_sees_the_calls_and_bytes_that_the_planner_counts(context, overlap
             GROUPS.clear()
             with counted() as counts:
                 optimizer.step()
-    planned = traffic(muons_exchange(ours(items_of(ROWS), cards, 300), cards, overlap, 300))
+    with mock.patch("shard_plans.RATES", optimizer.muon_state.ortho.backend.rates):
+        exchange = muons_exchange(ours(items_of(ROWS), cards, 300), cards, overlap, 300)
+    planned = traffic(exchange)
     messages = counts.under("collectives").total() - counts["collectives.all_reduce"]
     counts["collective_calls"] = messages - GROUPS["collectives"] + GROUPS["calls"]
     seen = {key: n for key, n in counts.items() if "collective" in key and "all_reduce" not in key}
     assert seen == planned, (seen, planned)
-    assert (planned["collective_calls"] == 2) != overlap
+    assert (len(exchange.gradients) == 1) != overlap
 
 
 @case("sharding3", on="simulated", kind=["xpu", "plug-in"])

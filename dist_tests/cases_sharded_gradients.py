@@ -66,12 +66,15 @@ def a_mix_precision_optimizer_drops_sharded_gradients_too(context, wrapper):
 
 @case("sharding3")
 def every_backward_pass_frees_its_gradients_in_messages_no_larger_than_a_bucket(context):
-    model, sizes, reduce = make_model(), [], Transport.reduce
+    model, sizes, reduce = make_model(), [], Transport.reduce_to_owners
+
+    def watched(self, parts):
+        sizes.append(sum(vector.shape[0] for vector, _ in parts))
+        return reduce(self, parts)
+
     with sharding_gradients(context):
         optimizer = context.shard(make_muon(model))
-        with mock.patch.object(
-            Transport, "reduce", lambda self, x, to: sizes.append(x.shape[0]) or reduce(self, x, to)
-        ):
+        with mock.patch.object(Transport, "reduce_to_owners", watched):
             for number in range(2):
                 model(number).backward()
                 assert all(grad is None for grad in autograd.gradients(model.parameters()))

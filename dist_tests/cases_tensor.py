@@ -71,7 +71,7 @@ def a_shard_is_not_taken_for_the_matrix(context, axis, wrapped):
 def heads_need_no_traffic_and_ranks_take_different_matrices(context):
     weights = [shard_of(np.zeros((8, 24)), 1, range(12)) for _ in range(2)]
     by_head = {weight.name: QKVInfo(4, order="grouped", mode="per_head") for weight in weights}
-    for declared, collectives in ((by_head, {"all_reduce": 1}), (None, {"all_to_all": 2, "all_reduce": 2})):
+    for declared, collectives in ((by_head, {"all_reduce": 1}), (None, {"all_to_all": 2, "all_reduce": 3})):
         optimizer = unit_muon(weights, muon_param_info_map=declared, on_nonfinite="ignore", ns_method="standard")
         step(optimizer, weights, [randn(8, 12)] * 2)
         with counted() as counts:

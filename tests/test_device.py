@@ -95,7 +95,9 @@ def test_the_default_device_changes_no_bit(home, default, offload, clip, tmp_pat
             train(models[2], third, [4])
             assert paddle.get_device() == current
         state = [value for value in third.state_dict().values() if isinstance(value, paddle.Tensor)]
-        assert {Device.of(tensor).name for tensor in state} == {"cpu" if offload else known_as(home)}
+        # A plug-in device has no views of their own size, so its state dict holds copies on the host.
+        assert {Device.of(tensor).name for tensor in state} == {"cpu"}
+        assert third.muon_state.device.name == known_as(home)
         assert {Device.of(param).name for param in models[2].parameters()} == {known_as(home)}
         results.append(everything(models[2], third, home))
     assert_same(*results)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +21,7 @@ HALF = (paddle.float16, paddle.bfloat16)
 CAN_RELEASE = hasattr(Tensor, "_clear_to_zero_allocation")
 """Paddle 3.0 can only free a tensor in a way that crashes the process if it is then used."""
 
-
+_COPY_FASTER_THAN_VIEW = 4096  # Elements. For shorter parts, the host's time to make a view is what counts.
 _STORED_TYPES = {"float32": "FP32", "bfloat16": "BF16", "int8": "INT8", "int16": "INT16"}
 
 
@@ -125,8 +126,13 @@ def scatter(values: Tensor, targets: Sequence[Tensor]) -> None:
     """Cuts `values` along its first axis, and copies the parts into tensors of one dtype, on the same device."""
     if values.dtype != targets[0].dtype:
         values = values.astype(targets[0].dtype)
-    # Paddle's Python wrappers would take several times as long as these calls.
-    parts = paddle._C_ops.split(values, [target.shape[0] for target in targets], 0) if len(targets) > 1 else [values]
+    lengths = [target.shape[0] for target in targets]
+    if len(targets) == 1:
+        parts = [values]
+    elif math.prod(values.shape) < _COPY_FASTER_THAN_VIEW * len(targets):
+        parts = paddle._C_ops.split(values, lengths, 0)  # Its Python wrapper would take several times as long.
+    else:
+        parts = [span(values, stop - length, stop) for length, stop in zip(lengths, itertools.accumulate(lengths))]
     for part, target in zip(parts, targets):
         paddle._C_ops.assign_out_(part, target)
 

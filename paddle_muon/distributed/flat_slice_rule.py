@@ -62,7 +62,7 @@ class FlatBlocks:
             return values
         with_peers = values.clone()
         self._topology.tensor.all_reduce(with_peers, maximum=maximum).wait()
-        return paddle.where(self._is_split.expand(values.shape), with_peers, values)
+        return paddle.where(paddle.tile(self._is_split, [*values.shape[:-1], 1]), with_peers, values)
 
     def expand(self, values: Tensor) -> Tensor:
         return values if self._is_one_block else paddle.gather(values, self._block_of, 1)
