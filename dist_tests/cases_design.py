@@ -180,7 +180,7 @@ def a_weight_may_get_new_memory_on_one_rank_only(context, mode):
             optimizer.step()
             optimizer.clear_grad()
             if moves:
-                model.lm_head.weight.data = model.lm_head.weight.detach().clone()
+                model.lm_head.weight.detach().clone()._share_buffer_to(model.lm_head.weight)
         return np.concatenate([values(param).ravel() for param in model.parameters()])
 
     np.testing.assert_array_equal(train(context.rank == 0), train(False))

@@ -16,7 +16,7 @@ def _installed():
 @pytest.fixture
 def first_step(monkeypatch):
     """Compares the first update of every plain matrix and convolution with the reference. Gives the names checked."""
-    checked, stock = [], Muon._step
+    checked, stock = [], Muon._step_with
 
     def step(optimizer, pairs):
         pairs, engine = [pair for pair in pairs if pair[1] is not None], optimizer.muon_state
@@ -32,5 +32,5 @@ def first_step(monkeypatch):
                 assert relative_error(after - weight, expected) < 1e-2, spec.name
                 checked.append(spec.name)
 
-    monkeypatch.setattr(Muon, "_step", step)
+    monkeypatch.setattr(Muon, "_step_with", step)
     return checked

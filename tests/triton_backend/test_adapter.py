@@ -88,12 +88,13 @@ def test_without_triton_the_error_gives_the_way_out():
     assert 'pip install "triton==3.6.*". Or use backend="paddle".' in result.stderr
 
 
-def test_it_runs_without_importing_pytorch():
+def test_it_runs_without_pytorch():
     result = python(
-        "import sys, paddle; from paddle_muon.backends.triton.backend import TritonBackend\n"
-        "print(TritonBackend().add_identity(paddle.ones([1, 1, 1]), 2.0).item(), 'torch' in sys.modules)"
+        "import sys; sys.modules['torch'] = None\n"
+        "import paddle; from paddle_muon.backends.triton.backend import TritonBackend\n"
+        "print(TritonBackend().add_identity(paddle.ones([1, 1, 1]), 2.0).item())"
     )
-    assert result.stdout.split() == ["3.0", "False"], result.stderr
+    assert result.stdout.split() == ["3.0"], result.stderr
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
+from paddle_muon._paddle import memory
 from paddle_muon.backends.base import Operands
 from paddle_muon.backends.triton import products
 from paddle_muon.core.layout import BlockView
@@ -154,8 +155,8 @@ def test_descend_moves_only_its_blocks_and_refreshes_the_half_weight(backend, ra
 def test_offsets_past_32_bits_do_not_wrap(backend, random, tmp_path):
     stride = 2**30 + 8
     # A sparse file: only the pages that are touched exist.
-    memory = np.memmap(tmp_path / "weight", np.float32, "w+", shape=2 * stride + 4)
-    weight = memory.from_numpy(np.asarray(memory))
+    mapped = np.memmap(tmp_path / "weight", np.float32, "w+", shape=2 * stride + 4)
+    weight = memory.from_numpy(np.asarray(mapped))
     update = random(1, 3, 4)
     backend.descend([(Operands(None, weight, None), BlockView(0, (), ((3, stride),), ((4, 1),)))], update, 1.0, -1.0)
-    np.testing.assert_array_equal(memory[-4:], update.numpy()[0, 2])
+    np.testing.assert_array_equal(mapped[-4:], update.numpy()[0, 2])
