@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from helpers import RUNS_HERE, randn, values
+from helpers import RUNS_HERE, noticed, randn, values
 from paddle import nn
 from paddle.distributed import Partial, Replicate, Shard, fleet
 from paddle.distributed.auto_parallel.api import dtensor_from_local, dtensor_to_local
@@ -250,7 +250,7 @@ def replicas_divide_the_state_and_the_work(context):
 def a_nan_on_one_rank_skips_the_step_on_all(context):
     model = tensor_parallel(Model(), mesh_of(context))
     optimizer, before = make_muon(model), [held(param) for param in model.parameters()]
-    with pytest.warns(UserWarning, match="skipped this step"):
+    with noticed("skipped this step"):
         assign_and_step(model, optimizer, [0], dist.ReduceType.kRedSum, poison=context.rank == context.size - 1)
     np.testing.assert_equal([held(param) for param in model.parameters()], before)
     assert optimizer.metrics()["skipped_steps"] == 1
@@ -380,7 +380,7 @@ def a_muon_that_came_too_early_is_found_out(context):
     tensor_parallel(model, mesh)
     with pytest.raises(ValueError, match="build Muon after"):
         train(model, loaded, [0], mesh)
-    with pytest.warns(UserWarning, match="build Muon after"):
+    with noticed("build Muon after"):
         train(model, nameless, [0], mesh)
 
 

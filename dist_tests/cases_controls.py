@@ -14,7 +14,7 @@ import pytest
 from cases_checkpoint import build, train
 from cases_tensor import Layer, layer_muon
 from cases_topologies import make_pipeline
-from helpers import ON_CARD, assert_same, cut_short, parameter, randn, read_exported, set_grad, step, values
+from helpers import ON_CARD, assert_same, cut_short, noticed, parameter, randn, read_exported, set_grad, step, values
 from kill_points import at_each_point
 from paddle import nn
 from paddle.distributed import fleet
@@ -93,7 +93,7 @@ def metrics_add_no_wait_to_a_sharded_step(context, every):
 def too_many_skipped_steps_raise_on_every_rank(context):
     weight = parameter(randn(4, 4))
     optimizer = context.shard(Muon(0.1, [weight], muon_exclude_patterns=[], max_skipped_steps=2))
-    for notice in (pytest.warns(UserWarning), pytest.raises(FloatingPointError, match="max_skipped_steps=2")):
+    for notice in (noticed(""), pytest.raises(FloatingPointError, match="max_skipped_steps=2")):
         with notice:
             step(optimizer, [weight], [np.full((4, 4), np.nan if context.rank else 1)])
 
@@ -251,7 +251,7 @@ def fused_weights_load_without_their_optimizer_at_any_degree(context, saved_by, 
         if frozen:
             fresh.weight.stop_gradient = fresh.bias.stop_gradient = True
             fresh.adapter = parameter(randn(2, 2))
-        with pytest.warns(UserWarning, match="Not loaded: adapter") if frozen else contextlib.nullcontext():
+        with noticed("Not loaded: adapter") if frozen else contextlib.nullcontext():
             load_checkpoint(path, fresh, Muon(model=fresh) if frozen else None, strict=not frozen)
         for param, whole in zip((fresh.weight, fresh.bias), wholes):
             np.testing.assert_array_equal(values(param), local(name, whole, param, context.rank), err_msg=name)
@@ -286,12 +286,12 @@ def one_rank_may_load_weights_for_evaluation_alone_and_all_may_load_what_matches
     save_checkpoint(path, model, optimizer)
     other = make_model()
     if context.rank == 1:
-        with pytest.warns(UserWarning, match="not used: spare_experts"):
+        with noticed("not used: spare_experts"):
             load_checkpoint(path, other, strict=False)
         np.testing.assert_array_equal(values(other._layers.embed.weight), values(model._layers.embed.weight))
     other._layers.added = parameter(randn(9), "bfloat16")
     resumed = context.shard(make_muon(other, normuon_beta=0.9))
-    with pytest.warns(UserWarning, match="the state of added"):
+    with noticed("the state of added"):
         load_checkpoint(path, other, resumed, strict=False)
     fresh = {"moment1": np.zeros(9), "moment2": np.zeros(9), "master": values(other._layers.added)}
     for (name, slot), state in whole_state(context, resumed).items():

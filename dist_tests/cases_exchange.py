@@ -12,6 +12,7 @@ from helpers import (
     ON_CARD,
     assert_same,
     make_scaler,
+    noticed,
     parameter,
     randn,
     set_grad,
@@ -77,7 +78,7 @@ def inf_on_any_rank_skips_the_step_on_every_rank(context, scaler, culprit):
             optimizer.clear_grad()
         return {**tensors_of(optimizer), **dict(enumerate(map(values, params)))}, scaling
 
-    with pytest.warns(UserWarning, match="skipped") if scaler == "none" else np.errstate():
+    with noticed("skipped") if scaler == "none" else np.errstate():
         got, scaling = train([1.0, float("inf") if context.rank == culprit else 1.0, 1.0])
     assert_same(got, train([1.0, 1.0])[0])
     assert scaling is None or scaling._scale.item() == 512

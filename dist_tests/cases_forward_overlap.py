@@ -11,7 +11,7 @@ import paddle
 import pytest
 from cases_tensor import Layer, layer_muon
 from exchange_model import muons_exchange, traffic
-from helpers import assert_same, parameter, randn, tensors_of, unit_muon, values
+from helpers import assert_same, noticed, parameter, randn, tensors_of, unit_muon, values
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import recompute
@@ -229,7 +229,7 @@ def forward_overlap_says_what_is_wrong(context):
         optimizer._set_broadcast_overlap(bool(context.rank), model)
     model.aside = model.parameters()
     optimizer._set_broadcast_overlap(True, model)
-    with pytest.warns(UserWarning, match="Most weights, such as layers.0.weight, must arrive before"):
+    with noticed("Most weights, such as layers.0.weight, must arrive before"):
         train(context, (model, optimizer), [0])
 
 

@@ -5,7 +5,7 @@ import paddle
 import paddle.distributed as dist
 import paddle.nn.functional as F
 import pytest
-from helpers import assert_same, make_scaler, parameter, randn, step, tensors_of, values
+from helpers import assert_same, make_scaler, noticed, parameter, randn, step, tensors_of, values
 from paddle import nn
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer, MixPrecisionOptimizer
 from paddle.distributed.sharding import group_sharded_parallel
@@ -153,7 +153,7 @@ def a_nan_on_one_rank_skips_the_group_sharded_step_on_every_rank(context, level,
             scaler.step(optimizer)
             scaler.update()
         else:
-            with pytest.warns(UserWarning, match="skipped") if number == 0 else np.errstate():
+            with noticed("skipped") if number == 0 else np.errstate():
                 optimizer.step()
         optimizer.clear_grad()
         spoil[0] = False

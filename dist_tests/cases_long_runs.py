@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, cut_short, parameter, randn, tensors_of, unit_muon, values
+from helpers import assert_same, cut_short, noticed, parameter, randn, tensors_of, unit_muon, values
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import recompute
@@ -176,7 +176,7 @@ def a_checkpoint_resumes_with_a_layer_frozen(context):
     save_checkpoint(path, model, optimizer)
     fresh._layers.lm_head.weight.stop_gradient = True
     resumed = context.shard(make_muon(fresh))
-    with pytest.warns(UserWarning, match=r"lm_head\.weight is left out"):
+    with noticed(r"lm_head\.weight is left out"):
         load_checkpoint(path, fresh, resumed)
     kept = {key: value for key, value in whole_state(context, optimizer).items() if key[0] != "lm_head.weight"}
     assert_same(whole_state(context, resumed), kept)

@@ -6,7 +6,7 @@ import paddle.distributed as dist
 import paddle.nn.functional as F
 import pytest
 from cases_tensor import Layer, layer_muon
-from helpers import I4, IDENTITY_GAIN, parameter, randn, step, unit_muon, values
+from helpers import I4, IDENTITY_GAIN, noticed, parameter, randn, step, unit_muon, values
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer import (
@@ -89,7 +89,7 @@ def a_pipeline_with_tied_weights_matches_one_process(context, way):
 @case("pipeline2-sharding2")
 def pipeline_setups_that_would_be_wrong_are_refused(context):
     stages = make_pipeline(context)
-    with pytest.warns(UserWarning, match="Pass the PipelineLayer"):
+    with noticed("Pass the PipelineLayer"):
         context.shard(unit_muon(stages.parameters(), grad_clip=nn.ClipGradByGlobalNorm(1.0))).step()
     context.configure(comm_overlap=True)
     with pytest.raises(ValueError, match="Pass the PipelineLayer"):
@@ -219,7 +219,7 @@ def a_bare_muon_under_sharding_v1_matches_one_process(context, grouped):
 def paddles_sharder_used_directly_still_skips_on_every_rank(context):
     weights = [parameter(0 * I4), parameter(0 * I4)]
     optimizer = DygraphShardingOptimizer(unit_muon(weights), context.hcg)
-    with pytest.warns(UserWarning, match="skipped"):
+    with noticed("skipped"):
         assert not np.any(step(optimizer, weights, [3 * I4, np.inf * (I4 + 1)]))
     np.testing.assert_allclose(step(optimizer, weights, [3 * I4] * 2), [-IDENTITY_GAIN * I4] * 2, atol=3e-3)
 

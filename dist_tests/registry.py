@@ -41,6 +41,8 @@ MODULES = [
     "cases_sequences",
     "cases_default_products",
     "cases_kernels",
+    "cases_other_code",
+    "cases_random_scripts",
 ]
 _cases = {name: {} for name in TOPOLOGIES}
 SLOW = set()  # The (topology, name) of each case that make test leaves to make test-slow.

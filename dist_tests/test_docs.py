@@ -38,7 +38,7 @@ def commands():
 
 
 @pytest.mark.parametrize("code", [pytest.param(code, id=name) for name, code in blocks("python")])
-def test_a_python_block_runs(code, tmp_path, recwarn):
+def test_a_python_block_runs(code, tmp_path, caplog):
     if "ProcessMesh" in code and RUNS_HERE["simulated"]:
         pytest.skip("Paddle cannot reshard on the simulated device.")
     if "fleet.init" in code or "ProcessMesh" in code:
@@ -47,7 +47,7 @@ def test_a_python_block_runs(code, tmp_path, recwarn):
         assert status == 0, logs
     else:
         exec(code, {})
-        assert not [warning for warning in recwarn if warning.filename == "<string>"]
+        assert not [record for record in caplog.records if record.name == "paddle_muon"]
 
 
 @pytest.mark.parametrize("words", [words for words in commands() if words[0] != "python"], ids=" ".join)

@@ -66,6 +66,7 @@ def main(topology, directory, *only):
             if name not in only:
                 continue
             context.configure()
+            fleet.fleet.user_defined_optimizer = None  # Or the last case's sharder would count as this one's company.
             paddle.seed(0)
             try:
                 with isolated(), contextlib.nullcontext() if function.default_products else fp32_products():

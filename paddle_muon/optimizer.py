@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -16,12 +18,14 @@ from ._paddle import autograd, memory, optimizers
 from ._paddle.adapters import patches
 from ._paddle.adapters.optimizer import OptimizerProtocol
 from ._paddle.sublayers import unwrap
-from .checkpoint import other_optimizers, schedulers
+from .checkpoint import other_optimizers, schedulers, settings
 from .checkpoint import state_dict as state_dicts
 from .checkpoint.flex import require_plain_arrays, sharded_state_dict
+from .core import bounds
+from .core.notices import warn
 from .core.options import Options
-from .core.validation import require_choice, require_number, warn
-from .distributed.distributor import Distributor
+from .core.validation import require_choice, require_number
+from .distributed.distributor import Distributor, require_not_sent
 from .distributed.topology import Topology
 from .ortho.schedules import make_schedule
 from .params.groups import Group, read_groups
@@ -30,6 +34,7 @@ from .params.specs import ParamSpec, make_specs
 from .params.summary import summarize
 from .state import limits
 from .state.manager import DeviceOptions, StateManager
+from .step.clipping import FiniteCheck
 from .step.engine import Engine, Pairs
 
 
@@ -50,7 +55,7 @@ class Muon(OptimizerProtocol):
         learning_rate: A number or an `LRScheduler`, for both Muon and AdamW.
         parameters: Parameters, or groups of them. A group is a dict with `params`, and optionally `learning_rate` (a
             multiplier), `weight_decay`, `momentum`, `use_muon`, `name`, and AdamW's `beta1`, `beta2` and `epsilon`.
-            By default, the model's trainable parameters.
+            By default, all of the model's. A frozen one trains once it is thawed.
         model: The model, or a list or a dict of several. Its layer types, names and config tell which parameter takes
             Muon, and how fused ones are cut.
         momentum: The factor of Muon's moving average of gradients. It may be a function that takes the number of
@@ -96,8 +101,8 @@ class Muon(OptimizerProtocol):
             then compare all half-precision weights with their masters, to find edits.
         offload: Keeps the state in "host" memory or on "disk", and brings it in a batch at a time.
         offload_dir: The directory for `offload="disk"`.
-        max_skipped_steps: After so many non-finite steps in a row, every rank raises a `FloatingPointError`. A
-            scaler's overflows do not count. By default there is no limit.
+        max_skipped_steps: After so many skipped steps in a row, a scaler's overflows included, every rank raises a
+            `FloatingPointError`. None never stops.
         metrics_every: After every so many updates, `metrics()` also describes each parameter. By default, never.
         momentum_dtype: How Muon's momentum rests between steps: "float32", "bfloat16", or "int8" with a scale for
             every 256 elements. The arithmetic stays fp32, and so do AdamW's moments.
@@ -152,7 +157,7 @@ class Muon(OptimizerProtocol):
         on_nonfinite: Literal["skip", "raise", "ignore"] = "skip",
         offload: Literal["host", "disk"] | None = None,
         offload_dir: Any = None,
-        max_skipped_steps: int | None = None,
+        max_skipped_steps: int | None = 100,
         metrics_every: int | None = None,
         momentum_dtype: Literal["float32", "bfloat16", "int8"] = "float32",
         compact_master: bool = False,
@@ -204,17 +209,19 @@ class Muon(OptimizerProtocol):
         self._make_specs = functools.partial(
             make_specs, model=self._model, exclude_patterns=patterns, info_map=muon_param_info_map, options=options
         )
-        specs = self._make_specs(groups)
+        specs, other_specs = self._make_specs(groups)
         tensor_parallel = any(spec.split for spec in specs)
         topology = Topology.of(fleet.get_hybrid_communicate_group()) if tensor_parallel else Topology.alone()
         self.muon_state = StateManager(specs, options, device_options, topology)
         """For the rest of this package, like `muon_engine`. Neither is part of the public API."""
         self.muon_state.multi_precision = multi_precision
+        self.muon_state.other_specs = other_specs
         self.muon_engine = Engine(self.muon_state)
         super().__init__(learning_rate, groups, grouped, grad_clip, name)
+        self._note_settings()
 
         told = model is not None or muon_exclude_patterns is not None or muon_param_info_map is not None
-        if not any(spec.is_muon for spec in specs):
+        if not any(spec.is_muon for spec in self.muon_state.parameters.trainable() or specs):
             warn("No parameter takes Muon, so this optimizer is plain AdamW. See optimizer.summary() for why.")
         elif not told and not any("use_muon" in group for group in groups):
             warn(
@@ -295,8 +302,11 @@ class Muon(OptimizerProtocol):
             state.distributor.clear(params, set_to_zero)
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's state, and the scheduler's. As in Paddle, the tensors may be views of the live state."""
-        saved = state_dicts.export(self.muon_state)
+        """This rank's state, the scheduler's, and the settings that were changed since the constructor.
+
+        As in Paddle, the tensors may be views of the live state.
+        """
+        saved = state_dicts.export(self)
         if scheduler := optimizers.scheduler_of(self):
             saved[schedulers.KEY] = schedulers.state_of(scheduler)
         return saved
@@ -311,7 +321,7 @@ class Muon(OptimizerProtocol):
         state.follow_meshes(expected=state_dicts.is_from_these_meshes(state_dict))
         with state.working():
             if state_dicts.HEADER in state_dict:
-                state_dicts.load(state, state_dict, self._frozen_parameters(), scheduler)
+                state_dicts.load(self, state_dict, self._frozen_parameters())
             else:
                 other_optimizers.load_upstream_muon(state, state_dict, scheduler)
 
@@ -357,30 +367,50 @@ class Muon(OptimizerProtocol):
             limits.require_not_replaced(state.specs, self._model, pairs, state.is_joined)
             pairs = iter(pairs)  # It lets go of the list at its end, as the generator in `step` does.
         self._require_groups_honoured()
-        check = self.muon_engine.step(pairs, float(self.get_lr()), optimizers.clip_of(self), overflow)
+        if not state.distributor.shards:
+            require_not_sent(state.parameters.params)
+        rate = float(self.get_lr())
+        if not abs(rate) < bounds.NUMBER:
+            raise ValueError(f"The learning rate is {rate}. Nothing was updated. Check the scheduler's arguments.")
+        check = self.muon_engine.step(pairs, rate, optimizers.clip_of(self), overflow)
         if overflow is not None:
             self._tell_scaler(skipped=check.result != "finite")
-        if check.result == "nonfinite":
-            self._report_nonfinite(check.culprits)
+        if check.result != "finite":
+            self._report_skipped(check)
 
-    def _report_nonfinite(self, culprits: Sequence[str]) -> None:
-        where = f"The gradient of {', '.join(culprits[:3])}" if culprits else "A gradient on another rank"
+    def _report_skipped(self, check: FiniteCheck) -> None:
+        """A scaler's overflows are routine, until there are too many."""
         options, counts = self.muon_state.options, self.muon_state.counts
-        if options.on_nonfinite == "raise":
+        is_overflow = check.result == "overflow"
+        where = "A scaled gradient" if is_overflow else "A gradient on another rank"
+        if check.culprits:
+            where = f"The gradient of {', '.join(check.culprits[:3])}"
+        if options.on_nonfinite == "raise" and not is_overflow:
             raise FloatingPointError(f'{where} is not finite. Nothing was updated; on_nonfinite="skip" goes on.')
-        if options.max_skipped_steps and counts.nonfinite_in_a_row >= options.max_skipped_steps:
+        if options.max_skipped_steps and counts.skipped_in_a_row >= options.max_skipped_steps:
             raise FloatingPointError(
-                f"{where} is not finite, and {counts.nonfinite_in_a_row} steps in a row have been skipped "
+                f"{where} is not finite, and {counts.skipped_in_a_row} steps in a row have been skipped "
                 f"(max_skipped_steps={options.max_skipped_steps}). The weights are those of update "
                 f"{counts.updates}. Go back to an earlier checkpoint, with a lower learning rate or other data."
             )
-        skipped = counts.record()["skipped_steps"]
-        warn(f"{where} is not finite, so every rank skipped this step ({skipped} skipped so far).")
+        if not is_overflow:
+            warn(f"{where} is not finite, so every rank skipped this step ({counts.skipped} skipped so far).")
 
     def _add_parameters(self, groups: Sequence[Group]) -> None:
-        added = self._make_specs(groups)[len(self.muon_state.specs) :]
-        self.muon_state.add(added)
+        state = self.muon_state
+        specs, other_specs = self._make_specs(groups)
+        new_indices, added = itertools.count(len(state.specs)), []
+        for spec in (spec for spec in specs if spec.group is groups[-1]):
+            known = state.parameters.by_id.get(id(spec.param))
+            if known in state.params:
+                raise ValueError(f"{spec.name} has been trained since it was thawed. Add its group before that step.")
+            added.append(dataclasses.replace(spec, index=known.index if known else next(new_indices)))
+        state.add(added)
+        state.other_specs = other_specs
         _warn_of_fused_weights(added)
+
+    def _note_settings(self) -> None:
+        settings.note_built(self)
 
     def on_fleet_wrap(self, hcg: Any, strategy: Any) -> Any:
         """Not for users: `fleet.distributed_optimizer` calls it when it gets this optimizer without our sharder."""
@@ -399,7 +429,9 @@ class Muon(OptimizerProtocol):
 
 
 def _warn_of_fused_weights(specs: Sequence[ParamSpec]) -> None:
-    if names := [spec.name for spec in specs if spec.choice.looks_fused and not spec.param.stop_gradient]:
+    if names := [
+        spec.name for spec in specs if spec.choice.looks_fused and (spec.split or not spec.param.stop_gradient)
+    ]:
         warn(
             f"{state_dicts.some(names)}: by its name, each fuses several matrices, but Muon takes it whole. Give "
             "muon_param_info_map what infer_param_infos(model, forward) finds, or MuonParamInfo() to keep it whole."

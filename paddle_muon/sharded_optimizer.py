@@ -42,7 +42,7 @@ class MuonShardingOptimizer(SharderProtocol):
         optimizer: A `Muon` that has not stepped or loaded state yet, bare or in a `MixPrecisionOptimizer`.
         hcg: Fleet's hybrid communicate group. By default the one that `fleet.init` made.
         shard_gradients: Each rank keeps only the gradients that it owns, as in ZeRO-2. Every backward pass sends the
-            others away and frees them, so do not read or change `param.grad` or `param.main_grad`.
+            others away and frees them, so `param.grad` and `param.main_grad` are None.
 
     Examples:
         >>> import paddle
@@ -87,7 +87,7 @@ class MuonShardingOptimizer(SharderProtocol):
             limits.require_ties_known(None, trainable, topology, settings.during_backward)
         facts = _describe_settings(state, clip, learning_rate=muon.get_lr(), **dataclasses.asdict(settings))
         require_agreement(topology, facts, colors, functools.partial(_describe_parameter, state))
-        distributor = ShardedDistributor(topology, settings, weakref.WeakMethod(state.owners_hold))
+        distributor = ShardedDistributor(topology, settings, weakref.ref(muon))
         self._released: dict[Hashable, list[FlatGroup]] = {}
         super().__init__(muon, hcg, distributor)
         with state.working():
@@ -104,10 +104,10 @@ class MuonShardingOptimizer(SharderProtocol):
     ) -> Any:
         listed = {getattr(param, "name", param) for param in parameters or ()}
         trained = {spec.param.name for spec in self.muon_state.parameters.trainable()}
-        if self._distributor.hides_gradients and (no_grad_set or (listed and not trained <= listed)):
+        if self._distributor.settings.during_backward and (no_grad_set or (listed and not trained <= listed)):
             raise NotImplementedError(
-                "With shard_gradients, minimize cannot leave parameters out: their gradients are with their owners "
-                "already. Set stop_gradient before the backward pass."
+                "With comm_overlap or shard_gradients, minimize cannot leave parameters out: their gradients have "
+                "been sent. Set stop_gradient before the backward pass."
             )
         self.reset_param_storage()
         return self._muon.minimize(loss, startup_program, parameters, no_grad_set)
@@ -168,6 +168,7 @@ class MuonShardingOptimizer(SharderProtocol):
                     f"No parameter of colour {key!r} has a master weight to come back from. "
                     "Only half-precision parameters under multi_precision=True can be freed."
                 )
+            state.take_in_edits()
             state.start()
         for group in groups:
             for spec in group.members:
@@ -194,7 +195,7 @@ class MuonShardingOptimizer(SharderProtocol):
     def on_fleet_wrap(self, hcg: Any, strategy: Any) -> MuonShardingOptimizer:
         """Not for users: `fleet.distributed_optimizer` calls it."""
         distributor = self._distributor
-        if _read_settings(strategy, distributor.topology, distributor.hides_gradients) != distributor.settings:
+        if _read_settings(strategy, distributor.topology, distributor.settings.shard_gradients) != distributor.settings:
             raise ValueError(
                 "sharding_configs changed after MuonShardingOptimizer read them. Give the strategy to fleet.init, "
                 "and set it up before building the optimizer."

@@ -3,7 +3,9 @@
 import contextlib
 import gc
 import itertools
+import logging
 import os
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -141,3 +143,29 @@ def fp32_products():
     device = Device.default()
     with mock.patch.object(device, "product_dtypes", tuple(sorted(device.product_dtypes, key="float32".__ne__))):
         yield
+
+
+@contextlib.contextmanager
+def notices():
+    """Gives a list of what the package logs in the block, at WARNING or above."""
+    heard, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: heard.append(record.getMessage())
+    logging.getLogger("paddle_muon").addHandler(handler)
+    try:
+        yield heard
+    finally:
+        logging.getLogger("paddle_muon").removeHandler(handler)
+
+
+@contextlib.contextmanager
+def noticed(pattern):
+    with notices() as heard:
+        yield heard
+    assert any(re.search(pattern, message) for message in heard), (pattern, heard)
+
+
+@contextlib.contextmanager
+def no_notices(pattern=""):
+    with notices() as heard:
+        yield
+    assert [message for message in heard if re.search(pattern, message)] == []

@@ -39,11 +39,11 @@ def relative_error(got, want):
     return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-300)
 
 
-def newton_schulz(x, preset="quintic", steps=None, floor=0.0):
-    """`preset` is a name or a list of coefficients. `floor` is the least that x is divided by."""
+def newton_schulz(x, preset="quintic", steps=None):
+    """`preset` is a name or a list of coefficients."""
     x = np.asarray(x, np.float64)
     if x.shape[0] > x.shape[1]:
-        return newton_schulz(x.T, preset, steps, floor).T
+        return newton_schulz(x.T, preset, steps).T
     if not x.any():
         return x
     table = TABLES[preset] if isinstance(preset, str) else preset
@@ -52,7 +52,7 @@ def newton_schulz(x, preset="quintic", steps=None, floor=0.0):
         sums = np.abs(x @ x.T).sum(1, keepdims=True)
         x = x / np.sqrt(np.where(sums > 0, sums, 1))
     else:
-        x = x / max(np.linalg.norm(x), floor)
+        x = x / np.linalg.norm(x)
     for step in range(steps):
         a, b, c = table[min(step, len(table) - 1)]
         gram = x @ x.T
@@ -74,10 +74,10 @@ def positions(shape):
     return np.arange(int(np.prod(shape))).reshape(shape)
 
 
-def _finish(weight, update, lr, decay, cautious, hyperball, fade=1.0):
+def _finish(weight, update, lr, decay, cautious, hyperball):
     if hyperball:
         radius = np.linalg.norm(weight)
-        moved = weight - lr * fade * radius * update / max(np.linalg.norm(update), 1e-300)
+        moved = weight - lr * radius * update / max(np.linalg.norm(update), 1e-300)
         return radius * moved / np.linalg.norm(moved)
     decayed = update * weight >= 0 if cautious else 1
     return weight - lr * (update + decay * weight * decayed)
@@ -118,11 +118,7 @@ class MuonReference:
         for number, block in enumerate(self.blocks):
             fan_in, fan_out = block.shape
             direction, idle = u.reshape(-1)[block], not grad.reshape(-1)[block].any()
-            fade = min(1, np.linalg.norm(direction) / 1e-7) if idle else 1
-            if self.ortho is newton_schulz:
-                update = newton_schulz(direction, floor=1e-7 * idle)
-            else:  # Right for the methods that normalise row by row, and for any block that is not fading.
-                update = self.ortho(direction) * fade
+            update = 0 * direction if idle else self.ortho(direction)
             if self.normuon_beta is not None:
                 beta = self.normuon_beta
                 self.neurons[number] = beta * self.neurons[number] + (1 - beta) * (update**2).mean(0)
@@ -130,7 +126,7 @@ class MuonReference:
                 update = even * np.linalg.norm(update) / max(np.linalg.norm(even), 1e-300)
             squared = {1: max(1, fan_out / fan_in), 2: fan_out / fan_in, 3: max(fan_in, fan_out)}[self.version]
             update = self.update.reshape(-1)[block] = update * self.factor * np.sqrt(squared)
-            flat[block] = _finish(flat[block], update, lr, self.decay, self.cautious, self.hyperball, fade)
+            flat[block] = _finish(flat[block], update, lr, self.decay, self.cautious, self.hyperball)
         return self.weight - before
 
 
@@ -158,8 +154,8 @@ class AdamWReference:
         self.largest = square = np.maximum(self.largest, self.square) if self.amsgrad else self.square
         update = self.moment / (1 - beta1**self.steps) / (np.sqrt(square / (1 - beta2**self.steps)) + self.epsilon)
         self.update = update
-        fade = 1 if grad.any() else min(1, np.linalg.norm(update) / 1e-7)
-        self.weight = _finish(before, update, lr, self.decay, self.cautious, self.hyperball, fade)
+        rate = 0 if self.hyperball and not grad.any() else lr
+        self.weight = _finish(before, update, rate, self.decay, self.cautious, self.hyperball)
         return self.weight - before
 
 

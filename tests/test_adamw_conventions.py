@@ -10,7 +10,6 @@ from reference import AdamWReference, MuonReference, relative_error
 
 from paddle_muon import Muon, load_checkpoint, save_checkpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore:No parameter takes Muon")
 CLIPS = {
     "none": lambda: None,
     "global": lambda: nn.ClipGradByGlobalNorm(0.5),

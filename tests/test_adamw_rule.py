@@ -7,7 +7,6 @@ from reference import AdamWReference, relative_error
 
 from paddle_muon import Muon
 
-pytestmark = pytest.mark.filterwarnings("ignore:No parameter takes Muon")
 CLIPS = [None, nn.ClipGradByGlobalNorm(0.5), nn.ClipGradByNorm(0.5), nn.ClipGradByValue(0.3, -0.1)]
 
 

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import paddle
 import pytest
-from helpers import I4, parameter, step
+from helpers import I4, noticed, parameter, step
 from paddle import nn
 
 from paddle_muon import Muon, MuonShardingOptimizer
@@ -76,10 +76,9 @@ def test_it_is_a_paddle_optimizer_and_takes_a_generator():
 
 
 def test_it_warns_when_it_cannot_find_the_head_or_has_no_matrix():
-    with pytest.warns(UserWarning, match="cannot find the output head") as caught:
+    with noticed("cannot find the output head"):
         Muon(parameters=nn.Linear(4, 4).parameters())
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="plain AdamW"):
+    with noticed("plain AdamW"):
         Muon(model=nn.LayerNorm(4))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from helpers import assert_same, randn, step, tensors_of, values
+from helpers import assert_same, noticed, randn, step, tensors_of, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kill_points import at_each_point
@@ -88,7 +88,7 @@ def test_the_saved_layout_wins_over_a_discovered_one(tmp_path):
     train(model, optimizer, [1])
     save_checkpoint(tmp_path, model, optimizer)
     resumed = build(muon_param_info_map=None)
-    with pytest.warns(UserWarning, match="FFNInfo"):
+    with noticed("FFNInfo"):
         load_checkpoint(tmp_path, *resumed)
     assert_same(train(*resumed, [2]), train(model, optimizer, [2]))
 

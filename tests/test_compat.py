@@ -7,7 +7,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, parameter, randn, step, values
+from helpers import assert_same, noticed, parameter, randn, step, values
 from paddle import nn
 from paddle.distributed import fleet
 from reference import MuonReference, positions, relative_error
@@ -167,11 +167,11 @@ def test_the_usual_exclusions_mean_what_they_intend(upstream, name, shape, use_m
 def test_patterns_are_substrings_and_only_the_users_own_warn_when_unmatched(upstream):
     mlp = nn.LayerDict({name: nn.Linear(8, 8, bias_attr=False) for name in ("gate_proj", "up(2)", "down_proj")})
     model = nn.LayerDict({"mlp": mlp})
-    with pytest.warns(UserWarning) as caught:
+    with noticed("") as caught:
         patterns = [*USUAL, "up(2)", "down.proj"]
         optimizer = upstream.Muon(parameters=iter(model.parameters()), model=model, muon_exclude_patterns=patterns)
     assert [spec.choice.rule for spec in optimizer.muon_state.specs] == ["muon", "adamw", "muon"]
-    assert [str(warning.message).split()[0] for warning in caught] == [repr(r"(?i)down\.proj")]
+    assert [message.split()[1] for message in caught] == [repr(r"(?i)down\.proj")]
 
 
 def test_a_model_that_paddlefleet_builds_is_known_by_its_saved_config():

@@ -47,7 +47,6 @@ def test_small_blocks_get_the_same_bits_however_threads_divide_them(monkeypatch)
     np.testing.assert_array_equal(*changes)
 
 
-@pytest.mark.filterwarnings("ignore:No parameter takes Muon")
 def test_adamw_rounds_an_element_the_same_wherever_it_lies():
     """Copies of a tied weight are sharded differently on each pipeline stage, and must stay equal."""
     changes = []

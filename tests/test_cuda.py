@@ -168,7 +168,6 @@ def atomics(seed):
 
 
 @pytest.mark.cpu
-@pytest.mark.filterwarnings("ignore:No parameter takes Muon")
 def test_a_sparse_gradient_with_repeated_rows_is_summed_in_one_order():
     ids, upstream, results = np.random.default_rng(0).choice([0, 1, 1, 1, 4], 301), randn(301, 8), []
     dense = np.zeros((6, 8))

@@ -70,7 +70,6 @@ def everything(model, optimizer, device):
 
 
 @pytest.mark.card
-@pytest.mark.filterwarnings("ignore:.*nothing to gain")
 @pytest.mark.parametrize(("home", "default"), MIXES)
 @pytest.mark.parametrize("offload", [None, "host", "disk"])
 @pytest.mark.parametrize("clip", [nn.ClipGradByGlobalNorm(1.0), nn.ClipGradByNorm(1.0)], ids=["global", "tensor"])
@@ -246,7 +245,6 @@ def test_a_device_without_baddbmm_gets_the_same_results(preset, method, dtype):
     assert (np.linalg.norm(got, 2, (1, 2)) < 1.3).all()
 
 
-@pytest.mark.filterwarnings("ignore:No parameter takes Muon")
 @pytest.mark.parametrize("given_float32", ["raises", "misreads"])
 def test_adamw_gets_a_float64_rate_where_paddle_wants_one(given_float32, backend, monkeypatch):
     kernel, kernels_dtype = paddle._C_ops.adamw_, Device.default().adamw_rate_dtype

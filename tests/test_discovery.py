@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import randn, step
+from helpers import no_notices, noticed, randn, step
 from paddle import nn
 from test_routing import linear, module, routes
 
@@ -49,17 +49,17 @@ def test_a_bad_registration_registers_nothing(name, layouts, message):
     assert name not in MODEL_TYPES
 
 
-def test_weights_that_look_fused_warn_once_together(recwarn):
+def test_weights_that_look_fused_warn_once_together(caplog):
     model = module(
         in_proj_weight=[8, 24], in_proj=linear(8, 32), kv=linear(8, 16), qkv=nn.Sequential(nn.Conv2D(8, 24, 1))
     )
     optimizer = Muon(model=model)
     step(optimizer, model.parameters(), [randn(*param.shape) for param in model.parameters()])
-    assert ["infer_param_infos" in str(each.message) for each in recwarn] == [True]
+    assert ["infer_param_infos" in message for message in caplog.messages] == [True]
     assert optimizer.summary().count("looks fused") == 4
 
 
-@pytest.mark.filterwarnings("error")
+@no_notices()
 def test_a_declared_excluded_frozen_or_unfused_weight_does_not_warn():
     model = module(qkv=linear(8, 24), kv=linear(8, 16), wqkv=linear(8, 24), in_proj=linear(24, 8))
     model.enc_attn, model.kv_down = linear(8, 8), linear(8, 4)
@@ -85,7 +85,7 @@ def test_a_saved_rule_wins_over_a_corrected_default():
     step(earlier, model.parameters(), grads)
     twin.set_state_dict(model.state_dict())
     resumed = Muon(model=twin)
-    with pytest.warns(UserWarning, match="saved"):
+    with noticed("saved"):
         resumed.set_state_dict(earlier.state_dict())
     np.testing.assert_equal(step(resumed, twin.parameters(), grads), step(earlier, model.parameters(), grads))
 

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from helpers import assert_same, parameter, randn, set_grad, step, tensors_of, values
+from helpers import assert_same, noticed, parameter, randn, set_grad, step, tensors_of, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layout_cases import CASES
@@ -125,7 +125,7 @@ def test_masters_halfway_between_two_weights_and_at_the_ends_of_the_range_surviv
     bits = [0x3F808000, 0x3F818000, 0x3F7F8000, 0x3F7FFFFF, 0x00000001, 0x00008000, 0x7F7F7FFF, 0x00800000, 0]
     masters = np.array([*bits, *(each | 1 << 31 for each in bits)], np.uint32).view(np.float32)
     weight = half_weight(len(masters))
-    with pytest.warns(UserWarning, match="plain AdamW"):
+    with noticed("plain AdamW"):
         optimizer = Muon(0.1, [weight], compact_master=True)
     moments = {f"{weight.name}_{kind}_0": 0 * masters for kind in ("moment1", "moment2")}
     powers = {f"{weight.name}_beta{n}_pow_acc_0": np.float32([0.9]) for n in (1, 2)}
@@ -235,15 +235,15 @@ def test_what_cannot_work_is_refused_by_name(monkeypatch):
 def test_bf16_warns_of_a_momentum_that_it_would_keep_from_fading(momentum):
     weight = parameter(randn(4, 4))
     optimizer = Muon(1.0, [weight], momentum=momentum, momentum_dtype="bfloat16", muon_exclude_patterns=[])
-    with pytest.warns(UserWarning, match="momentum above 0.99"):
+    with noticed("momentum above 0.99"):
         step(optimizer, [weight], [randn(4, 4)])
 
 
-def test_compact_masters_warn_of_edits_at_every_step_but_not_of_a_few(recwarn):
+def test_compact_masters_warn_of_edits_at_every_step_but_not_of_a_few(caplog):
     weight = parameter(randn(4, 4), "bfloat16")
     optimizer = Muon(0.1, [weight], compact_master=True, muon_exclude_patterns=[])
     for number in range(16):
         if number % 5 or number > 10:
             weight.set_value(weight * 2)
         step(optimizer, [weight], [randn(4, 4)])
-        assert any("mask or clamp" in str(each.message) for each in recwarn) == (number == 15)
+        assert ("mask or clamp" in caplog.text) == (number == 15)

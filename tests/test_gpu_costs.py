@@ -56,7 +56,6 @@ def test_a_four_to_one_block_takes_two_thirds_of_the_standard_flops(shape):
 @pytest.mark.parametrize(
     "shapes", [[(64, 64)] * 100, [(100, 64, 64)], [(500_000,)]], ids=["matrices", "experts", "adamw"]
 )
-@pytest.mark.filterwarnings("ignore:No parameter takes Muon")
 def test_temporary_memory_is_bounded_by_the_group_size(shapes, dtype):
     limit = 8 * 4 * 64 * 64
     options = {"dtype": dtype, "grad_clip": nn.ClipGradByGlobalNorm(1.0), "muon_max_group_bytes": limit}

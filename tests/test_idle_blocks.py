@@ -1,4 +1,4 @@
-"""A block whose gradient is all zero fades out. One that has a gradient, however faint, does not."""
+"""A block whose gradient is all zero takes no step. One that has a gradient, however faint, does."""
 
 import numpy as np
 import paddle
@@ -24,7 +24,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_an_idle_block_fades_out_and_a_faint_one_goes_on(way, backend):
+def test_an_idle_block_rests_and_a_faint_one_goes_on(way, backend):
     (options, declared, theirs), shape = WAYS[way], (2, 6, 16)
     weight, blocks = parameter(0.01 * randn(*shape)), [half for e in positions(shape) for half in np.split(e, 2, 1)]
     info = MuonParamInfo(**{"layout": FFNInfo(), **declared})
@@ -38,7 +38,7 @@ def test_an_idle_block_fades_out_and_a_faint_one_goes_on(way, backend):
         **options,
     )
     reference, moved = MuonReference(values(weight), blocks, momentum=0.5, decay=0, **theirs), []
-    for number in range(50):
+    for number in range(6):
         grad = randn(*shape, seed=number)
         grad[0, :, :8] *= 1e-5 * (number == 0)  # Idle.
         grad[0, :, 8:] *= 1e-30
@@ -52,18 +52,35 @@ def test_an_idle_block_fades_out_and_a_faint_one_goes_on(way, backend):
     assert min(moved[-1][1:]) > 0.5 * min(moved[0])
 
 
+DTYPES = ["float32", "bfloat16", "int8"]
+
+
 @pytest.mark.default_products
-def test_an_expert_that_had_one_gradient_has_stopped_by_step_500():
-    weight, changes = parameter(0.02 * randn(2, 8, 8)), []
-    optimizer = Muon(3e-4, [weight], weight_decay=0, muon_exclude_patterns=[], ns_steps=2)
-    for number in range(520):
-        changes += step(optimizer, [weight], [randn(2, 8, 8) * np.float32([number == 0, 1])[:, None, None]])
-    idle, busy = np.abs(changes).max((2, 3)).T
-    assert idle[200] > 0.3 * busy[200]
-    assert idle[500:].max() < 1e-3 * busy[500:].min()
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_one_gradient_moves_a_layer_no_further_than_twice_as_far_as_under_adamw(dtype):
+    weight, adamw = parameter(np.zeros((8, 12))), AdamWReference(np.zeros((8, 12)), decay=0)
+    optimizer = Muon(1.0, [weight], weight_decay=0, muon_exclude_patterns=[], momentum_dtype=dtype)
+    for number in range(100):
+        step(optimizer, [weight], [randn(8, 12) * (number == 0)])
+        adamw.step(randn(8, 12) * (number == 0), 1.0)
+    assert 0 < np.linalg.norm(values(weight)) <= 2 * np.linalg.norm(adamw.weight)
 
 
-@pytest.mark.filterwarnings("ignore:No parameter takes Muon")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("way", ["standard", "mud", "aol", "normuon"])
+@pytest.mark.parametrize("part", [np.s_[:2], np.s_[:, :3]], ids=["rows", "columns"])
+def test_a_part_of_a_block_that_gets_no_gradient_comes_to_rest(part, way, dtype):
+    weight = parameter(np.zeros((8, 12)))
+    options = {"weight_decay": 0, "muon_exclude_patterns": [], "momentum_dtype": dtype, **WAYS[way][0]}
+    optimizer = Muon(1.0, [weight], momentum=0.8, **options)
+    for number in range(150):
+        grad = 1 + randn(8, 12, seed=number)
+        grad[part] *= number == 0
+        weight.set_value(np.zeros((8, 12), np.float32))
+        (change,) = step(optimizer, [weight], [grad])
+    assert np.abs(change[part]).max() < 1e-4 * np.abs(change).max()
+
+
 def test_hyperball_lets_an_idle_adamw_tensor_stop(backend):
     vector = parameter(randn(9))
     declared = {vector.name: MuonParamInfo(False, use_hyperball=True)}

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from helpers import assert_same, randn, values
+from helpers import assert_same, noticed, randn, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from image_models import ViT
@@ -311,7 +311,7 @@ def test_what_it_cannot_tell_is_left_out_with_the_reason():
             return recompute(self.hidden, self.first(self.odd(x)), preserve_rng_state=False)
 
     model = Model()
-    with pytest.warns(UserWarning, match="left out") as heard:
+    with noticed("left out") as heard:
         infos = infer_param_infos(model, lambda: model(data()))
     assert (infos, len(heard)) == ({}, 1)
     reasons = {
@@ -337,7 +337,7 @@ UNCLEAR = {
 def test_a_doubtful_weight_is_left_out_and_misleads_about_no_other(words):
     function, shapes = UNCLEAR[words]
     model = Functional(function, **shapes)
-    with pytest.warns(UserWarning, match="left out"):
+    with noticed("left out"):
         infos = infer_param_infos(model, lambda: model(data()))
     assert infos == {}
     assert words in infos.unknown["head" if "head" in shapes else "a"]

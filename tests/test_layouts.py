@@ -32,7 +32,6 @@ def test_each_layout_matches_the_float64_reference(name, backend):
     assert relative_error(values(optimizer.state_dict()["weight.moment1_0"]), reference.moment) < 1e-6
 
 
-@pytest.mark.filterwarnings("ignore:No parameter takes Muon")
 @pytest.mark.parametrize("twin", TWINS, ids=lambda twin: "-".join([twin[0].__name__, *map(str, twin[1:])]))
 def test_a_fused_model_trains_like_its_unfused_twin(twin, backend):
     make = functools.partial(Muon, 0.01, backend=backend)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
-from helpers import ON_CARD, cut_short, parameter, randn, set_grad, tensors_of, values
+from helpers import ON_CARD, cut_short, noticed, parameter, randn, set_grad, tensors_of, values
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -87,7 +87,7 @@ class LongRun(RuleBasedStateMachine):
     @rule(culprit=INDICES, bad=st.sampled_from([np.inf, np.nan]))
     def nonfinite_step(self, culprit, bad):
         if culprit in self.give([bad if number == culprit else 1.0 for number in range(len(TENSORS))]):
-            with pytest.warns(UserWarning, match="skipped"):
+            with noticed("skipped"):
                 self.optimizer.step()
 
     @rule(number=INDICES, share=st.sampled_from([0.2, 1.0]))

@@ -17,7 +17,6 @@ from simulated_device.poses import events
 from paddle_muon import FFNInfo, Muon, MuonParamInfo, load_checkpoint, save_checkpoint
 
 SHAPES = {"fused": (6, 20), "twin": (6, 20), "experts": (3, 8, 5), "bias": (45,), "gain": ()}
-pytestmark = pytest.mark.filterwarnings("ignore:.*every rank skipped")
 
 
 class Halving:

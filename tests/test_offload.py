@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, parameter, randn, step, tensors_of, values
+from helpers import assert_same, noticed, parameter, randn, step, tensors_of, values
 from paddle import nn
 from simulated_device.counters import counted, no_races
 
@@ -162,7 +162,7 @@ def test_an_unusable_directory_is_refused_at_once(tmp_path):
 
 @pytest.mark.cpu
 def test_host_offload_says_that_a_cpu_has_nothing_to_gain():
-    with pytest.warns(UserWarning, match="nothing to gain"):
+    with noticed("nothing to gain"):
         build(offload="host")
 
 

@@ -2,12 +2,11 @@
 
 import logging
 import random
-import warnings
 
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, make_scaler, randn, step, tensors_of, values
+from helpers import assert_same, make_scaler, no_notices, noticed, randn, step, tensors_of, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -36,8 +35,7 @@ def test_weights_alone_load_without_the_states_files(run, tmp_path):
         if not key.startswith(("model/", "extra/")):
             (tmp_path / saved.directory / stored.parts[0].file).unlink(missing_ok=True)
     model, optimizer = build()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
+    with no_notices():
         assert load_checkpoint(tmp_path, model)["seen"].tolist() == [0, 1, 2]
     assert_same(weights(model), weights(run[0]))
     with pytest.raises(FileNotFoundError, match="is missing"):
@@ -50,13 +48,12 @@ def test_weights_alone_load_without_the_states_files(run, tmp_path):
 
 def test_weights_alone_widen_quietly_and_round_with_a_warning(run, tmp_path):
     wide, optimizer = build("float32")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
+    with no_notices():
         load_checkpoint(tmp_path, wide)
     assert_same(weights(wide), weights(run[0]))
     train(wide, optimizer, [3])
     save_checkpoint(tmp_path, wide, optimizer)
-    with pytest.warns(UserWarning, match="Rounded to the model's dtype: 0.weight"):
+    with noticed("Rounded to the model's dtype: 0.weight"):
         load_checkpoint(tmp_path, run[0])
     np.testing.assert_array_equal(values(run[0][1].weight), values(wide[1].weight.astype("bfloat16")))
 
@@ -93,7 +90,6 @@ def with_new_head(**options):
 
 
 @pytest.mark.parametrize("offload", [False, True])
-@pytest.mark.filterwarnings("ignore:.*keep the rule or layout")
 def test_what_matches_is_loaded_and_the_rest_starts_afresh(offload, run, tmp_path, caplog):
     options = {"offload": "disk", "offload_dir": tmp_path, "muon_max_group_bytes": 16} if offload else {}
     (model, optimizer), (twin, untouched) = with_new_head(**options), with_new_head()
@@ -103,9 +99,9 @@ def test_what_matches_is_loaded_and_the_rest_starts_afresh(offload, run, tmp_pat
     for arguments in ((model,), (model, optimizer)):
         with pytest.raises(ValueError, match="strict=False"):
             load_checkpoint(tmp_path, *arguments)
-    with pytest.warns(UserWarning, match="Loaded 3 of the model's 7") as caught, caplog.at_level(logging.DEBUG):
+    with noticed("Loaded 3 of the model's 7") as caught, caplog.at_level(logging.DEBUG):
         load_checkpoint(tmp_path, model, optimizer, strict=False)
-    report = str(caught[-1].message)
+    report = caught[-1]
     assert "Not loaded: 2.weight, 2.bias, 3.weight, 3.bias." in report
     assert "afresh: the learning rate scheduler, the state of 2.weight," in report
     assert "but not used: seen, 2.weight, 2.bias." in report
@@ -121,7 +117,7 @@ def test_what_matches_is_loaded_and_the_rest_starts_afresh(offload, run, tmp_pat
 @pytest.mark.parametrize("options", [{"muon_exclude_patterns": ["2.weight"]}, {"normuon_beta": 0.9}], ids=str)
 def test_a_weight_whose_rule_has_changed_keeps_its_value_but_not_its_state(options, run, tmp_path):
     model, optimizer = build(**options)
-    with pytest.warns(UserWarning, match="Loaded 6 of the model's 6 .* the state of 2.weight"):
+    with noticed("Loaded 6 of the model's 6 .* the state of 2.weight"):
         load_checkpoint(tmp_path, model, optimizer, strict=False)
     assert_same(weights(model), weights(run[0]))
     state = tensors_of(optimizer)

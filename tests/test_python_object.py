@@ -5,13 +5,11 @@ import copy
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, parameter, randn, set_grad, step, tensors_of, values
+from helpers import assert_same, noticed, parameter, randn, set_grad, step, tensors_of, values
 from paddle import nn
 from reference import MuonReference, relative_error
 
 from paddle_muon import Muon, MuonShardingOptimizer, load_checkpoint, save_checkpoint
-
-pytestmark = pytest.mark.filterwarnings("ignore:No parameter takes Muon")
 
 
 def train(model, optimizer, seeds):
@@ -159,7 +157,7 @@ def test_a_groups_settings_can_be_read_and_scaled_and_it_may_hold_notes():
     for group in optimizer._param_groups:
         group["initial_lr"] = group["learning_rate"]
         group["weight_decay"] *= 2
-    with pytest.warns(UserWarning, match="'initial_lr', which Muon does not read"):
+    with noticed("'initial_lr', which Muon does not read"):
         (change,) = step(optimizer, [weight], [randn(4, 6, seed=1)])
     assert relative_error(change, MuonReference(randn(4, 6), decay=0.4).step(randn(4, 6, seed=1), 0.1)) < 1e-4
     assert not optimizer._master_weights

@@ -51,7 +51,6 @@ def test_normuon_follows_mud_too(backend):
         assert relative_error(change, reference.step(randn(20, 8, seed=seed), 0.05)) < 1e-4
 
 
-@pytest.mark.filterwarnings("ignore:No parameter takes Muon")
 @pytest.mark.parametrize("refinement", ["cautious", "hyperball"])
 def test_the_adamw_rule_takes_them_over_whole_tensors(refinement, backend):
     ours, theirs = REFINEMENTS[refinement]

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, parameter, randn, step, tensors_of, values
+from helpers import assert_same, noticed, parameter, randn, step, tensors_of, values
 from paddle import nn
 from paddle.optimizer import lr
 
@@ -104,7 +104,7 @@ def test_a_layer_may_be_frozen_before_resuming(way, wrap, tmp_path):
     train(model, optimizer, [1])
     fresh[1].weight.stop_gradient = fresh[1].bias.stop_gradient = True
     resumed = wrap(Muon(0.1, model=fresh))
-    with pytest.warns(UserWarning, match=r"state of 1\.bias, 1\.weight is left out"):
+    with noticed(r"state of 1\.bias, 1\.weight is left out"):
         move(way, (model, optimizer), (fresh, resumed), tmp_path)
     model[1].weight.stop_gradient = model[1].bias.stop_gradient = True
     assert_same(train(fresh, resumed, [2]), train(model, optimizer, [2]))
@@ -181,7 +181,7 @@ def test_without_a_model_the_first_step_notices_other_parameters_of_the_same_sha
     fresh.set_state_dict(model.state_dict())
     with pytest.raises(ValueError, match="would get the state of another parameter"):
         shifted.step()
-    with pytest.warns(UserWarning, match="may be another parameter's"):
+    with noticed("may be another parameter's"):
         other.step()
 
 

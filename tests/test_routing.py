@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from helpers import values
+from helpers import noticed, values
 from paddle import nn
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
@@ -290,7 +290,7 @@ def test_a_parameter_listed_twice_is_refused():
 
 def test_a_pattern_that_matches_nothing_names_the_nearest():
     model = module(attention=module(qkv_proj=linear(4, 12)), mlp=linear(4, 4))
-    with pytest.warns(UserWarning, match=r"'qvk_proj' in muon_param_info_map .* Nearest: attention.qkv_proj.weight"):
+    with noticed(r"'qvk_proj' in muon_param_info_map .* Nearest: attention.qkv_proj.weight"):
         Muon(model=model, muon_param_info_map={"qvk_proj": FFNInfo()})
 
 

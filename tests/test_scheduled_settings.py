@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from helpers import assert_same, parameter, randn, set_grad, step, tensors_of, values
+from helpers import assert_same, no_notices, noticed, parameter, randn, set_grad, step, tensors_of, values
 from paddle import nn
 from reference import AdamWReference, MuonReference, relative_error
 from test_checkpoint import build as build_sample
@@ -47,7 +47,6 @@ def train(model, optimizer, seeds):
     return tensors_of(optimizer) | {name: values(param) for name, param in model.named_parameters()}
 
 
-@pytest.mark.filterwarnings("ignore:.*every rank skipped")
 def test_schedules_follow_the_updates_made_and_not_the_skipped_steps(backend):
     model, optimizer = build(backend=backend)
     references = [(MuonReference if p.ndim > 1 else AdamWReference)(values(p)) for p in model]
@@ -135,7 +134,7 @@ def powers_after(steps, beta2):
     ("steps", "beta2", "epoch"),
     [(0, 0.95, 7), (700, 0.95, 5), (1500, 0.95, 15), (1000, 0.999, 10), (30_000, 0.999, None), (9000, 0.95, 9000)],
 )
-@pytest.mark.filterwarnings("error")
+@no_notices()
 def test_the_step_follows_from_either_power_and_only_then_from_the_scheduler(steps, beta2, epoch):
     powers = [powers_after(0, beta2), powers_after(steps, beta2)]
     assert step_count.infer(build()[1].muon_state, powers, {"last_epoch": epoch}, Transport()) == steps
@@ -143,7 +142,7 @@ def test_the_step_follows_from_either_power_and_only_then_from_the_scheduler(ste
 
 @pytest.mark.parametrize(("powers", "guess"), [([powers_after(9000, 0.95)], 807), ([], 0)])
 def test_a_step_that_has_to_be_guessed_warns(powers, guess):
-    with pytest.warns(UserWarning, match=f"count on from {guess}"):
+    with noticed(f"count on from {guess}"):
         assert (
             step_count.infer(build()[1].muon_state, powers, {"last_epoch": 9} if guess else None, Transport()) == guess
         )

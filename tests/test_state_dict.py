@@ -4,7 +4,7 @@ import json
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, parameter, randn, step, tensors_of, values
+from helpers import assert_same, noticed, parameter, randn, step, tensors_of, values
 from paddle import nn
 
 from paddle_muon import FFNInfo, Muon
@@ -93,7 +93,7 @@ def test_saved_rules_and_layouts_win_over_discovered_ones():
     train(model, optimizer, [1])
     new_model, resumed = build()
     new_model.set_state_dict(model.state_dict())
-    with pytest.warns(UserWarning, match="2 parameters keep the rule or layout"):
+    with noticed("2 parameters keep the rule or layout"):
         resumed.set_state_dict(optimizer.state_dict())
     assert_same(train(new_model, resumed, [2]), train(model, optimizer, [2]))
     assert "as saved" in resumed.summary()

@@ -8,6 +8,7 @@ from helpers import (
     IDENTITY_GAIN,
     assert_same,
     make_scaler,
+    noticed,
     parameter,
     randn,
     set_grad,
@@ -46,9 +47,7 @@ def test_a_nonfinite_step_leaves_no_trace(bad, policy, backend):
     for seed in (1, 2):
         step(clean, clean_params, grads(seed))
         step(optimizer, params, grads(seed))
-        notice = (
-            pytest.warns(UserWarning, match=params[1].name) if policy == "skip" else pytest.raises(FloatingPointError)
-        )
+        notice = noticed(params[1].name) if policy == "skip" else pytest.raises(FloatingPointError)
         with notice:
             step(optimizer, params, [randn(4, 6), np.array([0, 0, bad, 0, 0])])
     assert_same(everything(params, optimizer), everything(clean_params, clean))

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, randn, step, values
+from helpers import assert_same, noticed, randn, step, values
 from paddle import nn
 from paddle.regularizer import L2Decay
 from reference import MuonReference, relative_error
@@ -68,7 +68,7 @@ def test_it_refuses_parameters_in_place_of_the_model(factory_of):
 
 def test_it_prints_the_summary_and_checks_what_is_exempt_from_decay(factory_of, capsys):
     kind = factory_of("ppcls")
-    with pytest.warns(UserWarning, match="'nrom'"):
+    with noticed("'nrom'"):
         kind(0.1, no_weight_decay_name="bias nrom")(recogniser())
     assert "output head" in capsys.readouterr().out
     with pytest.raises(ValueError, match="one_dim_param_no_weight_decay"):

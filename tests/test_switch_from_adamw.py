@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, randn, step, tensors_of, values
+from helpers import assert_same, noticed, randn, step, tensors_of, values
 from paddle import nn
 from reference import AdamWReference, MuonReference, relative_error
 
@@ -90,7 +90,7 @@ def as_mixed_precision(model, state):
 def test_a_parameter_that_adamw_never_stepped_starts_afresh_with_a_warning():
     model, state, _ = adamw_run(unused=1)
     optimizer = make_muon(model)
-    with pytest.warns(UserWarning, match="no state for 0.weight"):
+    with noticed("no state for 0.weight"):
         optimizer.load_adamw_state(state)
     reference = AdamWReference(values(model[0].weight), betas=(0.9, 0.999))
     grads = gradients(model, 5)

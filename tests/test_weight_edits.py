@@ -52,7 +52,6 @@ def edit(model):
 @pytest.mark.parametrize(
     "options", [{}, {"on_nonfinite": "ignore"}, {"offload": "disk"}, {"dtype": "float16"}], ids=str
 )
-@pytest.mark.filterwarnings("ignore:.*is not finite")
 def test_an_edited_element_takes_its_value_and_the_others_keep_their_masters(options, then, wrap, backend, tmp_path):
     options = options | {"backend": backend, "offload_dir": tmp_path if "offload" in options else None}
     (model, optimizer), (twin, told) = build(wrap=wrap, **options), build(wrap=wrap, **options)

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import os
 import subprocess
 import sys
 import time
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ def measure(args: argparse.Namespace, threads: int) -> dict[str, Any]:
     import torch
     from threadpoolctl import threadpool_info
 
-    warnings.filterwarnings("ignore", "No parameter takes Muon")
+    logging.getLogger("paddle_muon").setLevel(logging.ERROR)
     torch.set_num_threads(threads)
     paddle.base.core.set_num_threads(threads)
     kernels = sorted({pool["architecture"] for pool in threadpool_info() if "architecture" in pool})

@@ -6,9 +6,9 @@ python tools/benchmark_host.py
 from __future__ import annotations
 
 import argparse
+import logging
 import statistics
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--tensors", type=int, default=1500)
     parser.add_argument("--repeats", type=int, default=21)
     args = parser.parse_args()
-    warnings.simplefilter("ignore")
+    logging.getLogger("paddle_muon").setLevel(logging.ERROR)
     print(f"{'a step with a global clip':28}{'Muon, ms':>10}{'AdamW, ms':>11}{'ratio':>7}")
     for side in (4, 8, 16):
         ours, adamw = time_steps(args.tensors, side, args.repeats)

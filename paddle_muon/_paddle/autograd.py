@@ -67,12 +67,14 @@ def clear_gradient(param: Tensor, set_to_zero: bool) -> None:
         zeros = paddle.zeros([1, *param.shape[1:]], grad.dtype)
         grad.get_selected_rows().get_tensor()._share_data_with(zeros.get_tensor())
     else:
-        param.clear_gradient(set_to_zero)
+        Tensor.clear_gradient(param, set_to_zero)  # Past the patch, which is for other callers.
 
 
 def after_backward(param: Tensor, hook: Callable[[], None]) -> None:
     """Calls `hook` once in each backward pass that reaches `param`, after its gradient is accumulated."""
+    was_frozen, param.stop_gradient = param.stop_gradient, False  # Paddle refuses a frozen one, but keeps the hook.
     param._register_backward_hook(hook)
+    param.stop_gradient = was_frozen
 
 
 def at_end_of_backward(hook: Callable[[], None]) -> None:

@@ -26,6 +26,19 @@ def scheduler_of(optimizer: Any) -> Any:
     return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
 
 
+def groups_of(muon: Any) -> list[dict[str, Any]]:
+    return muon._muon_groups
+
+
+def set_rate(optimizer: Any, rate: float) -> None:
+    """Also in place of a scheduler, where `set_lr` would refuse."""
+    optimizer._learning_rate = rate
+
+
+def set_clip(optimizer: Any, clip: Any) -> None:
+    optimizer._grad_clip = clip
+
+
 def clip_of(optimizer: Any) -> Any:
     """Without what fleet wraps it in to sum it over ranks. The step does that itself, in its one collective."""
     clip = optimizer._grad_clip

@@ -133,17 +133,13 @@ class Backend(ABC):
     def norms(self, x: Array) -> Array:
         """Each block's Frobenius norm, as [blocks, 1, 1]. It may overflow or underflow."""
 
-    def measure(self, x: Array, hint: Any) -> tuple[Array, Any]:
-        """`norms`, and a new hint for `normalize`, which must come next. It may scale each block of `x`."""
-        return self.norms(x), hint
-
     # Linear algebra on [blocks, rows, cols]. A block is *tall* if rows > cols, and n is its shorter side.
 
     @abstractmethod
-    def normalize(self, x: Array, dtype: str, norms: Any = None, fade: Array | None = None) -> Array:
+    def normalize(self, x: Array, dtype: str, norms: Any = None, mask: Array | None = None) -> Array:
         """Each fp32 block over its Frobenius norm, at any magnitude, cast to `dtype`. May overwrite `x`.
 
-        `norms` is the hint from `directions` or `measure`, or None. `fade` is a further factor for each block.
+        `norms` is the hint from `directions`, or None. `mask` is 0 for the blocks that are to be zero, and else 1.
         """
 
     @abstractmethod

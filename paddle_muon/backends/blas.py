@@ -165,14 +165,14 @@ class BlasBackend(Backend):
         with np.errstate(all="ignore"):
             return np.sqrt(_squares(x))
 
-    def normalize(self, x: np.ndarray, dtype: str, norms: Any = None, fade: np.ndarray | None = None) -> np.ndarray:
+    def normalize(self, x: np.ndarray, dtype: str, norms: Any = None, mask: np.ndarray | None = None) -> np.ndarray:
         with np.errstate(all="ignore"):
             squares = _squares(x)
             in_range = (squares > 1e-20) & (squares < 1e30)
             if not in_range.all():  # Some squares left fp32's range.
                 x /= np.where(in_range, 1, np.maximum(np.abs(x).max((1, 2), keepdims=True), TINY))
                 squares = _squares(x)
-            x *= np.maximum(squares, TINY) ** -0.5 * (1 if fade is None else fade)
+            x *= np.maximum(squares, TINY) ** -0.5 * (1 if mask is None else mask)
         return self.cast(x, dtype)
 
     def _copy(self, x: np.ndarray) -> np.ndarray:

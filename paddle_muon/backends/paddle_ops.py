@@ -112,18 +112,14 @@ class PaddleBackend(Backend):
     def norms(self, x: Tensor) -> Tensor:
         return block_norms(x, 2.0)
 
-    def measure(self, x: Tensor, hint: Any) -> tuple[Tensor, Tensor]:
+    def normalize(self, x: Tensor, dtype: str, norms: Any = None, mask: Tensor | None = None) -> Tensor:
         # Dividing by the largest entry first keeps the squares inside fp32's range.
-        largest = self.at_least(block_norms(x, math.inf), TINY)
-        blocks, rows, cols = x.divide_(largest).shape
+        blocks, rows, cols = x.divide_(self.at_least(block_norms(x, math.inf), TINY)).shape
         # In two stages, since a long fp32 sum drifts.
         vectors = kernels.row_norms(memory.shaped(x, [blocks * min(rows, cols), max(rows, cols)]), 2.0)
-        scaled = block_norms(memory.shaped(vectors, [blocks, min(rows, cols), 1]), 2.0)
-        return scaled * largest, scaled
-
-    def normalize(self, x: Tensor, dtype: str, norms: Any = None, fade: Tensor | None = None) -> Tensor:
-        scales = self.at_least(self.measure(x, None)[1] if norms is None else norms, TINY).reciprocal()
-        return self.cast(x.multiply_(scales if fade is None else scales * fade), dtype)
+        norms = block_norms(memory.shaped(vectors, [blocks, min(rows, cols), 1]), 2.0)
+        scales = self.at_least(norms, TINY).reciprocal()
+        return self.cast(x.multiply_(scales if mask is None else scales * mask), dtype)
 
     def gram(self, x: Tensor) -> Tensor:
         tall = x.shape[1] > x.shape[2]

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import logging
 
 import paddle
 
 from ..core.device import Device
+from ..core.notices import logger
 from ..core.validation import require_choice
 from .base import Backend
 from .blas import BlasBackend
@@ -73,6 +73,6 @@ def without_kernels(device: Device, problem: str) -> Backend:
 
 @functools.cache
 def _announce(problem: str) -> None:
-    logging.getLogger("paddle_muon").warning(
+    logger().warning(
         'Muon uses Paddle\'s operators, not its faster Triton kernels. %s backend="paddle" silences this.', problem
     )

@@ -13,13 +13,16 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import ctypes
 import json
-import logging
 import os
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from ..core.notices import logger
 from . import manifest as manifests
 from .folders import exists, sync
 from .manifest import Manifest
@@ -32,6 +35,12 @@ _latest: list[PendingSave] = []
 
 def marker(directory: Path, rank: int, state: str) -> Path:
     return directory / f"rank{rank}.{state}"
+
+
+class Failure(NamedTuple):
+    message: str
+    was_seen: bool
+    """Whether `wait` has raised it on this rank."""
 
 
 class PendingSave:
@@ -150,12 +159,14 @@ class PendingSave:
                 self._marker("writing").touch()
             time.sleep(pause := min(2 * pause, 0.25))
 
-    def settle(self) -> Exception | None:
-        """Not for users: waits, and returns the error if nobody has been told of it."""
-        if self._process != os.getpid():  # A forked worker has no part in it.
-            return None
-        self._finished.wait()
-        return None if self._reported else self._error
+    def settle(self) -> None:
+        """Not for users: waits, and raises nothing."""
+        if self._process == os.getpid():  # A forked worker has no part in it.
+            self._finished.wait()
+
+    def failure(self) -> Failure | None:
+        """Not for users."""
+        return Failure(str(self._error), self._reported) if self._error and self._process == os.getpid() else None
 
 
 def _read(path: Path) -> dict:
@@ -166,15 +177,28 @@ def _read(path: Path) -> dict:
         return {}
 
 
-def finish_earlier_save(*, report: bool) -> None:
-    """Waits for this process's last non-blocking save. With `report`, raises its error if `wait` has not."""
+def finish_earlier_save() -> PendingSave | None:
+    """Waits for this process's last non-blocking save."""
     for save in _latest:
-        if save.settle() and report:
-            save.wait()
+        save.settle()
+    return next(iter(_latest), None)
+
+
+def report_unseen(earlier: PendingSave | None, failures: Sequence[Failure | None]) -> None:
+    """After a later save has taken its place. `failures` has what each rank knows of the earlier one."""
+    if earlier in _latest:
+        _latest.clear()
+    found = [failure for failure in failures if failure]
+    if found and not any(failure.was_seen for failure in found):
+        raise OSError(f"{found[0].message.rstrip('.')}. That was the save before this one, which has gone ahead.")
 
 
 @atexit.register
-def _report_at_exit() -> None:
-    for save in _latest:
-        if error := save.settle():
-            logging.getLogger("paddle_muon").error("%s", error)
+def _fail_the_job() -> None:
+    save = finish_earlier_save()
+    failure = save and save.failure()
+    if failure and not failure.was_seen:
+        logger().error("paddle_muon: %s", failure.message)
+        # Python ignores an exit from here, and os._exit would skip the other handlers. So C exits, after them all.
+        libc = ctypes.CDLL(None)
+        libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

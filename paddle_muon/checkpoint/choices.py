@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..core.validation import require_choice, require_count, warn
+from ..core.notices import warn
+from ..core.validation import require_choice, require_count
 from ..params.forms import WeightFormat
 from ..params.infos import Blocks, CallbackInfo, FFNInfo, HeadsInfo, MLAInfo, QKVInfo
 from ..params.specs import ParamSpec, RuleChoice, lay_out

@@ -1,7 +1,12 @@
-"""A checkpoint's `extra`: JSON in the manifest, with its arrays, tensors and generator states beside the weights."""
+"""A checkpoint's `extra`: JSON in the manifest, with its arrays, tensors and generator states beside the weights.
+
+The manifest has the first rank's. Another rank's, if it differs, lies in that rank's file, JSON and all.
+"""
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import io
 import json
 from pathlib import Path
@@ -12,6 +17,8 @@ import paddle
 from paddle import Tensor
 
 from .._paddle import kernels, memory
+from ..core import bounds
+from ..core.notices import warn
 from . import manifest as manifests
 from .manifest import Manifest
 from .parts import PartReader
@@ -22,6 +29,10 @@ Arrays = list[tuple[dict[str, Any], np.ndarray]]
 
 def plain(value: Any, what: str, arrays: Arrays | None = None, place: tuple[Any, ...] = ()) -> Any:
     """`value` as JSON will give it back. Refuses what JSON would lose or change, unless `arrays` can take it."""
+    if len(place) > bounds.EXTRA_DEPTH:
+        raise ValueError(
+            f"{what[:80]}... is nested deeper than the limit of {bounds.EXTRA_DEPTH}. Does it hold itself?"
+        )
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, (str, bool, int, float)):
@@ -31,6 +42,11 @@ def plain(value: Any, what: str, arrays: Arrays | None = None, place: tuple[Any,
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: plain(item, f"{what}[{key!r}]", arrays, (*place, key)) for key, item in value.items()}
     if arrays is not None and (encoded := _encode(value)):
+        try:
+            _decode(*encoded, place=paddle.CPUPlace())
+        except ValueError as error:
+            cause = str(error).splitlines()[0]
+            raise ValueError(f"{what} could not be read back ({cause}). Save its fields as plain arrays.") from None
         arrays.append(({"kind": encoded[0], "place": list(place)}, np.frombuffer(bytearray(encoded[1]), np.uint8)))
         return None
     found = "a dict with keys that are not strings" if isinstance(value, dict) else f"a {type(value).__name__}"
@@ -53,25 +69,60 @@ def _encode(value: Any) -> tuple[str, bytes] | None:
     return kind, file.getvalue()
 
 
-def _decode(kind: str, data: bytes) -> Any:
+def _decode(kind: str, data: bytes, place: Any = None) -> Any:
     if kind == "generator":
         state = kernels.GeneratorState.__new__(kernels.GeneratorState)
         state.__setstate__(tuple(json.loads(data)))
         return state
-    convert = {"array": np.asarray, "tensor": paddle.to_tensor}[kind]
-    return convert(np.load(io.BytesIO(data), allow_pickle=False))
+    convert: Any = {"array": np.asarray, "tensor": functools.partial(paddle.to_tensor, place=place)}[kind]
+    return convert(np.load(io.BytesIO(data), allow_pickle=False, max_header_size=bounds.ARRAY_HEADER_BYTES))
+
+
+class Packed:
+    """One rank's `extra`, ready to be written."""
+
+    def __init__(self, extra: Any) -> None:
+        self._arrays: Arrays = []
+        self.value = plain(extra, "extra", self._arrays)
+        self.places = [place for place, _ in self._arrays]
+        self._text = json.dumps({"extra": self.value, "arrays": self.places}).encode()
+        digest = hashlib.sha256(self._text)
+        for _, data in self._arrays:
+            digest.update(data.data)
+        self.digest = None if extra is None else digest.hexdigest()
+
+    def tensors(self, rank: int, firsts_digest: str | None) -> dict[str, np.ndarray]:
+        """The bytes that this rank writes, by key."""
+        if rank and self.digest in (None, firsts_digest):
+            return {}
+        found = {f"{_prefix(rank)}/{number}": data for number, (_, data) in enumerate(self._arrays)}
+        return found | ({_prefix(rank): np.frombuffer(bytearray(self._text), np.uint8)} if rank else {})
+
+
+def _prefix(rank: int) -> str:
+    return f"extra/rank{rank}" if rank else "extra"
 
 
 def read(root: Path, manifest: Manifest, reader: PartReader) -> Any:
-    """Puts the arrays back in `manifest.extra`, and returns it."""
-    top = [manifest.extra]
+    """This rank's own if there are as many ranks as saved it, and otherwise the first rank's."""
+
+    def data_of(key: str) -> bytes:
+        shape = manifest.tensors[key].shape
+        return reader.read(key, 0, shape[0], shape).tobytes()
+
+    rank, ranks = paddle.distributed.get_rank(), paddle.distributed.get_world_size()
+    if ranks != manifest.ranks and ranks > 1 and any(key.startswith("extra/rank") for key in manifest.tensors):
+        warn(f"{root} has an extra for each of {manifest.ranks} ranks. These {ranks} all get the first rank's.")
+    if ranks != manifest.ranks or _prefix(rank) not in manifest.tensors:
+        rank = 0
     try:
-        for number, about in enumerate(manifest.arrays):
-            shape = manifest.tensors[f"extra/{number}"].shape
+        own = json.loads(data_of(_prefix(rank))) if rank else {"extra": manifest.extra, "arrays": manifest.arrays}
+        top = [own["extra"]]
+        for number, about in enumerate(own["arrays"]):
             holder, last = top, 0
             for key in about["place"]:
                 holder, last = holder[last], key
-            holder[last] = _decode(about["kind"], reader.read(f"extra/{number}", 0, shape[0], shape).tobytes())
-    except (KeyError, TypeError, IndexError) as error:
-        raise manifests.damaged(root / manifests.NAME, error) from None
+            holder[last] = _decode(about["kind"], data_of(f"{_prefix(rank)}/{number}"))
+    except (KeyError, TypeError, IndexError, ValueError, MemoryError, OverflowError, RecursionError) as error:
+        raise manifests.damaged(root / manifests.NAME, f"extra: {str(error).splitlines()[:1]}") from None
     return top[0]

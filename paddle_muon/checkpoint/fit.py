@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +11,11 @@ from typing import Any
 from paddle.optimizer.lr import LRScheduler
 
 from .._paddle import memory
-from ..core.validation import warn
-from ..params.forms import Split
+from ..core.notices import logger, warn
+from ..params.forms import Split, build_layout
 from ..params.specs import ParamSpec, lay_out
 from ..state.manager import StateManager
-from . import choices, schedulers
+from . import choices, schedulers, settings
 from . import manifest as manifests
 from .inventory import ModelTensor
 from .manifest import DamagedError, Manifest
@@ -52,6 +51,7 @@ class Selection:
         self.as_saved: list[ParamSpec] = []
         """New specs, for those whose saved rule or layout differs from today's."""
         self.load_scheduler: Callable[[], None] | None = None
+        self.load_settings: Callable[[], None] | None = None
         self._fresh: list[str] = []
         if strict:
             require_same_tensors(root, manifest, held, everywhere)
@@ -79,21 +79,25 @@ class Selection:
             )
         self._fresh.append("the learning rate scheduler")
 
+    def add_settings(self, muon: Any) -> None:
+        with self._reading_record("settings"):
+            self.load_settings = settings.loader(muon, self._manifest.settings)
+
     def add_states(self, state: StateManager) -> None:
         held, parameters = self._held, self._manifest.parameters
         found = {item.spec: name for name, item in held.items()}
         names = {spec: found[spec] for spec in state.specs if spec in found}
+        was_frozen = set(self._manifest.frozen)
+        needed = [spec for spec in state.parameters.trainable() if names[spec] not in was_frozen]
         if self._strict:
             here = [name for name in parameters if name in held or name not in self._everywhere]
             frozen = {name for name, item in held.items() if item.tensor.stop_gradient and not item.spec}
-            match(here, state.parameters.trainable(), names, frozen)
+            match(here, needed, names, frozen)
         for spec, name in names.items():
             if name in parameters:
                 with self._if_it_fits():
                     self._add_state(state, spec, name)
-        self._fresh += [
-            f"the state of {names[spec]}" for spec in state.parameters.trainable() if spec not in self.states
-        ]
+        self._fresh += [f"the state of {names[spec]}" for spec in needed if spec not in self.states]
 
     def _add_state(self, state: StateManager, spec: ParamSpec, name: str) -> None:
         about = self._manifest.parameters[name]
@@ -110,6 +114,7 @@ class Selection:
 
     def add_weights(self, *, convert: bool) -> None:
         """With `convert`, one floating-point dtype may be read as another."""
+        self._repair_splits()
         for name, item in self._held.items():
             if name in self._saved:
                 with self._if_it_fits():
@@ -125,14 +130,36 @@ class Selection:
                 f"and the model has {some(list(self._held))}. Pass the very layer that was saved."
             )
 
+    def _record(self, name: str) -> dict[str, Any] | None:
+        return self._manifest.parameters.get(name) or self._manifest.layouts.get(name)
+
+    def _repair_splits(self) -> None:
+        """A fused weight may have been saved without its layout, as frozen ones were in formats 1 and 2."""
+        names = {id(item.tensor): name for name, item in self._held.items()}
+        for name, item in self._held.items():
+            stored, spec = self._saved.get(name), item.known
+            if not (stored and stored.split and spec and spec.choice.info) or self._record(name):
+                continue
+            with self._if_it_fits():
+                choice = spec.choice
+                _, stored.split = build_layout(name, stored.shape, choice.form, choice.info, choice.mode, stored.split)
+                bias = self._saved.get(names.get(id(spec.bias), ""))
+                if bias and bias.split and stored.split and sum(bias.split.segments) == sum(stored.split.segments):
+                    bias.split = replace(bias.split, segments=stored.split.segments)
+
     def split(self, name: str, specs: Sequence[ParamSpec] = ()) -> Split | None:
-        """A fused weight's shard holds a share of each of its parts. Without a spec, the checkpoint knows those.
+        """A fused weight's shard holds a share of each of its parts. The optimizer or the checkpoint knows those.
 
         `specs` are the optimizer's, once it has taken on the saved layouts.
         """
-        item, theirs, record = self._held[name], self._saved[name].split, self._manifest.parameters.get(name)
-        ours = specs[item.spec.index].split if item.spec and specs else item.split
-        if ours is None or item.spec:
+        item, theirs, record = self._held[name], self._saved[name].split, self._record(name)
+        ours = specs[item.spec.index].split if item.spec and item.known and specs else item.split
+        if (
+            ours is None
+            or item.spec in self.states
+            or len(ours.segments) > 1
+            or (item.known and item.known.choice.info)
+        ):
             return ours
         if theirs:
             if any(length * theirs.degree % ours.degree for length in theirs.segments):
@@ -152,7 +179,7 @@ class Selection:
     def _reading_record(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (KeyError, TypeError, AttributeError, ZeroDivisionError) as error:
+        except (KeyError, TypeError, AttributeError, IndexError, ZeroDivisionError, OverflowError) as error:
             raise manifests.damaged(self._path, f"{name}: {error!r}") from None
         except ValueError as error:
             raise ValueError(f"{self._path}: {error}") from None
@@ -194,7 +221,7 @@ class Selection:
         if not any(lists.values()):
             return
         for title, names in {"Loaded": self.weights, **lists}.items():
-            logging.getLogger("paddle_muon").debug("%s: %s", title, ", ".join(names) or "nothing")
+            logger().debug("%s: %s", title, ", ".join(names) or "nothing")
         loaded = f"Loaded {len(self.weights)} of the model's {len(self._held)} tensors from {self._path.parent}."
         warn(" ".join([loaded, *(f"{title}: {some(names, 20)}." for title, names in lists.items() if names)]))
 

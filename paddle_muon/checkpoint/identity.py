@@ -18,7 +18,7 @@ import paddle
 
 from .._paddle import memory
 from ..core.device import Device
-from ..core.validation import warn
+from ..core.notices import warn
 from ..params.specs import ParamSpec
 
 _SAMPLES = 32

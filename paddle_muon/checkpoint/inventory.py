@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,14 +29,17 @@ class ModelTensor:
 
     tensor: Tensor
     spec: ParamSpec | None
+    """If it is the optimizer's."""
+    known: ParamSpec | None
+    """Also if the optimizer only knows its layout."""
     split: Split | None
     written_here: bool
     aliases: list[str]
     """Its other names, if it is tied."""
 
 
-def open_optimizer(model: nn.Layer, optimizer: Any) -> tuple[StateManager, Topology, LRScheduler | None]:
-    """What a checkpoint needs of an optimizer. Weights that it had freed come back."""
+def open_optimizer(model: nn.Layer, optimizer: Any) -> tuple[Any, Topology, LRScheduler | None]:
+    """The `Muon` in it, and what else a checkpoint needs. Weights that it had freed come back."""
     state, links = find_state(optimizer), list(optimizers.wrapped_optimizers(optimizer))
     state.follow_meshes()
     for link in links:
@@ -47,7 +50,7 @@ def open_optimizer(model: nn.Layer, optimizer: Any) -> tuple[StateManager, Topol
     topology, hcg = state.topology, parallel.hybrid_group()
     if topology.world.size == 1 and hcg and any(tensor_split(*each) for each in model.named_parameters()):
         topology = Topology.of(hcg)  # Only frozen weights are split, so an unwrapped optimizer knows of no other rank.
-    return state, topology.with_replicas(), optimizers.scheduler_of(links[-1])
+    return links[-1], topology.with_replicas(), optimizers.scheduler_of(links[-1])
 
 
 class _Claim(NamedTuple):
@@ -59,21 +62,23 @@ class _Claim(NamedTuple):
 
 
 def _claim(name: str, tensor: Tensor, spec: ParamSpec | None, topology: Topology, saved: Container[str]) -> _Claim:
+    is_trained = spec is not None and not tensor.stop_gradient
     if tensor.is_dist():  # Every rank writes a range of its own.
-        return _Claim((0, 0, 0), (0, dist.get_rank()), spec is not None)
+        return _Claim((0, 0, 0), (0, dist.get_rank()), is_trained)
     color, ranks = getattr(tensor, "color", None), topology.sharding.ranks
     group = color.get("group") if isinstance(color, dict) else None
     experts = ranks.index(group.ranks[0]) if group and group.ranks[0] in ranks else 0
     # A layer that two stages share has one name on both, but only its tied weights are the same.
-    stage = -1 if (spec.pipeline_copy if spec else name in saved) else topology.stage
+    is_shared = name in saved if saved and not is_trained else spec and spec.pipeline_copy
+    stage = -1 if is_shared else topology.stage
     position = topology.tensor.rank if getattr(tensor, "is_distributed", False) else 0
     if tensor_split(name, tensor):
-        return _Claim((stage, experts, 0), (position, own_elements(tensor)[0]), spec is not None)
-    return _Claim((stage, experts, position), (0, own_elements(tensor)[0]), spec is not None)
+        return _Claim((stage, experts, 0), (position, own_elements(tensor)[0]), is_trained)
+    return _Claim((stage, experts, position), (0, own_elements(tensor)[0]), is_trained)
 
 
 def inventory(
-    model: nn.Layer, trained: Sequence[ParamSpec], topology: Topology, saved: Container[str] = ()
+    model: nn.Layer, state: StateManager | None, topology: Topology, saved: Container[str] = ()
 ) -> tuple[dict[str, ModelTensor], set[str]]:
     """This rank's tensors, and the names on all ranks. Different tensors that share a name get a suffix.
 
@@ -85,9 +90,11 @@ def inventory(
         if math.prod(tensor.shape):
             tensors.setdefault(id(tensor), (name, tensor))
             names.setdefault(id(tensor), []).append(name)
-    specs = {id(spec.param): spec for spec in trained if spec.size}
+    specs = {id(spec.param): spec for spec in state.specs if spec.size} if state else {}
+    others = {id(spec.param): spec for spec in state.other_specs} if state else {}
     with topology.world.together():
-        strangers = [spec.name for key, spec in specs.items() if key not in tensors]
+        outside = (spec for key, spec in specs.items() if key not in tensors)
+        strangers = [spec.name for spec in outside if not spec.param.stop_gradient or (state and spec in state.params)]
         if strangers:
             raise ValueError(
                 f"The optimizer trains {some(strangers)}, which model lacks. Pass a model that holds them."
@@ -115,6 +122,7 @@ def inventory(
         turn = zlib.crc32(name.encode()) % len(holders) if all(claim.trained for claim in holders.values()) else 0
         label, spec = labels[name][own.version], specs.get(key)
         aliases = [alias + label.removeprefix(name) for alias in names[key][1:]]
-        split = spec.split if spec else tensor_split(name, tensor)
-        held[label] = ModelTensor(tensor, spec, split, list(holders)[turn] == dist.get_rank(), aliases)
+        known = spec if spec and not spec.problem else others.get(key)
+        split = known.split if known else tensor_split(name, tensor)
+        held[label] = ModelTensor(tensor, spec, known, split, list(holders)[turn] == dist.get_rank(), aliases)
     return held, {label for each in labels.values() for label in each.values()}

@@ -40,6 +40,8 @@ def load_checkpoint(
 ) -> Any:
     """Loads what `save_checkpoint` wrote, at any world size, and returns its `extra`. Every rank calls it.
 
+    With as many ranks as saved it, each gets its own `extra`. Any other number all get the first rank's.
+
     It checks everything first. If anything is wrong, every rank raises, and the model and the optimizer are as they
     were. If reading then fails, the optimizer refuses to step or save until another load succeeds.
 
@@ -63,16 +65,15 @@ def load_checkpoint(
         >>> load_checkpoint(path, paddle.nn.Linear(8, 8))  # For evaluation.
         {'step': 100}
     """
-    root, model = Path(path), as_model(model)
-    state, topology, scheduler = (
-        (None, _sharers(model), None) if optimizer is None else open_optimizer(model, optimizer)
-    )
+    root, model = Path(os.path.expanduser(path)), as_model(model)
+    muon, topology, scheduler = (None, _sharers(model), None) if optimizer is None else open_optimizer(model, optimizer)
+    state = muon.muon_state if muon else None
     world = topology.world
     with world.together():
         require_choice("strict", strict, (True, False))
-        background.finish_earlier_save(report=False)
+        background.finish_earlier_save()
         manifest = manifests.read(root)
-    held, everywhere = inventory(model, state.specs if state else [], topology, manifest.weights)
+    held, everywhere = inventory(model, state, topology, manifest.weights)
     reader = PartReader(root / manifest.directory, manifest.tensors)
     with world.together():
         files = sorted(manifest.files if state else manifest.files_without_state())
@@ -84,6 +85,7 @@ def load_checkpoint(
             chosen.add_scheduler(scheduler)
         if state:
             chosen.add_states(state)
+            chosen.add_settings(muon)
         chosen.add_weights(convert=not (state and strict))
     with world.together():  # Only now have the other ranks verified their share of the files.
         extra = extras.read(root, manifest, reader)
@@ -139,6 +141,7 @@ def _source(
         as_saved=chosen.as_saved,
         load_weights=functools.partial(_read_model, reader, held, chosen, topology, state),
         load_scheduler=chosen.load_scheduler,
+        load_settings=chosen.load_settings,
     )
 
 

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import reprlib
 import shutil
 import zlib
 from collections.abc import Callable, Iterable
@@ -16,14 +17,16 @@ from typing import Any
 from safetensors import safe_open
 
 from .._paddle.memory import numpy_dtype
+from ..core import bounds
 from ..params.forms import Split
 from .folders import exists, refresh, sync
 from .parts import FilePart, Stored, checksum
 
 NAME = "manifest.json"
-VERSION = 2
+VERSION = 3
 PARTS = re.compile(r"parts-[0-9a-f]{12}")
 _FILE = re.compile(r"rank\d+-\d+\.safetensors")
+_DTYPE = re.compile(r"[a-z]{3,8}[0-9]{0,3}")
 _FORMAT = "paddle_muon checkpoint"
 
 
@@ -42,6 +45,13 @@ class Manifest:
     """The updates made and the steps skipped. Format 1 lacks them."""
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
     """From each further name of a tied weight, to the name that it is stored under."""
+    ranks: int | None = None
+    """How many saved it. Formats 1 and 2 lack this and the rest."""
+    settings: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    frozen: list[str] = dataclasses.field(default_factory=list)
+    """The frozen weights that have no state."""
+    layouts: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    """Of the fused weights that have no state."""
 
     @property
     def weights(self) -> dict[str, Stored]:
@@ -65,7 +75,10 @@ def _digest(body: Any) -> int:
 def write(root: Path, manifest: Manifest) -> None:
     body = dataclasses.asdict(manifest)
     draft = root / manifest.directory / NAME
-    draft.write_text(json.dumps({"format": _FORMAT, "version": VERSION, "crc32": _digest(body), "contents": body}))
+    text = json.dumps({"format": _FORMAT, "version": VERSION, "crc32": _digest(body), "contents": body})
+    way_out = "The earlier checkpoint stays. Put long lists in extra as NumPy arrays."
+    bounds.require_within("Bytes in the manifest", len(text), bounds.MANIFEST_BYTES, way_out)
+    draft.write_text(text)
     for path in (draft, draft.parent, root):
         sync(path)
     os.replace(draft, root / NAME)
@@ -92,6 +105,8 @@ def read(root: Path) -> Manifest:
     path = root / NAME
     if not (exists(path) and path.is_file()):
         raise FileNotFoundError(f"{path} does not exist. Give the directory that save_checkpoint wrote.")
+    way_out = "No save wrote that. Use an earlier checkpoint."
+    bounds.require_within(f"Bytes in {path}", path.stat().st_size, bounds.MANIFEST_BYTES, way_out)
     try:
         document = json.loads(path.read_bytes())
         _expect(document["format"] == _FORMAT and type(document["version"]) is int, "it is not of this format")
@@ -117,7 +132,8 @@ def _expect(condition: object, problem: str) -> None:
 
 
 def _counts(values: Any) -> tuple[int, ...]:
-    _expect(all(type(value) is int and value >= 0 for value in values), f"{values!r} are not counts")
+    if not all(type(value) is int and 0 <= value <= bounds.COUNT for value in values):
+        raise ValueError(f"{reprlib.repr(values)} are not counts from 0 to {bounds.COUNT:,}")
     return tuple(values)
 
 
@@ -133,18 +149,25 @@ def _parse(body: dict[str, Any]) -> Manifest:
     _expect(manifest.scheduler is None or isinstance(manifest.scheduler, dict), "the scheduler is not a dict")
     if manifest.counts is not None:
         _counts([manifest.counts["step"], manifest.counts["skipped_steps"]])
+    _counts([manifest.ranks or 0])
+    _expect(all(len([*change]) == 2 for change in manifest.settings.values()), "a setting is not a pair")
+    _expect({*manifest.frozen, *manifest.layouts.keys()} <= manifest.weights.keys(), "a frozen weight is missing")
     _expect(set(manifest.aliases.values()) <= manifest.weights.keys(), "an alias names no weight")
     _expect(all(f"extra/{n}" in manifest.tensors for n, _ in enumerate([*manifest.arrays])), "extra lacks an array")
     return manifest
 
 
 def _parse_tensor(key: str, about: dict[str, Any], manifest: Manifest) -> Stored:
+    _expect(
+        len(about["shape"]) <= bounds.DIMENSIONS, f"{key} has more dimensions than the limit of {bounds.DIMENSIONS}"
+    )
     shape, split = _counts(about["shape"]), None
+    _counts([math.prod(shape)])
     if about["split"] is not None:
         axis, degree = _counts([about["split"]["axis"], about["split"]["degree"]])
         split = Split(axis, degree, _counts(about["split"]["segments"]))
         _expect(degree > 1 and sum(split.segments) == shape[axis], f"{key} has an impossible split")
-    _expect(isinstance(about["dtype"], str) and numpy_dtype(about["dtype"]).itemsize, f"{key} has no dtype")
+    _expect(_DTYPE.fullmatch(about["dtype"]) and numpy_dtype(about["dtype"]).itemsize, f"{key} has no dtype")
     stored = Stored(about["dtype"], shape, split, [FilePart(**part) for part in about["parts"]])
     reached: dict[int, int] = {}
     for part in sorted(stored.parts, key=lambda part: _counts([part.shard, part.start, part.stop])):

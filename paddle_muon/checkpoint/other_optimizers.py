@@ -13,7 +13,7 @@ from typing import Any
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
-from ..core.validation import warn
+from ..core.notices import warn
 from ..distributed.transport import Transport
 from ..params.specs import ParamSpec
 from ..state.encodings import MASTER

@@ -27,7 +27,7 @@ from ..params.storage import elements_of, own_elements
 from ..rules.base import Slot
 from ..state.manager import StateManager
 from ..state.slices import slot_range
-from . import background, choices, fit, folders, schedulers
+from . import background, choices, fit, folders, schedulers, settings
 from . import extra as extras
 from . import manifest as manifests
 from .background import PendingSave
@@ -57,13 +57,15 @@ def save_checkpoint(
             optimizer trains.
         optimizer: A `Muon`, wrapped or not.
         extra: Your own state, such as the position in the data: numbers, strings, NumPy arrays, tensors and
-            `paddle.get_rng_state()`, in lists and dicts. The first rank's is kept.
+            `paddle.get_rng_state()`, in lists and dicts. Each rank gets its own back, and one that gives None
+            gets the first rank's.
         blocking: If false, it returns once everything is copied to host memory, and writes while training goes on.
             The optimizer keeps that memory for its next save.
 
     Returns:
-        None, or with `blocking=False` a handle. Its `wait()` returns when the checkpoint is complete, or raises. The
-        next save waits too, and raises an error that `wait()` has not. So does Python's exit, which logs it.
+        None, or with `blocking=False` a handle. Its `wait()` returns when the checkpoint is complete, or raises. If no
+        rank has seen its error, the next save raises that once it has saved. With no next save, the job's
+        exit status is 1.
 
     Examples:
         >>> import tempfile
@@ -76,14 +78,15 @@ def save_checkpoint(
         >>> saving.wait()
     """
     model = as_model(model)
-    root, (state, topology, scheduler) = Path(path).absolute(), open_optimizer(model, optimizer)
-    world, arrays = topology.world, extras.Arrays()
+    root = Path(os.path.expanduser(path)).absolute()
+    muon, topology, scheduler = open_optimizer(model, optimizer)
+    state, world = muon.muon_state, topology.world
     with world.together():
         require_choice("blocking", blocking, (True, False))
-        background.finish_earlier_save(report=True)
+        earlier = background.finish_earlier_save()
         with state.working():
             state.require_whole()
-            extra = extras.plain(extra, "extra", arrays)
+            packed = extras.Packed(extra)
             schedule = scheduler and extras.plain(schedulers.record(scheduler), "The scheduler")
         _require_usable(root)
         if world.rank == 0 and root.is_dir():
@@ -91,8 +94,9 @@ def save_checkpoint(
     with contextlib.ExitStack() as stack:
         with world.together():  # It makes the state if need be, for which one rank may lack the room.
             stack.enter_context(state.saving())
-        held, everywhere = inventory(model, state.specs, topology)
-        names, modes = zip(*world.share((f"parts-{secrets.token_hex(6)}", blocking)))
+        held, everywhere = inventory(model, state, topology)
+        own = f"parts-{secrets.token_hex(6)}", blocking, packed.digest, earlier and earlier.failure()
+        names, modes, digests, failures = zip(*world.share(own))
         if len(set(modes)) > 1:
             raise ValueError("Some ranks save with blocking=False and others do not. Give all the same value.")
         directory, ranges = root / names[0], _distributed_ranges(held)
@@ -104,19 +108,18 @@ def save_checkpoint(
                     folders.require_rename(root, inside=directory)
             with world.together():
                 _require_in_sight(directory)
-                _add_model(writer, held, ranges, arrays if world.rank == 0 else [], topology)
+                _add_model(writer, held, ranges, packed.tensors(world.rank, digests[0]), topology)
                 about = _add_state(writer, held, state, topology)
                 if blocking:
                     folders.sync(directory)
                 else:
                     background.marker(directory, world.rank, "writing").touch()
-            aliases = {alias: name for name, item in held.items() for alias in item.aliases}
-            reports = world.share((writer.files, writer.tensors, about, aliases))
+            reports = world.share(_report(writer, about, held, settings.changes(muon)))
             manifest = None
             with world.together():
                 if world.rank == 0:
-                    places = [place for place, _ in arrays]
-                    manifest = Manifest(directory.name, {}, {}, {}, schedule, extra, places, state.counts.record())
+                    manifest = Manifest(directory.name, {}, {}, {}, schedule, packed.value, packed.places)
+                    manifest.counts, manifest.ranks = state.counts.record(), world.size
                     _merge(manifest, reports)
                     fit.require_same_tensors(root, manifest, everywhere, everywhere)
                     if blocking:
@@ -124,13 +127,13 @@ def save_checkpoint(
         except Exception:
             shutil.rmtree(directory, ignore_errors=True)
             raise
-    if not blocking:
-        return PendingSave(directory, writer, world.rank, world.size, manifest)
+    pending = None if blocking else PendingSave(directory, writer, world.rank, world.size, manifest)
     with world.together():
-        if manifest:
+        if manifest and blocking:
             manifests.write(root, manifest)
             manifests.remove_parts(root, but=directory.name)
-    return None
+    background.report_unseen(earlier, failures)
+    return pending
 
 
 def _make_writer(directory: Path, state: StateManager, blocking: bool) -> PartWriter:
@@ -167,7 +170,7 @@ def _add_model(
     writer: PartWriter,
     held: dict[str, ModelTensor],
     ranges: dict[str, tuple[Tensor, int] | None],
-    arrays: extras.Arrays,
+    extra: dict[str, np.ndarray],
     topology: Topology,
 ) -> None:
     """In a file of their own, so that loading the weights reads none of the state."""
@@ -185,8 +188,7 @@ def _add_model(
         if key in values and start < stop:
             dtype = memory.dtype_name(tensor.dtype)
             shares[key] = Share(key, dtype, tensor.shape, start, stop, item.split, topology.tensor.rank)
-    for number, (_, data) in enumerate(arrays):
-        key = f"extra/{number}"
+    for key, data in extra.items():
         shares[key] = Share(key, "uint8", data.shape, 0, len(data))
         values[key] = functools.partial(memory.from_numpy, data)
     keys = widest_first({key: share.dtype for key, share in shares.items()})
@@ -212,16 +214,35 @@ def _add_state(
             if start < stop and is_saved_here(owned.spec, slot):
                 shares.append(Share(f"{slot.name}/{name}", "float32", slot.shape, start, stop, slot.split, position))
                 about[name] = choices.describe_state(state, owned.spec)
-    slices = state.lent_slices(write=False)
+    slices = state.slices_with_edits()
     writer.add_file(shares, (each.values for each in slices if is_saved_here(each.spec, each.slot)))
     return about
 
 
+def _report(
+    writer: PartWriter, parameters: dict[str, Any], held: dict[str, ModelTensor], changes: settings.Changes
+) -> dict[str, Any]:
+    """This rank's share of the manifest."""
+    known = {name: item.known for name, item in held.items() if item.known}
+    return {
+        "files": writer.files,
+        "tensors": writer.tensors,
+        "parameters": parameters,
+        "aliases": {alias: name for name, item in held.items() for alias in item.aliases},
+        "settings": changes,
+        "frozen": [name for name, item in held.items() if item.spec and item.tensor.stop_gradient],
+        "layouts": {name: spec.choice.record() for name, spec in known.items() if spec.choice.info},
+    }
+
+
 def _merge(manifest: Manifest, reports: list[Any]) -> None:
-    for files, tensors, about, aliases in reports:
-        manifest.files |= files
-        manifest.parameters |= about
-        manifest.aliases |= aliases
-        for key, stored in tensors.items():
+    frozen: dict[str, None] = {}
+    for report in reports:
+        for field in ("files", "parameters", "aliases", "settings", "layouts"):
+            getattr(manifest, field).update(report[field])
+        frozen |= dict.fromkeys(report["frozen"])
+        for key, stored in report["tensors"].items():
             manifest.tensors.setdefault(key, Stored(stored.dtype, stored.shape, stored.split, [])).parts += stored.parts
+    manifest.frozen = [name for name in frozen if name not in manifest.parameters]
+    manifest.layouts = {name: record for name, record in manifest.layouts.items() if name not in manifest.parameters}
     manifests.require_whole(manifest)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +10,8 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 from paddle.optimizer.lr import CosineAnnealingWarmRestarts, LRScheduler
+
+from ..core import bounds
 
 KEY = "LR_Scheduler"
 """Where Paddle's optimizers keep the scheduler in a state dict."""
@@ -50,7 +51,7 @@ def _require_numbers(state: Mapping[str, Any]) -> None:
     for key, value in state.items():
         if isinstance(value, Mapping):
             _require_numbers(value)
-        elif key in ("last_epoch", "last_lr") and not math.isfinite(value):
+        elif key in ("last_epoch", "last_lr") and not abs(value) < bounds.COUNT:
             raise ValueError(key)
 
 
@@ -63,9 +64,9 @@ def loader(scheduler: LRScheduler, state: Any, attributes: Any = None) -> Callab
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The real restore gives them.
         try:
+            _require_numbers(dict(state))
             restore(scheduler, state, attributes)
-            _require_numbers(state_of(scheduler))
-        except (RuntimeError, KeyError, TypeError, ValueError):
+        except (RuntimeError, KeyError, TypeError, ValueError, OverflowError):
             return None
         finally:
             restore(scheduler, before["state"], before["attributes"])

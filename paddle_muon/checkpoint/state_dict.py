@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.optimizer.lr import LRScheduler
 
-from .._paddle import memory
-from ..core.validation import warn
+from .._paddle import memory, optimizers
+from ..core.notices import warn
 from ..distributed.topology import Topology
 from ..params.specs import ParamSpec
 from ..state.encodings import MASTER
 from ..state.manager import StateManager
 from ..state.slices import StateSource
-from . import choices, identity, schedulers, step_count
+from ..state.views import ONE_RANKS_SHARD
+from . import choices, identity, schedulers, settings, step_count
 
-VERSION = 2
+VERSION = 3
 HEADER = "muon_state"
 POWERS = ("beta1_pow_acc_0", "beta2_pow_acc_0")
 
@@ -38,7 +38,8 @@ def _position(topology: Topology) -> dict[str, list[int]]:
     return {name: [group.rank, group.size] for name, group in groups.items()} | stage
 
 
-def export(manager: StateManager) -> dict[str, Any]:
+def export(muon: Any) -> dict[str, Any]:
+    manager: StateManager = muon.muon_state
     with manager.saving():
         keys = manager.parameters.keys
         if repeated := [key for key, count in Counter(keys[spec] for spec in manager.params).items() if count > 1]:
@@ -53,10 +54,18 @@ def export(manager: StateManager) -> dict[str, Any]:
             view = manager.views.with_own_size(values)
             tensors[f"{keys[spec]}.{suffix(slot.name)}"] = values.cpu() if view is None else view
         identities = identity.describe(list(manager.params))
+        edited = manager.edits.fingerprints(manager.edited_batches())
+    topology = manager.topology
+    for tensor in tensors.values() if topology.sharding.size > 1 or topology.tensor.size > 1 else ():
+        setattr(tensor, ONE_RANKS_SHARD, True)
     header = {
         "version": VERSION,
         "step": manager.counts.updates,
-        "position": _position(manager.topology),
+        "skipped_steps": manager.counts.skipped,
+        "settings": settings.changes(muon),
+        "frozen": [key for spec, key in keys.items() if spec not in manager.params and spec.param.stop_gradient],
+        "edited": edited,
+        "position": _position(topology),
         "plan": manager.distributor.record_owners(keys),
         "parameters": {
             keys[spec]: {
@@ -127,16 +136,18 @@ def _read_header(topology: Topology, state: Mapping[str, Any]) -> dict[str, Any]
     return header
 
 
-def load(
-    manager: StateManager, saved_state: Mapping[str, Any], frozen: Container[str], scheduler: LRScheduler | None
-) -> None:
+def load(muon: Any, saved_state: Mapping[str, Any], frozen: Container[str]) -> None:
     """Checks everything, on every rank, then replaces the state. `frozen` names the model's frozen parameters."""
+    manager: StateManager = muon.muon_state
     world, keys = manager.topology.world, manager.parameters.keys
     is_sharded = manager.topology.sharding.size > 1
     with world.together():
-        load_scheduler = schedulers.loader_from(scheduler, saved_state)
+        load_scheduler = schedulers.loader_from(optimizers.scheduler_of(muon), saved_state)
         header = _read_header(manager.topology, saved_state)
-        specs = match(header["parameters"], manager.parameters.trainable(), keys, () if is_sharded else frozen)
+        load_settings = settings.loader(muon, header.get("settings", {}))
+        was_frozen = set(header.get("frozen", ()))
+        needed = [spec for spec in manager.parameters.trainable() if keys[spec] not in was_frozen]
+        specs = match(header["parameters"], needed, keys, () if is_sharded else frozen)
         saved = {spec: header["parameters"][keys[spec]] for spec in specs}
         as_saved, vectors = [], {}
         for spec, about in saved.items():
@@ -158,11 +169,14 @@ def load(
         lambda part: memory.write(part.values, vectors[part.spec.index, part.slot.name]),
         {spec.index: about["powers"] for spec, about in saved.items()},
         updates,
+        header.get("skipped_steps", 0),
         encoded=True,
         as_saved=as_saved,
         owners=owners,
         has_other_owners=header["plan"] != manager.distributor.record_owners(keys),
         load_scheduler=load_scheduler,
+        load_settings=load_settings,
+        edited_weights=set(header.get("edited", ())),
         check_at_first_step=check_at_first_step,
     )
     manager.restore(source, world)

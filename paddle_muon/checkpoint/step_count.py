@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.validation import warn
+from ..core.notices import warn
 from ..distributed.transport import Transport
 from ..params.hyperparameters import adam_settings, schedules
 from ..state.manager import StateManager

@@ -14,15 +14,19 @@ from .inspection import inspect
 from .running import run
 
 
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exits non-zero, with one line, if the command fails."""
     parser = argparse.ArgumentParser(prog="python -m paddle_muon", description="With no command, checks this install.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for command in (inspect, export):
         own = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
-        own.add_argument("directory", type=Path, metavar="DIR", help="what save_checkpoint wrote")
+        own.add_argument("directory", type=_path, metavar="DIR", help="what save_checkpoint wrote")
         if command is export:
-            own.add_argument("output", type=Path, metavar="OUT.safetensors")
+            own.add_argument("output", type=_path, metavar="OUT.safetensors")
     own = commands.add_parser("run", help=run.__doc__, description=run.__doc__)
     own.add_argument("words", nargs=argparse.REMAINDER, metavar="COMMAND...")
     given = parser.parse_args(arguments)

@@ -17,6 +17,7 @@ from ..checkpoint.manifest import Manifest
 from ..checkpoint.parts import PartReader
 from ..checkpoint.state_dict import some
 from ..checkpoint.tensor_file import Entry, widest_first, write_tensors
+from ..params.discovery import looks_fused
 from .progress import bar, size, verify
 
 _CHUNK = 1 << 21  # Elements.
@@ -56,6 +57,8 @@ def export(root: Path, output: Path) -> None:
 
 
 def _require_usable(root: Path, manifest: Manifest, output: Path) -> None:
+    if "__metadata__" in manifest.weights.keys() | manifest.aliases.keys():
+        raise ValueError("safetensors reserves the name __metadata__, which a weight has. Rename it, and save again.")
     if output.is_dir():
         raise IsADirectoryError(f"{output} is a directory. Name a file, such as {output / 'model.safetensors'}.")
     if not output.parent.is_dir():
@@ -70,9 +73,12 @@ def _notes(manifest: Manifest) -> Iterator[str]:
     weights = manifest.weights
     if numbered := [name for name in weights if "#" in name]:
         yield f"ranks held different tensors under one name, such as experts. Each keeps its number: {some(numbered)}."
+    described = manifest.parameters.keys() | manifest.layouts.keys()
     plain = (name for name, stored in weights.items() if stored.split and len(stored.split.segments) == 1)
-    if unknown := [name for name in plain if name not in manifest.parameters and len(weights[name].shape) > 1]:
+    if unknown := [
+        name for name in plain if name not in described and len(weights[name].shape) > 1 and looks_fused(name)
+    ]:
         yield (
-            f"{some(unknown)} had no optimizer state, and their shards were joined in rank order. That is wrong for a "
-            "fused weight such as [gate, up], unless it was listed in Muon's parameters."
+            f"{some(unknown)} had no layout, so their shards were joined in rank order. If a shard holds [gate, up] or "
+            "[Q, K, V], load the checkpoint with a Muon whose muon_param_info_map says so, and save it again."
         )

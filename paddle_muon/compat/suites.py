@@ -12,7 +12,8 @@ import paddle
 from paddle import Tensor, nn
 
 from ..checkpoint.state_dict import HEADER
-from ..core.validation import require_choice, warn
+from ..core.notices import warn
+from ..core.validation import require_choice
 from ..optimizer import Muon
 from .config import group_values, muon_keywords, number
 from .patching import Patches

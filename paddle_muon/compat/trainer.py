@@ -150,7 +150,7 @@ def _build(trainer: Any, lr_scheduler: Any, parameters: Any, chosen: dict[str, A
     if given.keys() & {"ns_coeffs", "ns_coeff_type"} and args.muon_ns_steps == _TRAINERS_NS_STEPS:
         options["ns_steps"] = None
     options |= chosen | given
-    stepped = {param.name for group in groups for param in group["params"]}
+    stepped = {param.name for group in groups for param in group["params"] if not param.stop_gradient}
     optimizer = Muon(**options | {"muon_param_info_map": _info_map(model, options, stepped)})
     require_plain_arrays(optimizer.muon_state.options)  # Now, and not at the first save.
     optimizer.shard_gradients = shard_gradients

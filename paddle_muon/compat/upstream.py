@@ -15,17 +15,18 @@ from paddle.optimizer.lr import LRScheduler
 
 from .. import optimizer
 from .._paddle import memory
-from ..core.validation import require_number, warn
+from ..core.notices import warn
+from ..core.validation import require_number
 from ..params.groups import read_groups
 from ..params.infos import MLAInfo, MuonParamInfo, QKVInfo
 from ..params.models import OneOrMoreModels, as_model
-from ..rules.base import IDLE_NORM
 from ..sharded_optimizer import MuonShardingOptimizer
 from .config import number
 from .patching import Patches
 
 SHARDER_MODULE = "paddle.distributed.fleet.meta_optimizers.muon_sharding_optimizer"
 
+_HARMLESS_EPSILON = 1e-7
 KERNEL_CHOICES = (
     "ns_per_matrix",
     "use_symmetric_gemm",
@@ -107,10 +108,10 @@ class Muon(optimizer.Muon):
     ) -> None:
         if hasattr(parameters, "__next__"):  # It is read twice.
             parameters = list(parameters or ())
-        if muon_epsilon is not None and require_number("muon_epsilon", number(muon_epsilon)) > IDLE_NORM:
+        if muon_epsilon is not None and require_number("muon_epsilon", number(muon_epsilon)) > _HARMLESS_EPSILON:
             raise NotImplementedError(
                 f"muon_epsilon={muon_epsilon} would damp small gradients. Here a block that has a gradient is always "
-                f"normalised in full, and an idle one fades below {IDLE_NORM:g}. Leave it out."
+                f"normalised in full. Leave it out."
             )
         model = None if model is None else as_model(model)
         super().__init__(

@@ -12,7 +12,7 @@ from typing import Any
 from paddle.regularizer import L2Decay, WeightDecayRegularizer
 
 from .._paddle import optimizers
-from .validation import require_choice, require_count, require_number
+from .validation import require_choice, require_count, require_epsilon, require_number
 
 MODES = {
     "per_head": "per_head",
@@ -22,6 +22,7 @@ MODES = {
     "split_qkv": "qkv_sep",
     "fused_qkv": "full",
 }
+_MOST_BF16_MOMENTUM = 0.99
 _MOST_GROUP_BYTES = 4 * (2**31 - 1)  # Many GPU kernels index with 32 bits.
 
 Schedulable = float | Callable[[int], float]
@@ -88,7 +89,7 @@ class Options:
             if getattr(self, name) is not None:
                 setattr(self, name, require_count(name, getattr(self, name)))
         self.adam_lr_ratio = require_number("adam_lr_ratio", self.adam_lr_ratio)
-        self.adam_epsilon = require_number("adam_epsilon", self.adam_epsilon, positive=True)
+        self.adam_epsilon = require_epsilon("adam_epsilon", self.adam_epsilon)
         self.extra_scale = require_number("muon_extra_scale_factor", self.extra_scale, positive=True)
         if self.normuon_beta is not None:
             self.normuon_beta = require_number("normuon_beta", self.normuon_beta, below=1)
@@ -104,12 +105,17 @@ class Options:
         require_choice("momentum_dtype", self.momentum_dtype, ("float32", "bfloat16", "int8"))
         require_choice("compact_master", self.compact_master, (True, False))
         require_choice("amsgrad", self.amsgrad, (True, False))
-        if self.max_skipped_steps and self.on_nonfinite == "ignore":
-            raise ValueError(
-                'on_nonfinite="ignore" skips no step, so max_skipped_steps would never stop the run. Use "skip".'
-            )
+        if not callable(self.momentum):
+            self.require_momentum_fits(self.momentum)
         self.qkv_mode = MODES[self.qkv_mode]
         self.max_group_bytes = min(require_count("muon_max_group_bytes", self.max_group_bytes), _MOST_GROUP_BYTES)
+
+    def require_momentum_fits(self, momentum: float) -> None:
+        if self.momentum_dtype == "bfloat16" and momentum > _MOST_BF16_MOMENTUM:
+            raise ValueError(
+                f'With a momentum of {momentum:g}, momentum_dtype="bfloat16" would round each step\'s change away. '
+                f'Use a momentum of at most {_MOST_BF16_MOMENTUM}, or "float32".'
+            )
 
     @property
     def max_elements(self) -> int:

@@ -1,16 +1,16 @@
-"""Argument checks that name the argument, the value and what is allowed; and warnings."""
+"""Argument checks that name the argument, the value and what is allowed."""
 
 from __future__ import annotations
 
-import inspect
 import math
 import numbers
 import reprlib
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-_LIBRARIES = ("paddle_muon", "paddle", "contextlib")
+import numpy as np
+
+from . import bounds
 
 
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
@@ -25,17 +25,18 @@ def require_count(name: str, value: Any) -> int:
 
 
 def require_number(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> float:
+    """It must be in range as fp32 too, which the arithmetic rounds it to."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {reprlib.repr(value)}.")
-    number = float(value)
-    if not 0 <= number < below or (positive and number == 0):
+    below = min(below, bounds.NUMBER)
+    if not 0 <= value < below or (positive and value == 0):  # type: ignore[operator]
         raise ValueError(f"{name} must be in {'(' if positive else '['}0, {below:g}), not {reprlib.repr(value)}.")
-    return number
+    if below == 1 and np.float32(value) == 1:
+        raise ValueError(f"{name} is {value!r}, which fp32 rounds to 1. Use at most 0.9999999.")
+    return float(value)
 
 
-def warn(message: str) -> None:
-    """Warns at the user's own line, however many wrappers lie between."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES:
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
+def require_epsilon(name: str, value: Any) -> float:
+    if require_number(name, value, positive=True) < bounds.LEAST_EPSILON:
+        raise ValueError(f"{name} is {value!r}, which underflows in fp32. Use at least {bounds.LEAST_EPSILON:g}.")
+    return float(value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paddle import Tensor
@@ -33,13 +33,36 @@ SHARDERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """By `id(param)`, the newest `ShardedDistributor` of each parameter."""
 
 
+def sharders_of(params: Iterable[Tensor]) -> list[Any]:
+    """Oldest first, which is the same order on every rank."""
+    found = {SHARDERS.get(id(param)) for param in params} if SHARDERS else set()
+    return sorted((sharder for sharder in found if sharder), key=lambda sharder: sharder.number)
+
+
+def require_not_sent(params: Iterable[Tensor]) -> None:
+    """Before another optimizer steps a sharder's parameters. The sharder leaves their gradients alone from now on."""
+    sharders = sharders_of(params)
+    too_late = [sharder for sharder in sharders if sharder.gradients.have_left]
+    for sharder in sharders:
+        sharder.wait_for_weights()
+        sharder.is_paused = True
+    for sharder in too_late:
+        sharder.gradients.abandon()
+    if too_late:
+        raise RuntimeError(
+            "A MuonShardingOptimizer has sent these parameters' gradients during the backward pass. It has now "
+            "stopped doing so, and nothing was updated. Call clear_grad(), and repeat the backward pass. To avoid "
+            "this, build the optimizer that takes over after the sharder's last step."
+        )
+
+
 class Distributor:
     """This one is for whole tensors whose gradients are reduced already, as on one process."""
 
     shards = False
     """Whether it divides the parameters between the sharding ranks. If not, Paddle gives each whole to one."""
-    hides_gradients = False
-    """Whether it keeps gradients where a scaler would not find them."""
+    sends_early = False
+    """Whether a backward pass sends the gradients, so that other code cannot simply read or change them."""
     gradients: GradientExchange | None = None
     """Their exchange, if a backward pass can start it."""
 
@@ -83,19 +106,8 @@ class Distributor:
 
     # A step.
 
-    def catch_up(self, specs: Sequence[ParamSpec], local: Gradients) -> None:
+    def catch_up(self, local: Gradients) -> None:
         """Deals with what a backward pass has sent, before a step makes collectives to choose owners."""
-        for spec in specs:
-            sharder = SHARDERS.get(id(spec.param))
-            if sharder is None:
-                continue
-            sharder.wait_for_weights()
-            if sharder.gradients.have_left:
-                sharder.retire()
-                raise RuntimeError(
-                    f"An older MuonShardingOptimizer has sent the gradient of {spec.name} during the backward pass. "
-                    "It has now been stopped, and nothing was updated. Call clear_grad(), and repeat the backward pass."
-                )
 
     def reduce(self, local: Gradients) -> Gradients:
         """Turns this rank's own gradients into those of all ranks, valid within this rank's slices."""

@@ -18,7 +18,7 @@ from .topology import Topology
 class FlatSliceDistributor(Distributor):
     """Paddle leaves small parameters whole on every rank, and every rank updates those."""
 
-    shards = hides_gradients = True
+    shards = sends_early = True
 
     def __init__(self, topology: Topology, finish_reduction: Callable[[], Any]) -> None:
         super().__init__(topology, wrapped=True)

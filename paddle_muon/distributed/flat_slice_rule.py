@@ -153,7 +153,7 @@ class FlatSliceRule(Rule):
             squares = blocks.combine(blocks.norms(rows(stack), 2.0) ** 2)
             return for_each_element(self.ortho.backend.at_least(squares, TINY).sqrt())
 
-        fade = self._rule.fade(*normalize(rows(x), blocks.norms(rows(grad), math.inf), blocks))
+        mask = self._rule.mask(normalize(rows(x), blocks.norms(rows(grad), math.inf), blocks))
         deal = self._deal(work, count, spec.size, spec.unit_size)
         whole = deal.gather(x, self.ortho.input_dtype)
         # NorMuon's averages are tiny, and belong to whole columns, so they travel too.
@@ -163,31 +163,31 @@ class FlatSliceRule(Rule):
         state = {name: deals[name].gather(memory.joined(stored[name]), "float32") for name in deals}
         if deal.own:
             own = slice(deal.own.start, deal.own.stop)
-            self._orthogonalize(work, specs[own], memory.flat(whole), fade[own], state)
+            self._orthogonalize(work, specs[own], memory.flat(whole), mask[own], state)
         for name in deals:
             memory.scatter(memory.flat(deals[name].scatter(state[name], "float32")), stored[name])
         update = memory.shaped(deal.scatter(whole, self.ortho.dtype), x.shape)
         if not spec.choice.hyperball:
             return update
         weights = self.ortho.backend.weights(parts)
-        return self._rule.on_sphere(weights, memory.fp32(update), for_each_element(fade) * rate, whole_norms)
+        return self._rule.on_sphere(weights, memory.fp32(update), rate, whole_norms)
 
     def _orthogonalize(
-        self, work: Work, specs: list[ParamSpec], whole: Tensor, fade: Tensor, state: dict[str, Tensor]
+        self, work: Work, specs: list[ParamSpec], whole: Tensor, mask: Tensor, state: dict[str, Tensor]
     ) -> None:
         """Turns the directions of these parameters, which lie end to end in `whole`, into their scaled updates."""
         layout = work.spec.layout
         slices = [ParamSlice(spec, 0, layout.units) for spec in specs]
         flat_state = {name: memory.flat(values) for name, values in state.items()}
         work = replace(work, segments=[Segment(slices, len(slices) * layout.units, None, None, flat_state, None)])
-        by_unit = fade.reshape([len(slices) * layout.units, -1])
-        fades = [memory.flat(part) for part in paddle.split(by_unit, [view.shape[0] for view in layout.views], 1)]
+        by_unit = mask.reshape([len(slices) * layout.units, -1])
+        masks = [memory.flat(part) for part in paddle.split(by_unit, [view.shape[0] for view in layout.views], 1)]
         for job in self._rule.jobs(work, self.options.max_elements):
             x = memory.joined([read_blocks(whole, blocks.view) for blocks in job.ranges])
-            own_fades = [memory.span(fades[b.view_number], b.first, b.first + b.view.shape[0]) for b in job.ranges]
-            own_fade = memory.shaped(memory.joined(own_fades), [len(job.params), 1, 1])
+            own_masks = [memory.span(masks[b.view_number], b.first, b.first + b.view.shape[0]) for b in job.ranges]
+            own_mask = memory.shaped(memory.joined(own_masks), [len(job.params), 1, 1])
             split = job.ranges[0].view.split
-            update = work.peers.orthogonalize(x, split, own_fade) if split else self.ortho(x, None, own_fade)
+            update = work.peers.orthogonalize(x, split, own_mask) if split else self.ortho(x, None, own_mask)
             update = self._rule.refine(update, job, work)
             if work.sample:
                 work.sample.add_block_updates(job.params, update, job.scale)
@@ -206,10 +206,10 @@ class FlatSliceRule(Rule):
         for row, number in enumerate(deal.own):
             direction, own_grad, *weight = (memory.shaped(_row(whole, row), [1, 1, spec.size]) for whole in wholes)
             indices = np.array([specs[number].index])
-            update, fades = rule.by_callback(direction, own_grad, cut)
+            update = rule.by_callback(direction, own_grad, cut)
             if work.sample:
                 work.sample.add_block_updates(indices, update, 1.0)
             if weight:
-                update = rule.slices_on_spheres(weight[0], update, fades, work.settings_of(indices).rate, cut)
+                update = rule.slices_on_spheres(weight[0], update, work.settings_of(indices).rate, cut)
             memory.write(direction, update)
         return memory.shaped(deal.scatter(wholes[0], "float32"), x.shape)

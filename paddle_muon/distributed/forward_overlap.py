@@ -1,23 +1,20 @@
 """Lets new weights arrive during the next forward pass. A weight is awaited when it is looked up in its layer.
 
 That covers more than a hook on each layer would: a parent that reads `self.child.weight`, a tied weight,
-`parameters()` and `state_dict()`. It cannot see a reference that was taken earlier.
+`parameters()` and `state_dict()`. A weight that anything else refers to arrives within the step.
 """
 
 from __future__ import annotations
 
-import bisect
-import gc
-import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from paddle import Tensor, nn
-from paddle.optimizer import Optimizer
 
-from .._paddle import memory, sublayers
+from .._paddle import sublayers
+from .outside_references import OutsideReferences
 from .transport import InFlight
 
 
@@ -29,6 +26,7 @@ class Lookups:
         """Its keys are each `id(param)`."""
         self.seen: dict[int, None] = {}
         """Those that were looked up by name, in the order of their first times."""
+        self.outside: weakref.ref[OutsideReferences] | None = None
 
 
 class _AwaitedParameters(OrderedDict):
@@ -74,6 +72,12 @@ def wait_for_all_weights() -> None:
         lookups.in_flight.wait()
 
 
+def note_view(tensor: Tensor) -> None:
+    for lookups in _watching:
+        if lookups.outside and (outside := lookups.outside()):
+            outside.note_view(tensor)
+
+
 def watch(model: nn.Layer, lookups: Lookups) -> None:
     _watching.add(lookups)
     for layer in model.sublayers(include_self=True):
@@ -93,44 +97,6 @@ def stop_watching(model: nn.Layer, lookups: Lookups) -> None:
                 sublayers.replace_own_parameters(layer, parameters.copy())
 
 
-def reachable_otherwise(model: nn.Layer, params: Iterable[Tensor]) -> set[int]:
-    """The `id` of each of those whose memory the layers can read without a lookup: from a list, a view or the like."""
-    layers = model.sublayers(include_self=True)
-    watched = [own for own in map(sublayers.own_parameters, layers) if isinstance(own, _AwaitedParameters)]
-    seen, addresses = set(map(id, [*layers, *watched])), list[int]()
-    stack: list[Any] = [value for layer in layers for value in vars(layer).values()]
-    kinds = {kind for layer in layers for kind in type(layer).__mro__ if _package(kind) != "paddle"}
-    stack += [value for kind in kinds for value in vars(kind).values()]
-    while stack:
-        each = stack.pop()
-        if id(each) in seen or _reads_no_weight_in_a_pass(each):
-            continue
-        seen.add(id(each))
-        if isinstance(each, Tensor):
-            addresses += filter(None, memory.addresses([each]))
-        elif isinstance(each, types.FunctionType):
-            stack += [each.__closure__, each.__defaults__, each.__kwdefaults__]
-            stack += map(each.__globals__.get, () if _package(each) == "paddle" else _names(each.__code__))
-        else:
-            stack += gc.get_referents(each)
-    addresses.sort()
-
-    def is_viewed(param: Tensor) -> bool:
-        start, stop = (bisect.bisect_left(addresses, memory.address(param, at)) for at in (0, param.size))
-        return start < stop
-
-    return {id(param) for param in params if is_viewed(param)}
-
-
-def _names(code: types.CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names(each))]
-
-
-def _package(thing: Any) -> str:
-    return str(getattr(thing, "__module__", "")).partition(".")[0]
-
-
-def _reads_no_weight_in_a_pass(thing: Any) -> bool:
-    apart = (type, types.ModuleType, types.FrameType, Optimizer, sublayers.StaticFunction)
-    return _package(type(thing)) == _package(Lookups) or issubclass(type(thing), apart)
+def watched_dicts(model: nn.Layer) -> list[dict[str, Any]]:
+    dicts = map(sublayers.own_parameters, model.sublayers(include_self=True))
+    return [parameters for parameters in dicts if isinstance(parameters, _AwaitedParameters)]

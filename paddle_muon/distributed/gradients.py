@@ -6,7 +6,7 @@ import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,8 @@ import paddle
 from paddle import Tensor
 
 from .._paddle import amp, autograd, memory
+from ..core.device import Device
+from ..core.notices import warn
 from ..params.specs import ParamSpec
 from .buckets import overlapped_elements
 from .distributor import GradientRange, Gradients
@@ -57,12 +59,12 @@ class GradientExchange(ABC):
         self._buckets: list[CommBucket] = []
         """In the order of a backward pass."""
         self._bucket_of: dict[ParamSpec, CommBucket] = {}
-        self._next = 0
         self._arrivals: Counter[ParamSpec] = Counter()
         """How often a backward pass has finished each gradient, in the order of their first times."""
         self._present: set[ParamSpec] = set()
         """The parameters for which this rank has sent a gradient, and not zeros in its place."""
         self._begun = False
+        self._came_after_reduction = False
         self._order_learned = False
         self._caught_up_with: Gradients | None = None
 
@@ -94,7 +96,9 @@ class GradientExchange(ABC):
 
     def after_backward(self, spec: ParamSpec) -> None:
         """A backward pass has finished this gradient."""
-        if spec in self._bucket_of:
+        if self.reduced is not None:
+            self._came_after_reduction = True
+        elif spec in self._bucket_of:
             self._begun = True
             self._arrivals[spec] += 1
             self._send_ready(spec)
@@ -107,6 +111,11 @@ class GradientExchange(ABC):
 
     def reduce(self, local: Gradients) -> Gradients:
         """The sums over each parameter's group, of the parameters for which any rank has a gradient."""
+        if self._came_after_reduction:
+            raise RuntimeError(
+                "A backward pass came after clip_grad_norm_, clip_grad_value_ or a scaler had read the gradients. "
+                "Nothing was updated. Call clear_grad(), and clip only after a step's last backward pass."
+            )
         if self.reduced is None:
             self.catch_up(local)
             self._caught_up_with = None
@@ -116,7 +125,7 @@ class GradientExchange(ABC):
             self.in_flight.wait()
             self._average_over_data_ranks()
             self.reduced = self._results(self._present_on_any_rank())
-        return self.reduced
+        return {spec: grad for spec, grad in self.reduced.items() if not spec.param.stop_gradient}
 
     def _average_over_data_ranks(self) -> None:
         data = self.topology.data
@@ -144,6 +153,14 @@ class GradientExchange(ABC):
     def scale_hidden(self, factor: Callable[[Tensor], float]) -> None:  # noqa: B027
         """Scales the gradients that a backward pass has taken away, by a factor for each parameter."""
 
+    def note_cleared(self, params: Sequence[Tensor], set_to_zero: bool = True) -> None:  # noqa: B027
+        """Hears that other code is clearing these parameters' gradients."""
+
+    def abandon(self) -> None:
+        """Ends what is in flight, with no step."""
+        self.reduced, self._came_after_reduction = None, False
+        self._abandon()
+
     @abstractmethod
     def send_rest(self, local: Gradients) -> None:
         """Makes the collectives that other ranks may have made already. It takes what it sends out of `local`."""
@@ -152,8 +169,7 @@ class GradientExchange(ABC):
     def end_step(self) -> None: ...
 
     @abstractmethod
-    def abandon(self) -> None:
-        """Ends what is in flight, with no step."""
+    def _abandon(self) -> None: ...
 
     @abstractmethod
     def clear(self, params: Sequence[Tensor], set_to_zero: bool) -> None: ...
@@ -175,8 +191,14 @@ class GradientExchange(ABC):
 class WholeGradients(GradientExchange):
     """Every rank keeps all the gradients. Each group's lie in a flat fp32 buffer, which is reduced once a step."""
 
-    def __init__(self, topology: Topology, settings: ExchangeSettings) -> None:
+    def __init__(self, topology: Topology, settings: ExchangeSettings, has_company: Callable[[], bool]) -> None:
+        """`has_company` says whether another sharder may send during a backward pass."""
         super().__init__(topology, settings)
+        self._has_company = has_company
+        self.overlaps = False
+        """Whether buckets leave during the backward pass. The ranks settle that at each step, for the next."""
+        self._last_pass_known = False
+        self._told_of_company = False
         self._offsets: dict[ParamSpec, int] = {}
         self._buffers: dict[FlatGroup, Tensor] = {}
         self._attached: set[FlatGroup] = set()
@@ -187,8 +209,8 @@ class WholeGradients(GradientExchange):
         self._arrivals, self._present = Counter(), set()
         self._next = self._passes = 0
         self._begun, self.reduced = False, None
-        self._sent_from: dict[ParamSpec, int | None] = {}
-        """Where each gradient that was sent during the backward pass lived by then."""
+        self._sent_from: dict[ParamSpec, Hashable] = {}
+        """For each gradient that was sent during a backward pass, its `_fingerprint` by then."""
 
     def add(self, groups: Sequence[FlatGroup]) -> None:
         super().add(groups)
@@ -235,16 +257,34 @@ class WholeGradients(GradientExchange):
     # Sending.
 
     def _send_ready(self, finished: ParamSpec) -> None:
-        autograd.when_backward_returns(self._count_pass)
-        while self._next < len(self._buckets):
-            bucket = self._buckets[self._next]
-            if bucket.late or any(self._arrivals[spec] != self.settings.accumulate_steps for spec in bucket.specs):
-                return
-            self._send_next(lambda spec: autograd.gradient(spec.param))
-            self._sent_from |= {spec: _address(spec) for spec in bucket.specs}
+        autograd.when_backward_returns(self._end_pass)
+        passes = self.settings.accumulate_steps
+        if self.overlaps and self._arrivals[finished] == passes:
+            self._send_while(lambda bucket: all(self._arrivals[spec] == passes for spec in bucket.trainable()))
 
-    def _count_pass(self) -> None:
+    def _end_pass(self) -> None:
+        """After the last, ranks that used different parameters have made the same collectives, and none is running."""
         self._passes += 1
+        if self.overlaps and self._last_pass_known and self._passes == self.settings.accumulate_steps:
+            with Device.of(self._buckets[0].specs[0].param).plain_arithmetic():
+                self._send_while(lambda bucket: True)
+                self.in_flight.wait()
+
+    def _send_while(self, is_ready: Callable[[CommBucket], bool]) -> None:
+        for bucket in itertools.islice(self._buckets, self._next, None):
+            if bucket.late or not is_ready(bucket):
+                return
+            self._send_next(_gradient_of)
+            self._sent_from |= {spec: self._fingerprint(spec) for spec in bucket.trainable()}
+
+    def _fingerprint(self, spec: ParamSpec) -> Hashable:
+        """It changes if the gradient is replaced, or if it is changed after a copy of it has left."""
+        grad = autograd.gradient(spec.param)
+        if grad is None:
+            return None
+        if grad.is_selected_rows():
+            return 0
+        return grad.data_ptr(), None if self._is_home(spec, grad) else grad.inplace_version
 
     def _send_next(self, gradient: Callable[[ParamSpec], Tensor | None]) -> None:
         bucket = self._buckets[self._next]
@@ -273,30 +313,35 @@ class WholeGradients(GradientExchange):
             self._learn_order()
             self._next = len(self._buckets)
         for spec in present:
-            if spec not in self._present:
+            if spec not in self._present and not spec.param.stop_gradient:
                 self._attach(spec)
         return {spec: GradientRange(self._buffer(self.groups[spec]), -self._offsets[spec]) for spec in present}
 
     def _checked_passes(self) -> int:
-        """The number of backward passes, which is the same on every rank. It raises if gradients left too early."""
+        """The most backward passes that any rank has made. It raises if gradients may have left too early."""
         wanted, counts = self.settings.accumulate_steps, self._arrivals
-        replaced = [spec for spec, address in self._sent_from.items() if address != _address(spec)]
+        replaced = [spec for spec, sent in self._sent_from.items() if sent != self._fingerprint(spec)]
         most = max(counts.values(), default=0)
         # If no parameter is in every micro-batch, nothing has left early, and the passes themselves are counted.
         passes = most if most >= wanted else min(max(most, self._passes), wanted)
         # If one gradient came too often while another came as often as it should, the model is the cause.
         repeated = most > wanted and wanted in counts.values()
-        worst = paddle.concat([paddle.full([1], value, "int32") for value in (passes, len(replaced), repeated)])
+        # Gradients may have come after the pass that seemed the last, when their buckets had left.
+        if self._last_pass_known and self.overlaps and self._passes > wanted:
+            passes = self._passes
+        own = (passes, self._passes, len(replaced), repeated, self._has_company())
+        worst = paddle.concat([paddle.full([1], value, "int32") for value in own])
         self.topology.world.all_reduce(worst, maximum=True).wait()
-        passes, any_replaced, any_repeated = worst.tolist()
-        if passes in (0, wanted) and not any_replaced:
+        passes, calls, any_replaced, any_repeated, has_company = worst.tolist()
+        self._settle_overlap(passes, calls, has_company)
+        if passes <= wanted and not any_replaced:
             return passes
         self._new_step()
-        if any_replaced:
+        if passes <= wanted:
             name = replaced[0].name if replaced else "a parameter on another rank"
             raise RuntimeError(
-                f"The gradient of {name} was replaced after comm_overlap had sent it. Nothing was updated. "
-                "Leave gradients alone between backward() and step(), or turn comm_overlap off."
+                f"The gradient of {name} was replaced or changed after comm_overlap had sent it. Nothing was updated. "
+                "Scale the loss instead, clip with grad_clip= or clip_grad_norm_, or turn comm_overlap off."
             )
         if any_repeated:
             name = counts.most_common(1)[0][0].name if repeated else "A parameter on another rank"
@@ -307,8 +352,26 @@ class WholeGradients(GradientExchange):
         raise RuntimeError(
             f"There were {passes} backward passes before this step, but sharding_configs.accumulate_steps is "
             f"{wanted}. Nothing was updated. Call clear_grad(), and make the two agree or turn comm_overlap off."
-            + (f" If they do agree: {_SHARED}." if passes > wanted else "")
+            f" If they do agree: {_SHARED}."
         )
+
+    def stop_overlapping(self) -> None:
+        """Until the next step. Every rank must call it."""
+        if self._begun and self.overlaps:
+            self._send_while(lambda bucket: True)
+        self.overlaps = False
+
+    def _settle_overlap(self, passes: int, calls: int, has_company: bool) -> None:
+        """Nothing leaves early until a step has shown whether a micro-batch is one call of `backward`."""
+        if passes == self.settings.accumulate_steps:
+            self.overlaps = not has_company
+            self._last_pass_known = calls == self.settings.accumulate_steps and self.topology.stages == 1
+        if has_company and not self._told_of_company:
+            self._told_of_company = True
+            warn(
+                "While another sharder has comm_overlap or shard_gradients, this one's gradients leave in the step, "
+                "which is slower. To overlap, use one Muon, with parameter groups."
+            )
 
     # Between steps.
 
@@ -323,10 +386,10 @@ class WholeGradients(GradientExchange):
                     memory.span(buffer, start, stop).zero_()
         self._new_step()
 
-    def abandon(self) -> None:
+    def _abandon(self) -> None:
         # Other ranks may have sent more buckets than this one, and would wait for ever.
-        while self._begun and self._next < len(self._buckets):
-            self._send_next(lambda spec: autograd.gradient(spec.param))
+        while self._begun and self.overlaps and self._next < len(self._buckets):
+            self._send_next(_gradient_of)
         self.in_flight.wait()
         self._new_step()
 
@@ -347,8 +410,5 @@ _SHARED = (
 )
 
 
-def _address(spec: ParamSpec) -> int | None:
-    grad = autograd.gradient(spec.param)
-    if grad is None:
-        return None
-    return 0 if grad.is_selected_rows() else grad.data_ptr()
+def _gradient_of(spec: ParamSpec) -> Tensor | None:
+    return None if spec.param.stop_gradient else autograd.gradient(spec.param)

@@ -24,6 +24,10 @@ class CommBucket:
     room: int
     """The most elements of staging buffers that may be in flight with its calls."""
 
+    def trainable(self) -> list[ParamSpec]:
+        """Those for which a backward pass may bring a gradient."""
+        return [spec for spec in self.specs if not spec.param.stop_gradient]
+
 
 def is_late(spec: ParamSpec) -> bool:
     """Whether its gradient must wait for the step. The pipeline sums a tied weight's after the last backward pass."""

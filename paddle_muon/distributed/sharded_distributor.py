@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import itertools
 import weakref
 from collections.abc import Mapping, Sequence
@@ -18,12 +19,16 @@ from .colors import Color, by_color, takes_no_hook
 from .distributor import SHARDERS, Distributor, Gradients
 from .gradients import ExchangeSettings, GradientExchange, WholeGradients
 from .ownership import FlatGroup, Ownership
+from .rounds import rounds_of
 from .schedule import is_late
 from .sharded_gradients import ShardedGradients
 from .topology import Topology
 from .weights import WeightExchange
 
 _NUMBERS = itertools.count()  # The order in which distributors were made, which is the same on every rank.
+
+_EARLY_SENDERS: weakref.WeakSet[ShardedDistributor] = weakref.WeakSet()
+"""Those with `comm_overlap` or `shard_gradients`. Sending at will, two would mix their collectives up."""
 
 _SavedGroups = list[tuple[list[int], list[OwnedRange]]]
 """For each group, its members' indices and its ranges."""
@@ -33,24 +38,43 @@ class ShardedDistributor(Distributor):
     shards = True
     gradients: GradientExchange
 
-    def __init__(self, topology: Topology, settings: ExchangeSettings, owners_hold: weakref.WeakMethod[Any]) -> None:
-        """`owners_hold` says whether the next step will keep the owners."""
+    def __init__(self, topology: Topology, settings: ExchangeSettings, muon: weakref.ref[Any]) -> None:
+        """Every rank must make one."""
         self.settings = settings
-        self.hides_gradients = settings.shard_gradients
+        self.muon = muon
+        self.number = next(_NUMBERS)
         self.weights = WeightExchange(topology, settings)
-        self._owners_hold = owners_hold
+        self.is_paused = False
+        """Whether another optimizer has come since this one's last step. The hooks leave the gradients to that."""
         self._hooked: set[int] = set()
         self._retired = False
-        self._number = next(_NUMBERS)
         self._older: weakref.WeakSet[ShardedDistributor] = weakref.WeakSet()
+        self._have_met = False
+        if _EARLY_SENDERS:
+            gc.collect()  # A discarded sharder would slow this one down.
+        self._rounds = rounds_of(topology.sharding)
+        if settings.during_backward:
+            for other in _EARLY_SENDERS:
+                if isinstance(other.gradients, WholeGradients):
+                    other.gradients.stop_overlapping()
+            _EARLY_SENDERS.add(self)
         super().__init__(topology)
+
+    @property
+    def sends_early(self) -> bool:  # type: ignore[override]
+        return self.settings.during_backward and not (self._retired or self.is_paused)
 
     # Choosing owners.
 
     def reset(self) -> None:
         loads = [Load() for _ in self.topology.sharding.ranks]
         self.ownership = Ownership(self.topology, {}, loads, gradients_are_sums=True)
-        self.gradients = (ShardedGradients if self.hides_gradients else WholeGradients)(self.topology, self.settings)
+        if self.settings.shard_gradients:
+            self.gradients = ShardedGradients(self.topology, self.settings, self._rounds)
+            if not self._retired:
+                self._rounds.enter(self.number, self, self.gradients)
+        else:
+            self.gradients = WholeGradients(self.topology, self.settings, lambda: len(_EARLY_SENDERS) > 1)
         self.groups: list[FlatGroup] = []
         self.weights.use([])
         self._specs: dict[int, ParamSpec] = {}
@@ -136,16 +160,18 @@ class ShardedDistributor(Distributor):
             if other is not None and other is not self:
                 self._older |= {other, *other._older}
             SHARDERS[id(spec.param)] = self
-        for other in sorted(self._older, key=lambda older: older._number):
+        for other in sorted(self._older, key=lambda older: older.number):
             other.wait_for_weights()
             if self.settings.during_backward or other.settings.during_backward:
-                other.retire()
+                other._retire()
 
-    def retire(self) -> None:
+    def _retire(self) -> None:
         """Ends what is in flight. The hooks do nothing from now on."""
         if not self._retired:
             self.gradients.abandon()
             self._retired = True
+            self._rounds.leave(self.number)
+            _EARLY_SENDERS.discard(self)
 
     def _require_current(self) -> None:
         if self._retired:
@@ -166,27 +192,40 @@ class ShardedDistributor(Distributor):
     def _overlaps_now(self) -> bool:
         """Not after a cast, as by amp.decorate: the step chooses owners anew, and would reduce gradients twice."""
         if self._may_overlap is None:
-            owners_hold = self._owners_hold()
-            self._may_overlap = owners_hold is not None and owners_hold()
+            muon = self.muon()
+            self._may_overlap = muon is not None and muon.muon_state.owners_hold()
         return self._may_overlap
 
     def _after_backward(self, index: int) -> None:
         spec = self._specs.get(index)
-        if spec and not self._retired and self._overlaps_now():
+        if spec and self.sends_early and self._overlaps_now():
             with Device.of(spec.param).plain_arithmetic():
                 self.gradients.after_backward(spec)
 
     # A step.
 
-    def catch_up(self, specs: Sequence[ParamSpec], local: Gradients) -> None:
+    def catch_up(self, local: Gradients) -> None:
         """Sends the gradients that other ranks may have sent."""
         self._require_current()
-        if self.settings.during_backward and self.gradients.reduced is None and self._overlaps_now():
+        if self.gradients.reduced is not None:
+            return
+        in_use = self.settings.during_backward and self._overlaps_now()
+        if not (in_use and self.settings.shard_gradients):
+            self._meet_other_sharders()
+        if in_use:
             self.gradients.catch_up(local)
+
+    def _meet_other_sharders(self) -> None:
+        """A rank whose backward pass missed all of their parameters has yet to join their round."""
+        if self._rounds.senders and not self._have_met:
+            self._rounds.meet(None, {})
+        self._have_met = True
 
     def reduce(self, local: Gradients) -> Gradients:
         self._require_current()
-        self._may_overlap = None
+        self._may_overlap, self.is_paused = None, False
+        if not self.settings.shard_gradients:
+            self._meet_other_sharders()
         reduced = self.gradients.reduce(local)
         self.weights.begin_step()
         return reduced
@@ -195,6 +234,7 @@ class ShardedDistributor(Distributor):
         self.weights.publish(slices)
 
     def finish(self, stepped: bool) -> None:
+        self._have_met = False
         self.gradients.end_step()
         self.weights.finish(stepped)
 
@@ -203,7 +243,7 @@ class ShardedDistributor(Distributor):
 
     def clear(self, params: Sequence[Tensor], set_to_zero: bool) -> None:
         self._require_current()
-        self._may_overlap = None
+        self._may_overlap, self._have_met = None, False
         self.gradients.abandon()
         self.gradients.clear(params, set_to_zero)
 

@@ -30,10 +30,10 @@ class BlockShards(Protocol):
         """From a number for each block, a tensor that broadcasts against the shards."""
 
 
-def normalize(x: Tensor, active: Tensor, shards: BlockShards) -> tuple[Tensor, Tensor]:
+def normalize(x: Tensor, active: Tensor, shards: BlockShards) -> Tensor:
     """Divides each block of `x` by its whole norm, so that half precision can carry it at any magnitude.
 
-    Returns those norms, and the largest of `active` on any rank.
+    Returns the largest of `active` on any rank.
     """
     tiny = paddle.full([], TINY, "float32")
     largest, active = shards.combine(paddle.stack([shards.norms(x, math.inf), active]), maximum=True).unbind()
@@ -41,7 +41,7 @@ def normalize(x: Tensor, active: Tensor, shards: BlockShards) -> tuple[Tensor, T
     x.divide_(shards.expand(paddle.maximum(largest, tiny)))
     norms = shards.combine(shards.norms(x, 2.0) ** 2).sqrt()
     x.divide_(shards.expand(paddle.maximum(norms, tiny)))
-    return largest * norms, active
+    return active
 
 
 class TensorPeers:
@@ -67,19 +67,19 @@ class TensorPeers:
         backend = self._ortho.backend
         return backend.view(self.combine(backend.tensor(x).clone()))
 
-    def normalize(self, x: Array, active: Array) -> tuple[Array, Array, Array]:
+    def normalize(self, x: Array, active: Array) -> tuple[Array, Array]:
         backend = self._ortho.backend
         tensor = backend.tensor(x)
-        norms, active = normalize(tensor, backend.tensor(active), self)
-        return backend.view(tensor), backend.view(norms), backend.view(active)
+        active = normalize(tensor, backend.tensor(active), self)
+        return backend.view(tensor), backend.view(active)
 
-    def orthogonalize(self, x: Array, split: Side, fade: Array) -> Array:
+    def orthogonalize(self, x: Array, split: Side, mask: Array) -> Array:
         ortho, backend = self._ortho, self._ortho.backend
         deal = self._deal(tuple(x.shape), 1 if split == "rows" else 2)
         blocks = deal.gather(backend.tensor(x), ortho.input_dtype)
         if deal.own:
             blocks = backend.view(memory.fp32(blocks))
-            blocks = backend.tensor(ortho(blocks, None, fade[deal.own.start : deal.own.stop]))
+            blocks = backend.tensor(ortho(blocks, None, mask[deal.own.start : deal.own.stop]))
         return backend.view(deal.scatter(blocks, ortho.dtype))
 
     def _deal(self, shard_shape: tuple[int, ...], axis: int) -> Deal:

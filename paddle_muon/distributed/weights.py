@@ -15,10 +15,11 @@ from paddle import Tensor, nn
 
 from .._paddle import memory
 from ..core.device import Device
-from ..core.validation import warn
+from ..core.notices import warn
 from ..params.specs import ParamSlice, ParamSpec
 from . import buckets, forward_overlap
 from .gradients import ExchangeSettings
+from .outside_references import OutsideReferences
 from .ownership import FlatGroup
 from .schedule import CommBucket, is_late, schedule
 from .topology import Topology
@@ -34,6 +35,7 @@ class WeightExchange:
         self._lookups = forward_overlap.Lookups(self.in_flight)
         self._model: nn.Layer | None = None
         """The one whose forward pass they may travel during."""
+        self._told = False
         self.use([])
 
     def use(self, groups: Sequence[FlatGroup]) -> None:
@@ -56,35 +58,39 @@ class WeightExchange:
         """Every rank must call it."""
         self._sent = 0
         self._stale = Counter(self._units)
-        if self._buckets is not None:
-            return
         seen = None
         if self._model is not None:
-            self._needed_at_once, seen = self._read_lookups(self._model)
-        limit = functools.partial(buckets.overlapped_elements, self._settings.bucket_elements)
-        overlaps = self._settings.comm_overlap or self._model is not None
-        self._buckets = schedule(self._groups, limit if overlaps else None, self._staging, seen)
+            seen = self._choose_late_arrivals(self._model)
+        if self._buckets is None:
+            limit = functools.partial(buckets.overlapped_elements, self._settings.bucket_elements)
+            overlaps = self._settings.comm_overlap or self._model is not None
+            self._buckets = schedule(self._groups, limit if overlaps else None, self._staging, seen)
 
-    def _read_lookups(self, model: nn.Layer) -> tuple[list[int], list[ParamSpec]]:
-        """The `id` of each weight that must arrive within the step; and the others, as the forward pass needed them."""
-        specs = {id(spec.param): spec for group in self._groups for spec in group.members}
-        hidden = forward_overlap.reachable_otherwise(model, (spec.param for spec in specs.values()))
-
-        def is_synced(spec: ParamSpec) -> bool:
-            """After the step, fleet may broadcast what tensor-parallel ranks or pipeline stages have in common."""
-            replicated = self._topology.tensor.size > 1 and not getattr(spec.param, "is_distributed", False)
-            return replicated or is_late(spec)
-
-        seen = [specs[key] for key in self._lookups.seen if key in specs and key not in hidden]
-        seen = [spec for spec in seen if not is_synced(spec)]
-        at_once = sorted(set(specs.values()).difference(seen), key=lambda spec: spec.index)
-        if sum(spec.size for spec in at_once) > sum(spec.size for spec in seen):
+    def _choose_late_arrivals(self, model: nn.Layer) -> list[ParamSpec]:
+        """The weights that may arrive after the step, in the order in which the first forward pass needed them."""
+        if self._buckets is None:
+            self._specs = [spec for group in self._groups for spec in group.members]
+            self._outside = OutsideReferences(self._specs, forward_overlap.watched_dicts(model))
+            self._lookups.outside = weakref.ref(self._outside)
+            by_id = {id(spec.param): spec for spec in self._specs if not self._is_synced(spec)}
+            self._looked_up = [by_id[key] for key in self._lookups.seen if key in by_id]
+        held = self._outside.held()
+        later = [spec for spec in self._looked_up if spec not in held]
+        at_once = sorted(set(self._specs).difference(later), key=lambda spec: spec.index)
+        self._needed_at_once = [id(spec.param) for spec in at_once]
+        if not self._told and sum(spec.size for spec in at_once) > sum(spec.size for spec in later):
+            self._told = True
             warn(
                 f"Most weights, such as {max(at_once, key=lambda spec: spec.size).name}, must arrive before the "
-                "forward pass, so little overlaps with it. A weight may arrive later if the pass before this step "
-                "read it as an attribute of its layer, and no layer keeps another reference to it."
+                "forward pass, so little overlaps with it. A weight may arrive later if the pass reads it as an "
+                "attribute of its layer, and nothing keeps another reference to it, such as a list of parameters."
             )
-        return [id(spec.param) for spec in at_once], seen
+        return later
+
+    def _is_synced(self, spec: ParamSpec) -> bool:
+        """After the step, fleet may broadcast what tensor-parallel ranks or pipeline stages have in common."""
+        replicated = self._topology.tensor.size > 1 and not getattr(spec.param, "is_distributed", False)
+        return replicated or is_late(spec)
 
     def publish(self, slices: Sequence[ParamSlice]) -> None:
         if self._settings.comm_overlap:

@@ -14,6 +14,7 @@ from .schedules import Schedule, spectral_dtype
 
 METHODS = ("auto", "standard", "gram", "spectral", "mud")
 _MUD_FLOOR = 1e-5
+_MUD_FAINT = 1e-7  # Of the block's norm.
 
 
 class Orthogonalizer:
@@ -59,21 +60,19 @@ class Orthogonalizer:
     def cost(self, rows: int, cols: int) -> float:
         return method_cost(self.method_for(rows, cols), rows, cols, self.schedule, self.backend.rates)
 
-    def __call__(self, x: Array, norms: Any = None, fade: Array | None = None) -> Array:
+    def __call__(self, x: Array, norms: Any = None, mask: Array | None = None) -> Array:
         """Orthogonalises each fp32 block of `x`, which it may overwrite. The result is fp32 or `dtype`.
 
-        `fade` is a factor of at most 1 for each block, applied once the block is normalised.
+        `mask` is 1 for each block, or 0 for one whose result is to be zero.
         """
         backend, schedule = self.backend, self.schedule
         method = self.method_for(x.shape[1], x.shape[2])
-        if fade is not None and (method == "mud" or schedule.preconditioned):  # These would normalise it away.
-            return backend.cast(self(x, norms), "float32") * fade
         if method == "mud":
-            return mud(backend, backend.normalize(x, "float32", norms))
+            return mud(backend, backend.normalize(x, "float32", norms, mask))
         dtype = self.dtype
         if method == "spectral":  # Without BLAS's blocked sums, an fp32 Gram matrix blurs a long block's spectrum.
             dtype = spectral_dtype(schedule) if backend.rates.polynomial else "float64"
-        x = backend.normalize(x, dtype if dtype == "float64" else self.input_dtype, norms, fade)
+        x = backend.normalize(x, dtype if dtype == "float64" else self.input_dtype, norms, mask)
         r = backend.gram(x)
         if schedule.preconditioned:
             x, r = (backend.cast(value, dtype) for value in precondition(backend, x, r))
@@ -136,13 +135,19 @@ def precondition(backend: Backend, x: Array, r: Array) -> tuple[Array, Array]:
 
 def mud(backend: Backend, x: Array) -> Array:
     """MUD (arXiv 2603.17970): one triangular whitening pass. It is not the polar factor."""
+    # A vector whose momentum has died away must not be normalised back to life.
+    alive = backend.at_most(_squares(backend, x) ** 0.5 * (1 / _MUD_FAINT), 1.0)
     x = _unit_vectors(backend, x)
-    return _unit_vectors(backend, backend.solve_lower(backend.gram(x), x, _MUD_FLOOR))
+    return _unit_vectors(backend, backend.solve_lower(backend.gram(x), x, _MUD_FLOOR)) * alive
 
 
 def _is_tall(x: Array) -> bool:
     return x.shape[1] > x.shape[2]
 
 
+def _squares(backend: Backend, x: Array) -> Array:
+    return backend.sum(x * x, (1 if _is_tall(x) else 2,))
+
+
 def _unit_vectors(backend: Backend, x: Array) -> Array:
-    return x * backend.at_least(backend.sum(x * x, (1 if _is_tall(x) else 2,)), TINY) ** -0.5
+    return x * backend.at_least(_squares(backend, x), TINY) ** -0.5

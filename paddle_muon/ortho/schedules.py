@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..core import bounds
 from ..core.validation import require_choice, require_count
 
 Step = tuple[float, float, float]
@@ -93,6 +94,7 @@ def make_schedule(coeff_type: str, coeffs: Sequence[Sequence[float]] | None, ste
         count, table = PRESETS[coeff_type]
     if steps is not None:
         count = require_count("ns_steps", steps)
+        bounds.require_within("ns_steps", count, bounds.NS_STEPS, "Ten are enough to converge.")
     # Starting the table over would undo the convergence that its last rows reached.
     rows = (table + table[-1:] * count)[:count]
     if coeffs is not None:
@@ -102,9 +104,11 @@ def make_schedule(coeff_type: str, coeffs: Sequence[Sequence[float]] | None, ste
 
 def _parse(coeffs: Sequence[Sequence[float]]) -> tuple[Step, ...]:
     try:
-        table = tuple((a, b, c) for a, b, c in coeffs)
+        table = tuple((a, b, c) for a, b, c in itertools.islice(coeffs, bounds.NS_STEPS + 1))
     except (TypeError, ValueError):
         table = ()
+    if len(table) > bounds.NS_STEPS:
+        raise ValueError(f"ns_coeffs has more rows than the limit of {bounds.NS_STEPS}. Ten are enough to converge.")
     if not table or not all(isinstance(v, numbers.Real) and math.isfinite(v) for row in table for v in row):
         raise ValueError(f"ns_coeffs must be a list of finite (a, b, c) triples, such as [{_SIMPLE}], not {coeffs!r}.")
     return tuple((float(a), float(b), float(c)) for a, b, c in table)
@@ -139,7 +143,7 @@ def _segments(steps: tuple[Step, ...]) -> tuple[tuple[Step, ...], ...]:
     best: dict[int, tuple[int, float, tuple[int, ...]]] = {0: (0, 0.0, (0,))}
     s = _singular_values()
     for first in range(len(steps)):
-        count, worst, bounds = best[first]
+        count, worst, edges = best[first]
         r, q = s * s - _GRAM_ROUNDING, np.ones_like(s)
         for last, (a, b, c) in enumerate(steps[first:], first + 1):
             factor = a + b * r + c * r * r
@@ -148,11 +152,11 @@ def _segments(steps: tuple[Step, ...]) -> tuple[tuple[Step, ...], ...]:
             if condition > _GRAM_CONDITION and last > first + 1:
                 break
             worst = max(worst, condition)
-            candidate = (count + 1, worst, (*bounds, last))
+            candidate = (count + 1, worst, (*edges, last))
             best[last] = min(best.get(last, candidate), candidate)
         s = _advance(s, steps[first])
-    bounds = best[len(steps)][2]
-    return tuple(steps[lo:hi] for lo, hi in zip(bounds, bounds[1:]))
+    edges = best[len(steps)][2]
+    return tuple(steps[lo:hi] for lo, hi in zip(edges, edges[1:]))
 
 
 def spectral_dtype(schedule: Schedule) -> str:

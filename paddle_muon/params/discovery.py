@@ -70,6 +70,10 @@ def _walk(layer: nn.Layer, path: tuple[str, ...], above: tuple[nn.Layer, ...]) -
             yield from _walk(child, (*path, name), layers)
 
 
+def looks_fused(name: str) -> bool:
+    return any(map(_LOOKS_FUSED.search, name.split(".")))
+
+
 def is_bias(param: Tensor, sites: Sequence[Site]) -> bool:
     named = any(re.search(r"(^|_)bias(es)?(_|\d*$)", site.path[-1]) for site in sites)
     return named or bool(re.search(r"\.b_\d+$", param.name))

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
+from ..core.notices import warn
 from ..core.options import SCHEDULABLE, require_schedulable
-from ..core.validation import require_choice, require_number, warn
+from ..core.validation import require_choice, require_epsilon, require_number
 
 Group = dict[str, Any]
 # Later edits to these would have an effect with AdamW, or look as if they should.
@@ -22,6 +24,8 @@ class _Group(dict[str, Any]):
     """As in Paddle's groups, a setting that was not given can still be read."""
 
     options: Any = None
+    unlisted: Sequence[Tensor] = ()
+    """Those that are here only because the model holds them: they were frozen, and `parameters` was not given."""
 
     def __missing__(self, key: str) -> Any:
         if self.options is None or key not in ("learning_rate", "weight_decay", "momentum", *_ADAM_KEYS):
@@ -34,10 +38,12 @@ def read_groups(parameters: Iterable[Any] | None, model: nn.Layer | None) -> tup
     if parameters is None:
         if model is None:
             raise ValueError("Muon needs model=, or parameters=. With model= it also finds embeddings and the head.")
-        parameters = [param for param in model.parameters() if not param.stop_gradient]
+        groups, _ = read_groups(model.parameters(), None)
+        groups[0].unlisted = [param for param in groups[0]["params"] if param.stop_gradient]  # type: ignore[attr-defined]
+        return groups, False
     items = _ordered("parameters", parameters)
     grouped = bool(items) and all(isinstance(item, dict) for item in items)
-    groups: list[Group] = (
+    groups = (
         [read_group(f"parameters[{i}]", item) for i, item in enumerate(items)] if grouped else [_Group(params=items)]
     )
     params = [param for group in groups for param in group["params"]]
@@ -45,8 +51,23 @@ def read_groups(parameters: Iterable[Any] | None, model: nn.Layer | None) -> tup
         if not isinstance(param, Tensor):
             raise TypeError(f"parameters must be all tensors or all group dicts; found {type(param).__name__}.")
     if not params:
-        raise ValueError("parameters is empty. Pass a model with trainable parameters, or a list of them.")
+        raise ValueError("parameters is empty. Pass a model that has parameters, or a list of them.")
     return groups, grouped
+
+
+def unlisted(groups: Sequence[Group]) -> set[int]:
+    return {id(param) for param in getattr(groups[0], "unlisted", ())}
+
+
+def with_group(groups: Sequence[Group], new: Group) -> list[Group]:
+    """The new group takes over those of its parameters that nobody had listed. The first group is then a copy."""
+    moved = unlisted(groups) & set(map(id, new["params"]))
+    if not moved:
+        return [*groups, new]
+    first: Any = copy.copy(groups[0])
+    first["params"] = [param for param in first["params"] if id(param) not in moved]
+    first.unlisted = [param for param in first.unlisted if id(param) not in moved]
+    return [first, *groups[1:], new]
 
 
 def _ordered(name: str, values: Any) -> list[Any]:
@@ -71,9 +92,10 @@ def read_group(name: str, given: Group) -> Group:
     for key, limit in SCHEDULABLE.items():
         if key in group:
             group[key] = require_schedulable(f'{name}["{key}"]', group[key], limit)
-    for key in group.keys() & _ADAM_KEYS:
-        limits: Any = {"positive": True} if key == "epsilon" else {"below": 1}
-        group[key] = require_number(f'{name}["{key}"]', group[key], **limits)
+    for key in group.keys() & {"beta1", "beta2"}:
+        group[key] = require_number(f'{name}["{key}"]', group[key], below=1)
+    if "epsilon" in group:
+        group["epsilon"] = require_epsilon(f'{name}["epsilon"]', group["epsilon"])
     require_choice(f'{name}["use_muon"]', group.get("use_muon"), (None, True, False))
     return group
 

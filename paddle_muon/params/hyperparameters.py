@@ -35,7 +35,7 @@ def scheduled_values(options: Options, groups: Iterable[Group], step: int) -> di
 
 class Hyperparameters:
     def __init__(self, specs: Sequence[ParamSpec], options: Options) -> None:
-        self._params = [spec.param for spec in specs]
+        self._specs = specs
         self._options = options
         members: dict[tuple[int, bool], list[int]] = {}
         for row, spec in enumerate(specs):
@@ -44,7 +44,7 @@ class Hyperparameters:
 
     def read(self, lr: float, scheduled: Mapping[int, float] | None = None) -> np.ndarray:
         """A row of `COLUMNS` for each parameter. Without `scheduled`, a function of the step reads as -1."""
-        params, options = self._params, self._options
+        params, options = [spec.param for spec in self._specs], self._options
         table = np.zeros((len(params), len(COLUMNS)))
 
         def value(setting: Any) -> float:

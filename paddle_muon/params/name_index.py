@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+_LONGEST_FRAGMENT = 12  # Indexing every fragment of a word would take cubic time.
 _WORD = re.compile(r"[A-Za-z]+|[0-9]+")
 # Names, escaped punctuation, anchors and wildcards. A match of such a pattern contains every word in it.
 _PLAIN = re.compile(r"(?:\.[*+]?|[\w^$@/:-]|\\\W)*")
@@ -21,7 +22,7 @@ class NameIndex:
         self._words_containing: dict[str, set[str]] = {}
         for word in self._by_word:
             for start in range(len(word)):
-                for stop in range(start + 1, len(word) + 1):
+                for stop in range(start + 1, min(start + _LONGEST_FRAGMENT, len(word)) + 1):
                     self._words_containing.setdefault(word[start:stop], set()).add(word)
         self._by_fragment: dict[str, set[int]] = {}
 
@@ -33,6 +34,6 @@ class NameIndex:
 
     def _holders(self, fragment: str) -> set[int]:
         if fragment not in self._by_fragment:
-            words = self._words_containing.get(fragment, ())
+            words = self._words_containing.get(fragment[:_LONGEST_FRAGMENT], ())
             self._by_fragment[fragment] = set[int]().union(*(self._by_word[word] for word in words))
         return self._by_fragment[fragment]

@@ -32,7 +32,7 @@ class ParamSet:
         taken = {spec.name for spec in self.specs if spec.in_model}
         keys = {}
         for spec in self.specs:
-            keys[spec] = spec.name if spec.in_model else f"param_{spec.index}"
+            keys[spec] = spec.name if spec.in_model else f"param_{spec.position}"
             while not spec.in_model and keys[spec] in taken:
                 keys[spec] += "_outside"
         return keys

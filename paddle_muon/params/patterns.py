@@ -9,10 +9,13 @@ from typing import Any
 
 from paddle import Tensor
 
-from ..core.validation import warn
+from ..core import bounds
+from ..core.notices import warn
 from .discovery import Discovery, is_bias, lora_factor
 from .infos import LayoutInfo, MuonParamInfo
 from .name_index import NameIndex
+
+_COMPARED_LETTERS = 200  # Comparing two names takes quadratic time.
 
 Declared = tuple[str, MuonParamInfo | LayoutInfo]
 
@@ -22,6 +25,13 @@ class Matcher:
         self._params = params
         self._sites = [discovery.sites(param) for param in params]
         self._names = [[site.name for site in sites] + [p.name] for p, sites in zip(params, self._sites)]
+        for name in (name for names in self._names for name in names):
+            if len(name) > bounds.NAME_LETTERS:
+                bounds.require_within(
+                    f"Letters in the name {name[:40]}...", len(name), bounds.NAME_LETTERS, "Shorten it."
+                )
+        self.conflicts: dict[int, str] = {}
+        """What is wrong, for each parameter that two different declarations match."""
         self._by_param_name: dict[str, list[int]] = {}
         self._index = NameIndex(self._names)
         self._has_model, self._misses = any(self._sites), 0
@@ -56,7 +66,7 @@ class Matcher:
         for index, ((key, value), *others) in matched.items():
             for other_key, other in others:
                 if index not in exact and as_param_info(other) != as_param_info(value):
-                    raise ValueError(
+                    self.conflicts[index] = (
                         f"{self._names[index][0]} matches both {key!r} ({value!r}) and {other_key!r} ({other!r}) "
                         "in muon_param_info_map. Narrow one of the patterns."
                     )
@@ -87,7 +97,8 @@ class Matcher:
 
     def _nearest(self, pattern: str) -> list[str]:
         def likeness(name: str) -> float:
-            return max(difflib.SequenceMatcher(None, pattern, part).ratio() for part in (name, *name.split(".")))
+            parts = (part[-_COMPARED_LETTERS:] for part in (name, *name.split(".")))
+            return max(difflib.SequenceMatcher(None, pattern[-_COMPARED_LETTERS:], part).ratio() for part in parts)
 
         return sorted((names[0] for names in self._names), key=likeness, reverse=True)[:3]
 

@@ -19,7 +19,7 @@ from ..core.layout import BlockView, Callback, Layout
 from ..core.options import Options
 from .discovery import Discovered, Discovery
 from .forms import Split, WeightFormat, build_layout
-from .groups import Group
+from .groups import Group, unlisted
 from .infos import CallbackInfo, FFNInfo, LayoutInfo, MuonParamInfo
 from .models import Models, unwrap
 from .patterns import Declared, Matcher, as_param_info
@@ -71,6 +71,10 @@ class ParamSpec:
     """The bias of the layer whose weight this is."""
     pipeline_copy: Literal["first", "later", None] = None
     """Which copy this is of a weight that several pipeline stages hold."""
+    position: int = 0
+    """Among the parameters that the user has listed."""
+    problem: str | None = None
+    """Why it cannot be trained. That is no error while it is frozen."""
     flat_slice: FlatSlice | None = None
     owned_copy: OwnedCopy = field(default_factory=OwnedCopy)
 
@@ -164,39 +168,76 @@ def make_specs(
     exclude_patterns: Iterable[str] | None,
     info_map: Mapping[str, Any] | None,
     options: Options,
-) -> list[ParamSpec]:
+) -> tuple[list[ParamSpec], list[ParamSpec]]:
+    """Those of the groups' parameters; and of the model's others, whose layouts a checkpoint needs."""
     discovery = Discovery(model)
     members = [(param, group) for group in groups for param in group["params"]]
     if model is not None and not any(discovery.sites(param) for param, _ in members):
         raise ValueError("None of parameters belongs to model. Pass the model that holds them, or leave one out.")
+    count, own = len(members), {id(param) for param, _ in members}
+    members += [(param, {}) for param in discovery.parameters if id(param) not in own]
     matcher = Matcher([param for param, _ in members], discovery)
     excluded, declared = matcher.excluded(exclude_patterns), matcher.declared(info_map)
-    copies = _pipeline_copies(model)
+    copies, not_listed = _pipeline_copies(model), unlisted(groups)
     specs: dict[int, ParamSpec] = {}
+    position = 0
     for index, (param, group) in enumerate(members):
         sites = discovery.sites(param)
         name = sites[0].name if sites else param.name
         if id(param) in specs:
             raise ValueError(f"{name} is listed twice in parameters. List each parameter once, tied ones too.")
-        require_usable(name, param)
-        choice = _choice(discovery.find(param), declared.get(index), excluded.get(index), group, options)
-        if 0 in param.shape:
-            choice = RuleChoice("adamw", WeightFormat(), None, choice.mode, "empty")
-        if choice.rule == "muon" and len(param.shape) < 2:
-            raise ValueError(
-                f"{name}, of shape {list(param.shape)}, is not a matrix, yet takes Muon: {choice.reason}. "
-                "Narrow the pattern or the group, so that AdamW gets it."
-            )
-        layout, split = lay_out(name, param, choice)
-        if index in declared and math.prod(param.shape):
-            _require_intermediate_size(name, as_param_info(declared[index][1]), param, split)
+        problem = matcher.conflicts.get(index)
+        try:
+            choice = _choice(discovery.find(param), declared.get(index), excluded.get(index), group, options)
+            choice, layout, split = _checked(name, param, choice, declared.get(index))
+        except ValueError as error:
+            problem = problem or str(error)
+            choice, layout, split = RuleChoice("adamw", WeightFormat(), None, "full", problem), _elements(param), None
+        if problem and index < count and not param.stop_gradient:
+            raise ValueError(problem)
         is_weight = sites and sites[0].path[-1] == "weight"
         bias = sublayers.own_parameters(sites[0].layers[-1]).get("bias") if is_weight else None
         marked = getattr(param, "is_firstly_shared", None)
         copy: Any = copies.get(id(param)) or (None if marked is None else "first" if marked else "later")
-        shape = list(param.shape)
-        specs[id(param)] = ParamSpec(index, param, name, shape, group, choice, layout, split, bool(sites), bias, copy)
-    return with_bias_segments(list(specs.values()))
+        specs[id(param)] = ParamSpec(
+            index,
+            param,
+            name,
+            list(param.shape),
+            group,
+            choice,
+            layout,
+            split,
+            bool(sites),
+            bias,
+            copy,
+            position,
+            problem,
+        )
+        position += id(param) not in not_listed
+    found = with_bias_segments(list(specs.values()))
+    return found[:count], [spec for spec in found[count:] if not spec.problem]
+
+
+def _checked(
+    name: str, param: Tensor, choice: RuleChoice, declared: Declared | None
+) -> tuple[RuleChoice, Layout, Split | None]:
+    require_usable(name, param)
+    if 0 in param.shape:
+        choice = RuleChoice("adamw", WeightFormat(), None, choice.mode, "empty")
+    if choice.rule == "muon" and len(param.shape) < 2:
+        raise ValueError(
+            f"{name}, of shape {list(param.shape)}, is not a matrix, yet takes Muon: {choice.reason}. "
+            "Narrow the pattern or the group, so that AdamW gets it."
+        )
+    layout, split = lay_out(name, param, choice)
+    if declared and math.prod(param.shape):
+        _require_intermediate_size(name, as_param_info(declared[1]), param, split)
+    return choice, layout, split
+
+
+def _elements(param: Tensor, degree: int = 1) -> Layout:
+    return Layout((BlockView(0, (), (), ()),), math.prod(param.shape), degree)
 
 
 def with_bias_segments(specs: Sequence[ParamSpec]) -> list[ParamSpec]:
@@ -266,8 +307,7 @@ def _choice(
 
 def lay_out(name: str, param: Tensor, choice: RuleChoice) -> tuple[Layout, Split | None]:
     shape, split = list(param.shape), tensor_split(name, param)
-    size, degree = math.prod(shape), split.degree if split else 1
-    elements = Layout((BlockView(0, (), (), ()),), size, degree)
+    elements = _elements(param, split.degree if split else 1)
     if isinstance(choice.info, CallbackInfo):
         return (_callback_layout(name, param, choice.info, split) if choice.rule == "muon" else elements), split
     if choice.rule == "adamw":

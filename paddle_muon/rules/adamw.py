@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ..backends.base import TINY, Array, Operands
 from ..params.specs import ParamSpec
-from .base import IDLE_NORM, Rule, Settings, Slot, Work
+from .base import Rule, Settings, Slot, Work
 from .muon import with_cautious_decay
 
 
@@ -83,7 +83,7 @@ class HyperballAdamWRule(AdamWRule):
 
     def rate_and_decay(self, settings: Settings, sums: Sequence[float]) -> tuple[float, float]:
         ww, wu, uu, gradient = sums
-        rate = settings.rate * math.sqrt(ww / max(uu, 0 if gradient else IDLE_NORM**2)) if uu else 0.0
+        rate = settings.rate * math.sqrt(ww / uu) if uu and gradient else 0.0
         if rate == 0:
             return 0.0, 0.0
         keep = math.sqrt(ww / max(ww - 2 * rate * wu + rate * rate * uu, TINY))

@@ -16,9 +16,6 @@ from ..ortho.methods import Orthogonalizer
 from ..params.forms import Split
 from ..params.specs import ParamSlice, ParamSpec
 
-IDLE_NORM = 1e-7
-"""The least that a momentum is divided by while its gradient is all zero, so that it fades out, as in PyTorch."""
-
 
 @dataclass(frozen=True)
 class Slot:
@@ -75,10 +72,10 @@ class Peers(Protocol):
     @property
     def degree(self) -> int: ...
 
-    def normalize(self, x: Array, active: Array) -> tuple[Array, Array, Array]:
-        """`x` with each block divided by its whole norm; those norms; and the largest of `active` on any rank."""
+    def normalize(self, x: Array, active: Array) -> tuple[Array, Array]:
+        """`x` with each block divided by its whole norm, and the largest of `active` on any rank."""
 
-    def orthogonalize(self, x: Array, split: Side, fade: Array) -> Array:
+    def orthogonalize(self, x: Array, split: Side, mask: Array) -> Array:
         """`x` must be normalised, since it travels in the products' dtype."""
 
     def total(self, x: Array) -> Array: ...

@@ -12,7 +12,7 @@ import numpy as np
 from ..backends.base import TINY, Array, BlockOperands, Coefficient, Operands
 from ..core.layout import BlockView, Callback
 from ..params.specs import ParamSpec
-from .base import IDLE_NORM, Rule, Settings, Slot, Work
+from .base import Rule, Settings, Slot, Work
 
 
 @dataclass(frozen=True)
@@ -71,30 +71,26 @@ class MuonRule(Rule):
         backend, callback = self.ortho.backend, work.spec.layout.callback
         parts = [(operands[blocks.segment], blocks.view) for blocks in job.ranges]
         x, hint, active = backend.directions(parts, settings.momentum, self.options.nesterov, settings.grad_scale)
-        split, fade = job.ranges[0].view.split, None
+        split = job.ranges[0].view.split
         if callback:
             whole, view = parts[0]
-            x, fade = self.by_callback(x, whole.grad[view.offset : view.offset + view.size], callback)
+            x = self.by_callback(x, whole.grad[view.offset : view.offset + view.size], callback)
         elif split:
             active = backend.per_block(np.ones(len(job.params))) if active is None else active
-            x, norms, active = work.peers.normalize(x, active)
-            fade = self.fade(norms, active)
-            x = work.peers.orthogonalize(x, split, fade)
+            x, active = work.peers.normalize(x, active)
+            x = work.peers.orthogonalize(x, split, self.mask(active))
         else:
-            if active is not None:
-                norms, hint = backend.measure(x, hint)
-                fade = self.fade(norms, active)
-            x = self.ortho(x, hint, fade)
+            x = self.ortho(x, hint, None if active is None else self.mask(active))
         x = self.refine(x, job, work)
         if work.sample:
             work.sample.add_block_updates(job.params, x, job.scale)
         if work.spec.choice.hyperball:
             weights, x = backend.weights(parts), backend.cast(x, "float32")
             if callback:
-                x = self.slices_on_spheres(weights, x, fade, settings.rate, callback)
+                x = self.slices_on_spheres(weights, x, settings.rate, callback)
             else:
                 norms = functools.partial(self._norms, total=work.peers.total if split else unshared)
-                x = self.on_sphere(weights, x, settings.rate if fade is None else fade * settings.rate, norms)
+                x = self.on_sphere(weights, x, settings.rate, norms)
         self.descend(parts, x, job.scale, settings, work.spec.choice.hyperball)
 
     def descend(
@@ -115,11 +111,9 @@ class MuonRule(Rule):
         """Where a variant changes the orthogonalised blocks."""
         return update
 
-    def fade(self, norms: Array, active: Array) -> Array:
-        """1 for a block that has a gradient, however small. For another, its norm over `IDLE_NORM`, at most 1."""
-        backend = self.ortho.backend
-        idle = backend.at_most(norms, IDLE_NORM) * (1 / IDLE_NORM)
-        return backend.at_most(idle + backend.cast(active > 0, "float32"), 1.0)
+    def mask(self, active: Array) -> Array:
+        """0 for a block whose gradient is all zero. Its momentum, normalised, would move it at full speed for ever."""
+        return self.ortho.backend.cast(active > 0, "float32")
 
     def on_sphere(self, weight: Array, update: Array, rate: Coefficient, norms: Callable[[Array], Array]) -> Array:
         """Hyperball's new weights: R unit(W - rate R unit(U)), where R is the norm of W."""
@@ -153,24 +147,21 @@ class MuonRule(Rule):
         self._sliced(callback, x * 1, keep)
         return found
 
-    def by_callback(self, direction: Array, grad: Array, callback: Callback) -> tuple[Array, Any]:
-        """The scaled update, and each slice's fade. The gradient is cut first, to show which blocks have none."""
-        backend, fades = self.ortho.backend, []
+    def by_callback(self, direction: Array, grad: Array, callback: Callback) -> Array:
+        """The scaled update. The gradient is cut first, to show which blocks have none."""
+        backend = self.ortho.backend
         grad = backend.cast(grad, "float32")
         active = [backend.sum(abs(blocks), (1, 2)) for blocks in self._slices(callback, grad)]
 
         def orthogonalized(blocks: Array) -> Array:
-            fades.append(self.fade(backend.norms(blocks), active.pop(0)))
             scale = self.options.shape_scale(*blocks.shape[1:])
-            return backend.cast(self.ortho(blocks, None, fades[-1]), "float32") * scale
+            return backend.cast(self.ortho(blocks, None, self.mask(active.pop(0))), "float32") * scale
 
-        return self._sliced(callback, direction, orthogonalized), fades
+        return self._sliced(callback, direction, orthogonalized)
 
-    def slices_on_spheres(self, weight: Array, update: Array, fades: Any, rate: float, callback: Callback) -> Array:
+    def slices_on_spheres(self, weight: Array, update: Array, rate: float, callback: Callback) -> Array:
         before = self._slices(callback, weight)
-        return self._sliced(
-            callback, update, lambda u: self.on_sphere(before.pop(0), u, fades.pop(0) * rate, self._norms)
-        )
+        return self._sliced(callback, update, lambda u: self.on_sphere(before.pop(0), u, rate, self._norms))
 
     def jobs(self, work: Work, limit: int) -> list[Job]:
         """Each has at most `limit` elements, or else one block for each rank that shares its blocks."""

@@ -22,6 +22,7 @@ MASTER = "master"
 Weights = Callable[[], Tensor]
 """Gives the batch's weights as one vector."""
 
+_SLACK = 1e-4  # Well above the rounding error of a number up to 127.
 _SCALED_TOGETHER = 256  # The most elements that share one scale, which so costs 1.6% of their bytes.
 
 
@@ -45,7 +46,7 @@ class Int8(Encoding):
     """Integers from -127 to 127, times a scale for each short chunk that follows from its largest magnitude.
 
     A chunk lies within one of Muon's blocks. Each of those is normalised alone, so beside a larger neighbour one
-    would lose its momentum, and an idle one would never fade.
+    would lose its momentum.
     """
 
     def __init__(self, slot: Slot, layout: Layout) -> None:
@@ -71,16 +72,28 @@ class Int8(Encoding):
         return values
 
     def encode(self, values: Tensor, stored: State, weights: Weights) -> None:
-        integers = paddle.empty_like(values)
+        integers, before = paddle.empty_like(values), stored[self.slots[0].name].astype("float32")
         for view, scales in self._views(stored):
-            chunks = _read_chunks(values, view)
+            chunks, old = _read_chunks(values, view), (_read_chunks(before, view) * scales).abs_()
             exact = kernels.row_norms(chunks, float("inf")) * (1 / 127)
             # With 8 fewer bits, a scale's multiples are exact, and so give the same scale again.
             rounded = paddle.bitwise_and(_bits(exact) + _integer(128), _integer(-256))
             memory.write(scales, rounded.view("float32"))
             divisors = paddle.maximum(scales, paddle.full([], TINY, "float32"))
-            _write_chunks(integers, view, (chunks / divisors).round_())
+            _write_chunks(integers, view, _rounded(chunks / divisors, old.divide_(divisors)))
         memory.write(stored[self.slots[0].name], integers)
+
+
+def _rounded(values: Tensor, old: Tensor) -> Tensor:
+    """To the nearest integer, but a magnitude that has fallen below `old` never back up to it.
+
+    Otherwise 0.95 times a small integer would round to itself, and a momentum with no gradient would never decay.
+    """
+    magnitudes = values.abs()
+    nearest = magnitudes.round()
+    held_up = paddle.logical_and(magnitudes + _SLACK < old, nearest + _SLACK >= old)
+    held_up = paddle.logical_and(held_up, magnitudes + _SLACK < nearest)
+    return nearest.subtract_(held_up.astype("float32")).multiply_(values.sign())
 
 
 def _chunks(view: BlockView) -> tuple[int, int]:

@@ -6,13 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import Tensor, nn
 
 from .._paddle import memory, optimizers
 from ..core.device import Device
-from ..core.validation import warn
+from ..core.notices import warn
 from ..distributed.mesh_distributor import BUILD_IT_LAST
 from ..distributed.topology import Topology
 from ..params.param_set import ParamSet
@@ -34,16 +33,10 @@ def require_known(parameters: ParamSet, param: Any) -> ParamSpec:
     return spec
 
 
-def warn_if_momentum_cannot_fade(momentum_dtype: str, momenta: np.ndarray) -> None:
-    if momentum_dtype == "bfloat16" and momenta.max(initial=0) > 0.99:
-        warn(
-            'With a momentum above 0.99, momentum_dtype="bfloat16" rounds much of each step\'s change away, and old '
-            'gradients hardly fade. Use a lower momentum, or "float32".'
-        )
-
-
 def require_steppable(specs: Sequence[ParamSpec]) -> None:
     for spec in specs:
+        if spec.problem:
+            raise ValueError(spec.problem)
         require_usable(spec.name, spec.param)
         if math.prod(spec.param.shape) != spec.size:
             raise ValueError(f"{spec.name} was {spec.shape}, and is now {list(spec.param.shape)}. Build a new Muon.")
@@ -120,6 +113,17 @@ def require_nonzero_for_hyperball(specs: Sequence[ParamSpec], topology: Topology
                     f"{spec.name} has a block of zeros, which Hyperball could never move. "
                     "Initialise it to other values, or leave it out of use_hyperball."
                 )
+
+
+def require_no_experts(specs: Sequence[ParamSpec], topology: Topology) -> None:
+    """Paddle's own sharders average every gradient over all their ranks."""
+    for spec in specs:
+        color = getattr(spec.param, "color", None)
+        if isinstance(color, dict) and color.get("group") and tuple(color["group"].ranks) != topology.sharding.ranks:
+            raise NotImplementedError(
+                f"Paddle's sharder ignores the colour of {spec.name}, and would mix the ranks' experts. "
+                + USE_OUR_SHARDER
+            )
 
 
 def require_clip_fits(clip: Any, topology: Topology, sharded: bool) -> None:

@@ -62,28 +62,34 @@ class StepCounts:
     def __init__(self) -> None:
         self.values = np.zeros(2, np.int64)
         """Both, in an array, so that Paddle's distributed checkpoint can load into them."""
-        self.nonfinite_in_a_row = 0
+        self.skipped_in_a_row = 0
 
     @property
     def updates(self) -> int:
         return int(self.values[0])
 
-    def count(self, *, updated: bool, nonfinite: bool = False) -> None:
+    @property
+    def skipped(self) -> int:
+        return int(self.values[1])
+
+    def count(self, *, updated: bool) -> None:
         self.values[0 if updated else 1] += 1
-        self.nonfinite_in_a_row = 0 if updated else self.nonfinite_in_a_row + nonfinite
+        self.skipped_in_a_row = 0 if updated else self.skipped_in_a_row + 1
 
     def record(self) -> dict[str, int]:
         return dict(zip(("step", "skipped_steps"), self.values.tolist()))
 
     def restore(self, updates: int, skipped: int = 0) -> None:
         self.values[:] = updates, skipped
-        self.nonfinite_in_a_row = 0
+        self.skipped_in_a_row = 0
 
 
 class StateManager:
     powers: np.ndarray
     _seen: list[Any] | None
     multi_precision = True
+    other_specs: Sequence[ParamSpec] = ()
+    """Of the model's parameters that are not this optimizer's."""
     is_joined = False
     """Whether a wrapper has settled the topology."""
     has_stepped = False
@@ -100,6 +106,7 @@ class StateManager:
         self._lock = threading.RLock()  # So that one thread cannot step while another saves.
         self.options = options
         self.device_options = device_options
+        self.settings_as_built: dict[str, Any] = {}
         self.parameters = ParamSet([])
         self.distributor = Distributor(topology)
         self._use_device(_device_of(specs))
@@ -124,15 +131,18 @@ class StateManager:
     # What the state depends on: the parameters, their device and the ranks.
 
     def add(self, specs: Sequence[ParamSpec]) -> None:
-        """Takes on more parameters. Their state is made when it is first needed."""
+        """Takes on more parameters, or new specs for some that have no state. That is made when it is first needed."""
         for spec in specs:
-            self.describe(spec).rule.require_workable(spec)
+            if not spec.param.stop_gradient:
+                self.describe(spec).rule.require_workable(spec)
         if self.topology.world.carries(self.device):  # Otherwise the model has yet to move, and the first step checks.
             with self.device.plain_arithmetic():
                 limits.require_nonzero_for_hyperball(specs, self.topology)
-        self.settle_backend([*self.specs, *specs], None)
-        self.parameters = ParamSet([*self.specs, *specs], self.parameters.stepped)
-        self.powers = np.concatenate([self.powers, self._first_powers(specs)])
+        everything = list({spec.index: spec for spec in (*self.specs, *specs)}.values())
+        self.settle_backend(everything, None)
+        self.parameters = ParamSet(everything, self.parameters.stepped)
+        self.powers = np.concatenate([self.powers, self._first_powers(everything[len(self.powers) :])])
+        self.powers[[spec.index for spec in specs]] = self._first_powers(specs)
 
     def step_only(self, params: Sequence[Tensor]) -> None:
         """Narrows the optimizer to some of its parameters, as Paddle's own sharders do on each rank."""
@@ -179,6 +189,8 @@ class StateManager:
         if distributor.shards:
             self.settle_backend(self.specs, distributor.topology.world)  # The owners depend on its costs.
             self.drop()
+        if distributor.topology.sharding.size > 1 and not distributor.shards:
+            limits.require_no_experts(self.specs, distributor.topology)
         self.distributor, self.is_joined, self._seen = distributor, True, None
 
     def follow_meshes(self, *, expected: bool = False) -> None:
@@ -280,6 +292,8 @@ class StateManager:
         if not new:
             return
         limits.require_steppable(list(new))
+        for spec, kind in new.items():
+            kind.rule.require_workable(spec)
         limits.require_in_place(list(new), self.device)
         unit_loads = {spec: Load(kind.rule.cost(spec), kind.unit_bytes) for spec, kind in new.items()}
         settings = Hyperparameters(list(new), self.options).read(1.0).tolist()
@@ -410,22 +424,38 @@ class StateManager:
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[StateManager]:
-        """Every trainable parameter has state inside this, and the masters have any edits to the weights."""
+        """Every trainable parameter has state inside this. The masters stay as they are: an edit may yet be undone."""
         with self.working():
             self.require_whole()
             self.follow_meshes()
             self.distributor.wait_for_weights()
             self.assign(self.parameters.trainable())
             self.allocate()
-            masters = [batch for batch in self.batches if MASTER in batch.slots and self.started]
-            for batch, state in self.lend(self.edits.edited(masters)):
-                self.edits.take_in(batch, state)
-                self.edits.remember(batch, None if is_freed(batch) else batch.weights())
             yield self
+
+    def edited_batches(self) -> list[Batch]:
+        """Those whose half-precision weights may have been edited since their last update. It waits for the device."""
+        return self.edits.edited([batch for batch in self.batches if MASTER in batch.slots and self.started])
+
+    def take_in_edits(self) -> None:
+        for batch, state in self.lend(self.edited_batches()):
+            self.edits.take_in(batch, state)
+            self.edits.remember(batch, None if is_freed(batch) else batch.weights())
+
+    def slices_with_edits(self) -> Iterator[StateSlice]:
+        """As `lent_slices`, with the masters that the next step would start from."""
+        edited = set(self.edited_batches())
+        for batch, state in self.lend(self.batches, write=False):
+            if batch in edited:
+                state = {**state, MASTER: state[MASTER].clone()}
+                self.edits.take_in(batch, state, for_good=False)
+            yield from slices_of(batch, state, self.params, encoded=False)
 
     def restore(self, source: StateSource, world: Transport) -> None:
         """Replaces the state. Every rank of `world` must call it. If one of them fails, all raise."""
         with self.working():
+            with world.together():
+                source.require_sound()
             self._make_room(source, world)
             with self.changing("A load"), world.together():
                 if source.load_weights:
@@ -433,15 +463,15 @@ class StateManager:
                     self.distributor.wait_for_weights()
                 for part in self.resting_slices() if source.encoded else self.lent_slices(write=True):
                     source.fill(part)
+                for load in filter(None, (source.load_settings, source.load_scheduler)):
+                    load()
                 self.powers[:] = self._first_powers(self.specs)
                 for index, powers in source.powers.items():
                     self.powers[index] = powers
                 self.counts.restore(source.updates, source.skipped)
-                if source.load_scheduler:
-                    source.load_scheduler()
                 for batch in self.batches:
                     if MASTER in batch.slots:
-                        self.edits.remember_loaded(batch)
+                        self.edits.remember_loaded(batch, source.edited_weights)
                 self._following, self.started, self._seen = [], True, None
                 self.check_at_first_step = source.check_at_first_step
                 self.loads += 1

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Collection, Iterable, Sequence
 
 import paddle
 from paddle import Tensor
 
 from .._paddle import memory
-from ..core.validation import warn
+from ..core.notices import warn
 from ..params.specs import ParamSlice
 from .batches import Batch
 from .encodings import MASTER
@@ -48,12 +49,27 @@ class EditWatch:
         for each, _ in updated if self._loaded else ():
             self._loaded.pop(each, None)
 
-    def remember_loaded(self, batch: Batch) -> None:
-        if batch.has_compact_master:  # Its weights may be loaded next, and that must not count as an edit.
-            self.remember(batch, None)
-            return
-        self.remember(batch, batch.weights())
-        self._loaded |= {each: batch.rule.ortho.backend.checksum([each.weight_here()]) for each in batch.slices}
+    def remember_loaded(self, batch: Batch, edited: Collection[int]) -> None:
+        """The masters win over the weights as they are now, unless those are the ones that were edited when saved."""
+        pending = {each for each in batch.slices if edited and fingerprint(each) in edited}
+        if pending:
+            self._checksums[batch] = batch.rule.ortho.backend.checksum(batch.weights()) + 1
+        else:  # A compact master's weights may be loaded next, and that must not count as an edit.
+            self.remember(batch, None if batch.has_compact_master else batch.weights())
+        for each in () if batch.has_compact_master else batch.slices:
+            self._loaded.pop(each, None)
+            if each not in pending:
+                self._loaded[each] = batch.rule.ortho.backend.checksum([each.weight_here()])
+
+    def fingerprints(self, edited: Iterable[Batch]) -> list[int]:
+        """For a state dict: of those batches' slices, but for the ones whose loaded masters still win."""
+        whole = (batch for batch in edited if not is_freed(batch))
+        known = (batch for batch in whole if batch in self._checksums or not batch.has_compact_master)
+        return [fingerprint(each) for batch in known for each in batch.slices if not self._is_as_loaded(batch, each)]
+
+    def _is_as_loaded(self, batch: Batch, owned: ParamSlice) -> bool:
+        before = self._loaded.get(owned)
+        return before is not None and not (batch.rule.ortho.backend.checksum([owned.weight_here()]) != before).any()
 
     def changed(self, batch: Batch, weights: Sequence[Tensor]) -> Tensor:
         """An fp32 tensor of [1] that is zero only if the weights are as they were. It stays on the device."""
@@ -70,21 +86,21 @@ class EditWatch:
         unedited = {batch for batch, changed in zip(whole, changes) if not changed}
         return [batch for batch in batches if batch not in unedited]
 
-    def take_in(self, batch: Batch, state: State, weights: Sequence[Tensor] | None = None) -> None:
+    def take_in(
+        self, batch: Batch, state: State, weights: Sequence[Tensor] | None = None, *, for_good: bool = True
+    ) -> None:
         """An element that its master no longer rounds to replaces that master. The others keep theirs.
 
-        Given the batch's `weights`, it does that in one pass, and otherwise slice by slice.
+        Given the batch's `weights`, it does that in one pass, and otherwise slice by slice. Without `for_good`,
+        `state` is a copy.
         """
-        backend = batch.rule.ortho.backend
         if batch.has_compact_master:
             self._clear_remainders(batch, state[MASTER], weights or batch.weights())
         elif (self._loaded and any(each in self._loaded for each in batch.slices)) or not weights:
             for each, position in batch.positions():
-                if not memory.has_values(each.spec.storage):
-                    continue
-                before = self._loaded.get(each)
-                if before is None or (backend.checksum([each.weight_here()]) != before).any().item():
-                    self._loaded.pop(each, None)
+                if memory.has_values(each.spec.storage) and not self._is_as_loaded(batch, each):
+                    if for_good:
+                        self._loaded.pop(each, None)
                     _follow(units_of(state, batch.units, position, each.units)[MASTER], each.weight_here())
         else:
             _follow(state[MASTER], memory.joined(weights))
@@ -95,6 +111,11 @@ class EditWatch:
         if batch in self._checksums:
             keep = paddle.logical_and(keep, self.changed(batch, weights) < 0.5)
         paddle.assign(paddle.where(keep, master, memory.joined(weights).astype("float32")), master)
+
+
+def fingerprint(owned: ParamSlice) -> int:
+    """Of its weights, on any backend. It copies them to the host."""
+    return zlib.crc32(memory.host_bytes(memory.moved(owned.weight(), paddle.CPUPlace())).data, owned.spec.size % 2**32)
 
 
 def is_freed(batch: Batch) -> bool:

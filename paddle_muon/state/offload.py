@@ -19,7 +19,8 @@ from paddle import Tensor
 
 from .._paddle import memory
 from ..core.device import Device
-from ..core.validation import require_choice, warn
+from ..core.notices import warn
+from ..core.validation import require_choice
 from .store import Sizes, State, StateRange, Store
 
 _MIB = 1 << 20

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import reprlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from paddle import Tensor
 
 from .._paddle import memory
+from ..core import bounds
 from ..params.specs import ParamSlice, ParamSpec
 from ..rules.base import Slot
 from .batches import Batch, ParamState
@@ -80,4 +82,16 @@ class StateSource:
     has_other_owners: bool = False
     load_weights: Callable[[], None] | None = None
     load_scheduler: Callable[[], None] | None = None
+    load_settings: Callable[[], None] | None = None
     check_at_first_step: Callable[[], None] | None = None
+    edited_weights: Collection[int] = ()
+    """The `fingerprint` of each slice of the weights that had been edited since its master's last update."""
+
+    def require_sound(self) -> None:
+        for name, count in (("step", self.updates), ("number of skipped steps", self.skipped)):
+            if type(count) is not int or count < 0:
+                raise ValueError(f"The saved {name} is {reprlib.repr(count)}, which is no count. Nothing was loaded.")
+            bounds.require_within(f"The saved {name}", count, bounds.COUNT, "The state is damaged. Nothing was loaded.")
+        for powers in self.powers.values():
+            if len(powers) != 2 or not all(0 <= power < 1 - 2**-25 for power in powers):  # Below 1 in fp32 too.
+                raise ValueError(f"The saved powers of AdamW's betas are {powers}, not below 1. Nothing was loaded.")

@@ -9,6 +9,9 @@ from paddle import Tensor
 
 from .._paddle import memory
 
+ONE_RANKS_SHARD = "muon_one_ranks_shard"
+"""An attribute of a state dict's tensor, if other ranks have other values under its key."""
+
 
 class StateViews:
     """Gives each view its own size, and keeps what is loaded into a view from being lost.

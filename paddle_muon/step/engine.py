@@ -38,6 +38,7 @@ class Engine:
     """The last step that ran to its end."""
     _plan: StepPlan | None = None
     _clip: Any = None
+    _checked: frozenset[ParamSpec] = frozenset()
 
     def __init__(self, state: StateManager) -> None:
         self.state = state
@@ -60,7 +61,7 @@ class Engine:
                 check = measured.check = FiniteCheck(state, gradients, clip, overflow, edits)
                 if check.result != "finite":
                     state.distributor.finish(stepped=False)
-                    state.counts.count(updated=False, nonfinite=check.result == "nonfinite")
+                    state.counts.count(updated=False)
                     return check
                 sample = measured.sample = self._sample(gradients)
                 clipping = self._clipping(gradients, clip, check.norm)
@@ -77,15 +78,15 @@ class Engine:
                     sample.finish(state.specs, state.distributor)
         return check
 
-    def reduce_for_scaler(self, pairs: Pairs) -> list[Tensor]:
-        """Reduces the gradients ahead of the step, and returns this rank's share."""
+    def reduce_early(self, pairs: Pairs) -> list[tuple[ParamSpec, Tensor]]:
+        """Reduces the gradients ahead of the step, for a scaler or a clip, and returns this rank's share."""
         state = self.state
         with state.working():
             local = self._local_gradients(pairs)
             if not state.is_current():
                 self._assign(local)
             gradients = GradientReader(self._plan_for(reduced := state.distributor.reduce(local)), reduced, 0)
-            return [gradients.of(owned) for owned in gradients.plan.slices]
+            return [(owned.spec, gradients.of(owned)) for owned in gradients.plan.slices]
 
     def _local_gradients(self, pairs: Pairs) -> Gradients:
         """Of the trainable parameters, each in its parameter's shape."""
@@ -101,7 +102,7 @@ class Engine:
         state = self.state
         state.follow_meshes()
         trainable = state.parameters.trainable()
-        state.distributor.catch_up(trainable, local)
+        state.distributor.catch_up(local)
         if state.check_at_first_step:
             state.check_at_first_step()
             state.check_at_first_step = None
@@ -124,7 +125,8 @@ class Engine:
             if not state.has_stepped:
                 limits.require_reachable(state.device, topology)
                 limits.require_ties_known(clip, trainable, topology, overlap=False)
-                limits.require_nonzero_for_hyperball(trainable, topology)
+            limits.require_nonzero_for_hyperball([spec for spec in trainable if spec not in self._checked], topology)
+            self._checked = self._checked | set(trainable)
             state.allocate()
         state.start()
         state.mark_current()

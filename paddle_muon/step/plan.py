@@ -16,11 +16,11 @@ from paddle import Tensor
 
 from .._paddle import memory
 from ..backends.base import AdamCoefficients
+from ..core import bounds
 from ..distributed.distributor import GradientRange, Gradients
 from ..params.hyperparameters import BETA1, BETA2, COLUMNS, DECAY, MOMENTUM, RATE, Hyperparameters
 from ..params.specs import ParamSlice, ParamSpec
 from ..rules.base import Rule, Segment, Settings
-from ..state import limits
 from ..state.batches import Batch
 from ..state.encodings import MASTER
 from ..state.manager import StateManager
@@ -240,7 +240,12 @@ class SettingsTable:
         self._rows = np.zeros((len(state.powers), _WIDTH))
         hyperparameters = self._plan.hyperparameters.read(rate, scheduled)
         self._rows[indices] = np.column_stack([hyperparameters, state.powers[indices], clipping.labels])
-        limits.warn_if_momentum_cannot_fade(state.options.momentum_dtype, self._rows[:, MOMENTUM])
+        state.options.require_momentum_fits(self._rows[:, MOMENTUM].max(initial=0))
+        for index in np.flatnonzero(~(np.abs(self._rows[:, RATE]) < bounds.NUMBER))[:1]:
+            raise ValueError(
+                f"The rate of {state.specs[index].name} is {self._rows[index, RATE]}. Nothing was updated. Check "
+                "lr_ratio, and that parameter's own learning_rate."
+            )
 
     def labels(self, indices: np.ndarray) -> np.ndarray:
         """Equal numbers for the parameters that have equal settings."""

@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from .._paddle import kernels, memory
 from ..checkpoint.state_dict import some
-from ..core.validation import warn
+from ..core.notices import warn
 from ..params.discovery import Discovery
 from ..params.models import OneOrMoreModels, as_model, unwrap
 from ..params.specs import tensor_split

@@ -4,13 +4,14 @@ from unittest import mock
 
 import pytest
 from families import FAMILIES, build
+from helpers import no_notices
 from inference_models import blocks_of
 
 from paddle_muon import infer_param_infos
 from paddle_muon.params.model_types import MODEL_TYPES
 
 
-@pytest.mark.filterwarnings("error:.*fuses several")
+@no_notices("fuses several")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_inference_agrees_with_the_table(family):
     model, forward = build(family)

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import pytest
 import tiny
-from helpers import assert_same
+from helpers import assert_same, no_notices, noticed
 from paddleformers.trainer import Trainer, TrainingArguments
 from tiny import HALFWAY, SAVING, HalfModel, make_model, make_trainer, own_loop, scrambled, train, weights_of
 
@@ -169,7 +169,7 @@ def test_no_muon_training_argument_is_left_untested():
     assert offered == {argument for argument, _, _ in tested if argument.startswith("muon_")}
 
 
-@pytest.mark.filterwarnings("error:.*matches no parameter")
+@no_notices("matches no parameter")
 @pytest.mark.parametrize("model_type", [*tiny.MODEL_TYPES, "ernie4_5_moe"])
 def test_by_default_every_projection_takes_muon_and_nothing_else_does(installed, tmp_path, model_type):
     rules = rules_of(make_trainer(make_model(model_type), tmp_path))
@@ -230,7 +230,7 @@ def test_muon_options_reach_a_models_own_map_and_add_to_it(installed, tmp_path):
 def test_tensorwise_offload_is_our_offload_and_leaves_paddle_unpatched(installed, tmp_path):
     kernel, offload = paddle._C_ops.adamw_, {"tensorwise_offload_optimizer": True}
     with (
-        pytest.warns(UserWarning, match='offload="host" has nothing to gain on CPU'),
+        noticed('offload="host" has nothing to gain on CPU'),
         mock.patch("paddleformers.trainer.trainer.offload") as pin_a_copy,
     ):
         train(make_model(), tmp_path / "whole", **offload, **SAVING)

@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...core.device import Device
 from ...core.interrupts import signals_deferred
-from ...distributed.distributor import SHARDERS
-from ...distributed.forward_overlap import wait_for_all_weights
+from ...distributed.forward_overlap import note_view, wait_for_all_weights
 from ...distributed.mesh_distributor import BUILD_IT_LAST
+from ...state.views import ONE_RANKS_SHARD
 from .. import autograd, optimizers
 from . import patches
 
 Method = Callable[..., Any]
+
+_SETTINGS = frozenset(
+    (
+        "_learning_rate",
+        "_grad_clip",
+        "_weight_decay",
+        "_momentum",
+        "_beta1",
+        "_beta2",
+        "_epsilon",
+        "_lr_ratio",
+        "_apply_decay_param_fun",
+    )
+)
 
 
 class _Unsharded:
@@ -58,9 +71,40 @@ def set_overlap(original: Method, self: Any, /, *arguments: Any, **options: Any)
         getattr(ours, name)(False)
 
 
+def set_attribute(original: Method, self: Any, name: str, value: Any, /) -> None:
+    ours = _find_ours(self) if name in _SETTINGS else None
+    if ours is None:
+        original(self, name, value)
+    else:
+        setattr(ours, name, value)
+
+
+def set_state_dict(original: Method, self: Any, /, *arguments: Any, **options: Any) -> None:
+    ours = _find_ours(self)
+    if ours is None:
+        original(self, *arguments, **options)
+    else:
+        ours.set_state_dict(*arguments, **options)
+
+
+def save_state_dict(original: Method, /, *arguments: Any, **options: Any) -> Any:
+    _refuse_shards(patches.bound(original, *arguments, **options).args[0])
+    return original(*arguments, **options)
+
+
+def _refuse_shards(state: Any) -> None:
+    for key, value in state.items() if isinstance(state, Mapping) else ():
+        if getattr(value, ONE_RANKS_SHARD, False):
+            raise ValueError(
+                f"{key} is this rank's own part of Muon's state, which dist.save_state_dict would take for a replica "
+                "of the other ranks' parts, and drop. Use paddle_muon.save_checkpoint, or paddle.save on every rank."
+            )
+        _refuse_shards(value)
+
+
 def clear_main_grads(original: Method, self: Any, /, *arguments: Any, **options: Any) -> None:
     ours = _find_ours(self)
-    if ours is not None and ours.muon_state.distributor.hides_gradients:
+    if ours is not None and ours.muon_state.distributor.sends_early:
         ours.clear_grad(*arguments, **options)
     else:
         original(self, *arguments, **options)
@@ -82,22 +126,10 @@ def run_backward(original: Method, /, *arguments: Any, **options: Any) -> None:
         original(*arguments, **options)
 
 
-def clear_layer_gradients(original: Method, self: Any, /, *arguments: Any, **options: Any) -> None:
-    sharders = {sharder for sharder in SHARDERS.values() if sharder.hides_gradients and sharder.gradients.have_left}
-    for sharder in sharders:
-        in_layer = set(map(id, self.parameters()))
-        params = [spec.param for spec in sharder.gradients.groups]
-        if in_layer.isdisjoint(map(id, params)):
-            continue
-        if not in_layer.issuperset(map(id, params)):
-            raise NotImplementedError(
-                "With shard_gradients, clear_gradients() cannot drop only one layer's gradients. Call the optimizer's "
-                "clear_grad(), or set stop_gradient before the backward pass."
-            )
-        set_to_zero = patches.bound(original, self, *arguments, **options).arguments.get("set_to_zero", True)
-        with Device.of(params[0]).plain_arithmetic():
-            sharder.clear(params, set_to_zero)
-    original(self, *arguments, **options)
+def detach(original: Method, self: Any, /, *arguments: Any, **options: Any) -> Any:
+    view = original(self, *arguments, **options)
+    note_view(view)
+    return view
 
 
 def call_compiled(original: Method, /, *arguments: Any, **options: Any) -> Any:

@@ -43,17 +43,7 @@ def _checked_topology(state: StateManager, optimizer: Any, given: dict[str, Any]
                 'Use "bfloat16".'
             )
         _refuse_master_grad(state)
-        for spec in state.specs:
-            color = getattr(spec.param, "color", None)
-            if (
-                isinstance(color, dict)
-                and color.get("group")
-                and tuple(color["group"].ranks) != topology.sharding.ranks
-            ):
-                raise NotImplementedError(
-                    f"group_sharded_parallel ignores the colour of {spec.name}, and would mix the ranks' experts. "
-                    "Use MuonShardingOptimizer(..., shard_gradients=True)."
-                )
+        limits.require_no_experts(state.specs, topology)
         limits.require_clip_fits(optimizers.clip_of(optimizer), topology, sharded=True)
     state.drop()  # The wrappers put master weights of their own in `_master_weights`, which then keeps none.
     return topology

@@ -10,10 +10,12 @@ from paddle import Tensor
 
 from ...distributed.distributor import Distributor
 from ...distributed.topology import Topology
-from ...params.groups import Group, GroupWatch, read_group
+from ...params.groups import Group, GroupWatch, read_group, with_group
 from .. import parallel
 from . import patches
 from .adamw_attributes import AdamWAttributes
+
+_NEVER_CALLED = ("_append_optimize_op", "_create_param_lr")
 
 
 class OptimizerProtocol(AdamWAttributes, paddle.optimizer.Optimizer):
@@ -22,6 +24,12 @@ class OptimizerProtocol(AdamWAttributes, paddle.optimizer.Optimizer):
     _overflow: Any = None
 
     def __init__(self, learning_rate: Any, groups: list[Group], grouped: bool, grad_clip: Any, name: Any) -> None:
+        for method in _NEVER_CALLED:
+            if getattr(type(self), method) is not getattr(paddle.optimizer.Optimizer, method):
+                raise TypeError(
+                    f"{type(self).__name__} overrides {method}, which Muon never calls, since it updates parameters "
+                    "in batches. For a rate of each parameter's own, pass lr_ratio."
+                )
         # The base class gets no decay and no groups: it would attach regularizers, which decay a second time.
         super().__init__(learning_rate, list(self.muon_state.parameters.params), None, grad_clip, name)
         self._muon_groups = groups
@@ -36,6 +44,9 @@ class OptimizerProtocol(AdamWAttributes, paddle.optimizer.Optimizer):
 
     def _add_parameters(self, groups: Sequence[Group]) -> None:
         """Takes on those of the last of `groups`."""
+        raise NotImplementedError
+
+    def _note_settings(self) -> None:
         raise NotImplementedError
 
     @property
@@ -82,10 +93,14 @@ class OptimizerProtocol(AdamWAttributes, paddle.optimizer.Optimizer):
             raise NotImplementedError(
                 "_parameter_list has been changed, or belongs to Paddle's sharder. Build a new Muon."
             )
-        self._add_parameters([*self._muon_groups, group])
-        self._muon_groups = [*self._muon_groups, group]
+        first, *others = with_group(self._muon_groups, group)
+        self._add_parameters([first, *others])
+        self._muon_groups[0]["params"] = first["params"]  # The specs hold the group itself.
+        vars(self._muon_groups[0]).update(vars(first))
+        self._muon_groups = [self._muon_groups[0], *others]
         self._stepped_params = list(state.parameters.params)
         self._show_groups()
+        self._note_settings()
 
     def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0) -> None:
         """`MixPrecisionOptimizer` and Paddle's sharders call this in place of `step`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import pkgutil
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ..names import find
 
 class Patch(NamedTuple):
     target: str
-    """A method of a class in `names.MODULES`."""
+    """A method of a class in `names.MODULES`, or a function of a module there."""
     replacement: str
     """A function in this package. It gets the original method, and then that method's arguments."""
     reason: str
@@ -45,6 +46,9 @@ PATCHES = {
         Patch("HybridParallelOptimizer._set_all_gather_overlap_forward", "fleet.set_overlap", "Likewise.", True),
         Patch("MixPrecisionOptimizer.clear_grad", "fleet.clear_main_grads", "It tells the optimizer inside nothing."),
         Patch("DygraphShardingOptimizer.step", "fleet.step_and_send", "A signal must wait until the weights are sent."),
+        Patch("DygraphShardingOptimizer.set_state_dict", "fleet.set_state_dict", "It drops Muon's keys."),
+        Patch("HybridParallelOptimizer.__setattr__", "fleet.set_attribute", "A setting would stay on the wrapper."),
+        Patch("distributed.save_state_dict", "fleet.save_state_dict", "It takes the ranks' shards for replicas."),
     ],
     AUTO_PARALLEL: [
         Patch("_ShardOptimizer.__init__", "fleet.refuse_shard_optimizer", "Its error names no way out.", True),
@@ -62,10 +66,17 @@ PATCHES = {
     # When they are turned on.
     EARLY_GRADIENTS: [
         Patch("eager.run_backward", "fleet.run_backward", "Paddle's final hooks also run after recomputed segments."),
-        Patch("Layer.clear_gradients", "fleet.clear_layer_gradients", "It misses the gradients that a sharder keeps."),
+        Patch("Layer.clear_gradients", "other_code.clear_layer_gradients", "It misses the gradients that have left."),
+        Patch("EagerParamBase.clear_gradient", "other_code.clear_gradient", "Likewise."),
+        Patch("utils.clip_grad_norm_", "other_code.clip_norm", "Likewise."),
+        Patch("utils.clip_grad_value_", "other_code.clip_value", "Likewise."),
+        Patch("Optimizer._apply_optimize", "other_code.apply_optimize", "Likewise."),
+        Patch("Optimizer.__init__", "other_code.init_optimizer", "An optimizer that takes over needs the gradients."),
+        Patch("AdamW.__init__", "other_code.init_optimizer", "Likewise, and it does not call its base's."),
     ],
     FORWARD_OVERLAP: [
         Patch("StaticFunction.__call__", "fleet.call_compiled", "It looks its weights up only while it is traced."),
+        Patch("EagerParamBase.detach", "fleet.detach", "A view that is kept can be read without a lookup."),
     ],
 }
 # fmt: on
@@ -77,8 +88,13 @@ def apply(*features: str) -> None:
         for patch in PATCHES[feature]:
             owner, name = _locate(patch)
             original = _method(owner, name)
-            if original and not hasattr(original, "wrapped_by_paddle_muon"):
-                setattr(owner, name, _wrapped(original, pkgutil.resolve_name(f"{__package__}.{patch.replacement}")))
+            if not original or hasattr(original, "wrapped_by_paddle_muon"):
+                continue
+            replacement = pkgutil.resolve_name(f"{__package__}.{patch.replacement}")
+            if inspect.ismodule(owner) and inspect.isfunction(original):
+                _wrap_in_place(original, replacement)
+            else:
+                setattr(owner, name, _wrapped(original, replacement))
 
 
 def require(feature: str) -> None:
@@ -109,6 +125,20 @@ def _wrapped(original: Callable[..., Any], replacement: Callable[..., Any]) -> C
 
     method.wrapped_by_paddle_muon = True  # type: ignore[attr-defined]
     return method
+
+
+def _wrap_in_place(decorated: Any, replacement: Callable[..., Any]) -> None:
+    """A script may have imported the function by name, so the object itself gets new code."""
+    function = inspect.unwrap(decorated)
+    original = types.FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
+    function.__signature__ = inspect.signature(function)
+    function.__code__, function.__defaults__ = _pass_on.__code__, None
+    function.__kwdefaults__ = {"wrapped_by_paddle_muon": _wrapped(original, replacement)}
+    decorated.wrapped_by_paddle_muon = True
+
+
+def _pass_on(*arguments: Any, wrapped_by_paddle_muon: Callable[..., Any], **options: Any) -> Any:
+    return wrapped_by_paddle_muon(*arguments, **options)
 
 
 def bound(method: Callable[..., Any], *arguments: Any, **options: Any) -> inspect.BoundArguments:

@@ -11,16 +11,16 @@ from . import patches
 
 def _unscale_hidden_gradients(scaler: Any, muon: Any, optimizer: Any) -> bool:
     """Whether there were any, and the scaler had yet to unscale them."""
-    if not (muon and muon.muon_state.distributor.hides_gradients and amp.has_yet_to_unscale(scaler, optimizer)):
+    if not (muon and muon.muon_state.distributor.sends_early and amp.has_yet_to_unscale(scaler, optimizer)):
         return False
     with muon.muon_state.working():
-        amp.unscale(scaler, optimizer, reduced_gradients(muon))
+        amp.unscale(scaler, optimizer, [grad for _, grad in reduced_gradients(muon)])
     return True
 
 
-def reduced_gradients(muon: Any) -> list[Any]:
+def reduced_gradients(muon: Any) -> list[tuple[Any, Any]]:
     params = muon.muon_state.parameters.params
-    return muon.muon_engine.reduce_for_scaler(zip(params, autograd.gradients(params)))
+    return muon.muon_engine.reduce_early(zip(params, autograd.gradients(params)))
 
 
 def step(original: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:

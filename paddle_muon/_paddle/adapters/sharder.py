@@ -56,14 +56,9 @@ class SharderProtocol(_Base):
 
     def _set_auxiliary_var(self, key: str, val: Any) -> None:
         if key == "found_inf" and self._distributor.gradients.have_left:
-            if self._distributor.hides_gradients:
-                raise NotImplementedError(
-                    "This scaler has not unscaled the gradients that shard_gradients keeps. Use the step or minimize "
-                    "of a paddle.amp.GradScaler, plain or from fleet.distributed_scaler."
-                )
             raise NotImplementedError(
-                "The scaler unscaled gradients that comm_overlap was still sending. With comm_overlap, use "
-                "fleet.distributed_scaler and no parameter groups."
+                "This scaler has not unscaled the gradients that comm_overlap or shard_gradients has sent. Use the "
+                "step or minimize of a paddle.amp.GradScaler, plain or from fleet.distributed_scaler."
             )
         self._muon._set_auxiliary_var(key, val)
 
@@ -76,7 +71,7 @@ class SharderProtocol(_Base):
 
     @property
     def _local_parameter_list(self) -> list[Any]:
-        return [SimpleNamespace(main_grad=grad, grad=None) for grad in reduced_gradients(self._muon)]
+        return [SimpleNamespace(main_grad=grad, grad=None) for _, grad in reduced_gradients(self._muon)]
 
     def __getattr__(self, name: str) -> Any:
         if name == "_muon":

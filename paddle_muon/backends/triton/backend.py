@@ -88,17 +88,14 @@ class TritonBackend(PaddleBackend):
         self._agreed.add(arguments)
         return None
 
-    def measure(self, x: Tensor, hint: Any) -> tuple[Tensor, Any]:
-        """The hint is from `directions`, whose kernel has added up the squares already."""
-        return memory.shaped(hint.sum(1).sqrt().astype("float32"), [x.shape[0], 1, 1]), hint
-
-    def normalize(self, x: Tensor, dtype: str, norms: Any = None, fade: Tensor | None = None) -> Tensor:
-        if fade is None:
+    def normalize(self, x: Tensor, dtype: str, norms: Any = None, mask: Tensor | None = None) -> Tensor:
+        if mask is None:
             return self._fused.normalize(x, dtype, norms)
         if norms is None:
-            return super().normalize(x, dtype, super().measure(x, None)[1], fade)
-        # The kernel divides by the root of these squares, so that is where the factor goes.
-        return self._fused.normalize(x, dtype, norms / self.at_least(fade, 1e-30).astype("float64")[:, 0] ** 2)
+            return super().normalize(x, dtype, None, mask)
+        # The kernel divides by the root of these squares, and in fp32 the reciprocal of this one's is zero.
+        huge = paddle.full([], 1e200, "float64")
+        return self._fused.normalize(x, dtype, norms + (1 - mask).astype("float64")[:, 0] * huge)
 
     def gram(self, x: Tensor) -> Tensor:
         return self._fused.gram(x)
