@@ -165,7 +165,7 @@ def forward_overlap_leaves_fleet_its_tensor_parallel_broadcasts(context):
 def the_step_returns_before_the_weights_arrive_and_they_come_as_the_forward_pass_needs_them(context):
     with small_buckets():
         run, twin = build(context, Chain(), True), build(context, Chain(), False)
-        weights, wait, waits = run[0].parameters(), Pending.wait, []
+        wait, waits = Pending.wait, []
         for each in (twin, run):
             train(context, each, range(2))
     with mock.patch.object(Pending, "wait", lambda self: waits.append("wait") or wait(self)):
@@ -178,6 +178,7 @@ def the_step_returns_before_the_weights_arrive_and_they_come_as_the_forward_pass
 
     for each in (twin, run):
         train(context, each, [2])
+    weights = [dict.get(sublayers.own_parameters(layer), "weight") for layer in run[0].layers]  # With no wait.
     with races_excused():
         assert any(((a - b).abs().max() > 0).item() for a, b in zip(weights, twin[0].parameters()))
     run[1].wait_for_weights()
@@ -188,10 +189,10 @@ def the_step_returns_before_the_weights_arrive_and_they_come_as_the_forward_pass
 def whatever_follows_a_step_sees_the_weights_that_were_in_flight(context, reader):
     def run(overlap):
         path, (model, optimizer) = context.directory / "in-flight", build(context, Chain(), overlap)
-        weights = model.parameters()
         if reader == "load":
             state = copy.deepcopy(optimizer.state_dict())
         train(context, (model, optimizer), range(2))
+        weights = [dict.get(sublayers.own_parameters(layer), "weight") for layer in model.layers]  # With no wait.
         if reader == "checkpoint":
             save_checkpoint(path, model, optimizer)
             load_checkpoint(path, model := Chain())

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, cut_short, noticed, parameter, randn, tensors_of, unit_muon, values
+from helpers import assert_same, cut_short, parameter, randn, tensors_of, unit_muon, values
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import recompute
@@ -61,19 +61,19 @@ def sharders_without_overlap_may_take_turns(context):
 
 
 @case("sharding2")
-def a_bare_muon_does_not_step_on_gradients_that_an_older_sharder_has_sent(context):
+def a_bare_muon_and_an_overlapping_sharder_may_take_over_from_each_other(context):
     context.configure(comm_overlap=True)
     weight = parameter(randn(4, 4))
-    older, newer = context.shard(unit_muon([weight])), unit_muon([weight])
+    sharded, bare = context.shard(unit_muon([weight])), unit_muon([weight])
+    for optimizer in (bare, sharded):
+        weight.sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    np.testing.assert_allclose(tensors_of(bare)["param_0.moment1_0"], 0.05, rtol=1e-6)
+    np.testing.assert_allclose(whole_state(context, sharded)["param_0", "moment1"], 0.05, rtol=1e-6)
     weight.sum().backward()
-    with pytest.raises(RuntimeError, match="older MuonShardingOptimizer"):
-        newer.step()
-    newer.clear_grad()
-    weight.sum().backward()
-    newer.step()
-    np.testing.assert_allclose(tensors_of(newer)["param_0.moment1_0"], 0.05, rtol=1e-6)
-    with pytest.raises(RuntimeError, match="taken over"):
-        older.step()
+    with pytest.raises(RuntimeError, match="has sent these parameters' gradients"):
+        bare.step()
 
 
 @case("sharding2", "data2-sharding2", unused=["first", "last", "all"])
@@ -176,10 +176,8 @@ def a_checkpoint_resumes_with_a_layer_frozen(context):
     save_checkpoint(path, model, optimizer)
     fresh._layers.lm_head.weight.stop_gradient = True
     resumed = context.shard(make_muon(fresh))
-    with noticed(r"lm_head\.weight is left out"):
-        load_checkpoint(path, fresh, resumed)
-    kept = {key: value for key, value in whole_state(context, optimizer).items() if key[0] != "lm_head.weight"}
-    assert_same(whole_state(context, resumed), kept)
+    load_checkpoint(path, fresh, resumed)
+    assert_same(whole_state(context, resumed), whole_state(context, optimizer))
 
 
 @case("sharding2", sharder=["ours", "paddle's"])

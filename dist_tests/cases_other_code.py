@@ -323,9 +323,9 @@ def each_rank_gets_its_own_extra_back(context, blocking):
         saving and saving.wait()
         np.testing.assert_equal(load_checkpoint(path, model, optimizer), wanted)
         np.testing.assert_equal(load_checkpoint(path, model), wanted)
-        with mock.patch("paddle.distributed.get_world_size", lambda: 5):
-            with noticed("These 5 all get the first rank's") if wanted is own else no_notices():
-                np.testing.assert_equal(load_checkpoint(path, model), first)
+        notice = noticed("These 5 all get the first rank's") if wanted is own else no_notices()
+        with mock.patch("paddle.distributed.get_world_size", lambda: 5), notice:
+            np.testing.assert_equal(load_checkpoint(path, model), first)
         dist.barrier()
 
 

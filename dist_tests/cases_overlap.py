@@ -1,6 +1,7 @@
 """Overlap, what travels, and faults."""
 
 import copy
+import gc
 from unittest import mock
 
 import numpy as np
@@ -59,7 +60,8 @@ def gradients_leave_during_backward_and_weights_during_the_step(context, overlap
     model = make_model()
     with small_buckets():
         optimizer = context.shard(make_muon(model, muon_max_group_bytes=128))
-    optimizer.step()  # The first step has collectives of its own.
+    model(context.rank).backward()
+    optimizer.step()  # The first step shows how many passes there are.
     with counted() as backward:
         model(context.rank).backward()
     assert backward.under("collectives").keys() == ({"reduce", "reduce_scatter"} if overlap else set())
@@ -81,6 +83,7 @@ def the_traffic_is_that_of_zero_1_in_few_collectives(context):
         for param in params:
             param.main_grad = paddle.ones(param.shape)
         optimizer.step()
+        gc.collect()  # Freeing an earlier case's offloaded state waits for the device.
         with counted() as counts:
             optimizer.step()
         elements = sum(int(param.size) for param in params)
@@ -90,16 +93,20 @@ def the_traffic_is_that_of_zero_1_in_few_collectives(context):
     assert calls[1].total() <= min(calls[0].total() + 2 * context.size, 24), calls
 
 
-@case("sharding2", passes=[1, 3])
-def a_wrong_number_of_backward_passes_is_an_error_on_every_rank(context, passes):
+@case("sharding2", steps_before=[0, 1])
+def too_many_backward_passes_are_an_error_on_every_rank(context, steps_before):
     context.configure(comm_overlap=True, accumulate_steps=2)
     model = make_model()
     optimizer = context.shard(make_muon(model))
+    for _ in range(steps_before):
+        for micro in range(2):
+            model(micro).backward()
+        optimizer.step()
     before = [values(param) for param in model.parameters()]
-    for micro in range(passes if passes == 1 or context.rank == 0 else 2):
+    for micro in range(3 if context.rank == 0 else 2):
         with races_excused():
             model(micro).backward()
-    with pytest.raises(RuntimeError, match=f"{passes} backward passes .*accumulate_steps is 2"):
+    with pytest.raises(RuntimeError, match="3 backward passes .*accumulate_steps is 2"):
         optimizer.step()
     np.testing.assert_equal([values(param) for param in model.parameters()], before)
     optimizer.clear_grad()
@@ -114,11 +121,13 @@ def a_batch_may_be_dropped_but_a_sent_gradient_not_replaced(context):
     context.configure(comm_overlap=True)
     weights = [parameter(randn(4, 4)) for _ in range(3)]
     optimizer = context.shard(unit_muon(weights))
-    sum(weight.sum() for weight in weights[context.rank :]).backward()  # So the ranks have sent different buckets.
+    sum(weight.sum() for weight in weights).backward()
+    optimizer.step()
+    sum(weight.sum() for weight in weights[context.rank :]).backward()
     optimizer.clear_grad()
     sum(weight.sum() for weight in weights).backward()
     weights[0].main_grad = paddle.ones([4, 4])
-    with pytest.raises(RuntimeError, match="was replaced after"):
+    with pytest.raises(RuntimeError, match="was replaced or changed after"):
         optimizer.step()
 
 
@@ -129,18 +138,6 @@ def fleets_scaler_unscales_main_grad(context, overlap):
     got = train(context, scaler=fleet.distributed_scaler(make_scaler(16.0)), dtype="float16")
     for key in want:  # Gradients pass through fp16, where scaling changes what underflows.
         np.testing.assert_allclose(got[key], want[key], atol=0.05 * np.abs(want[key]).max())
-
-
-@case("sharding2", on="card", way=["plain scaler", "groups"])
-def a_scaler_that_would_race_with_overlap_is_refused(context, way):
-    context.configure(comm_overlap=True)
-    weight = parameter(randn(4, 4))
-    optimizer = context.shard(unit_muon([{"params": [weight]}] if way == "groups" else [weight]))
-    scaler = fleet.distributed_scaler(make_scaler()) if way == "groups" else make_scaler()
-    scaler.scale(weight.sum()).backward()
-    with races_excused(), pytest.raises(NotImplementedError, match="no parameter groups"):
-        scaler.step(optimizer)
-    optimizer.clear_grad()
 
 
 @case("sharding3", difference=["momentum", "shape", "count", "dtype", "rule", "bucket"])

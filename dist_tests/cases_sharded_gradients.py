@@ -328,7 +328,7 @@ def what_cannot_work_with_sharded_gradients_is_refused_by_name(context):
     weight.astype("float32").sum().backward()
     with pytest.raises(NotImplementedError, match="has not unscaled the gradients"):
         older._set_auxiliary_var("found_inf", False)
-    with pytest.raises(RuntimeError, match="older MuonShardingOptimizer has sent"):
+    with pytest.raises(RuntimeError, match="has sent these parameters' gradients"):
         unit_muon([weight]).step()
 
 

@@ -48,6 +48,7 @@ PUBLIC_MODULES = {
 INNER_MODULES = re.compile(r"paddle\.(base|framework|pir|_[a-zA-Z]\w*)\b|\bfleet\.(fleet|base|meta_optimizers|utils)\b")
 NOT_PADDLES = {
     "backends/triton/launch.py": {"_active"},  # Triton's.
+    "checkpoint/background.py": {"_exit"},  # C's.
     "compat/formers.py": {"_load_flex_checkpoint", "_new_gradclip", "_wrap_distributed_optimizer"},
     "compat/suites.py": {"_collect_params", "_inherited_"},
     "distributed/reshard.py": {"_replace"},  # A named tuple's.

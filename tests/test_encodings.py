@@ -28,7 +28,7 @@ def decoded(optimizer):
     """{(name, slot): flat values}"""
     found = {}
     with optimizer.muon_state.saving() as state:
-        for each in state.lent_slices(write=False):
+        for each in state.slices_with_edits():
             found.setdefault((state.parameters.keys[each.spec], each.slot.name), []).append(each.values.numpy().copy())
     return {key: np.concatenate(parts) for key, parts in found.items()}
 
@@ -66,7 +66,7 @@ def test_the_card_holds_no_more_than_that_between_steps():
     "name", [name for name, case in CASES.items() if "callback" not in name and "func" not in name]
 )
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
-def test_each_step_is_the_reference_from_the_stored_momentum_which_is_within_half_a_unit(name, dtype, backend):
+def test_each_step_is_the_reference_from_the_stored_momentum_which_is_within_a_unit(name, dtype, backend):
     layout = CASES[name]
     model, options = layout.build()
     optimizer = Muon(0.05, backend=backend, momentum_dtype=dtype, **options)
@@ -74,12 +74,15 @@ def test_each_step_is_the_reference_from_the_stored_momentum_which_is_within_hal
     for number, block in enumerate(layout.blocks):
         scales[block] = 10.0 ** -(number % 3 * 14)
     for seed in range(2):
-        grad = randn(*layout.shape, seed=seed) * scales.reshape(layout.shape)
+        grad, before = randn(*layout.shape, seed=seed) * scales.reshape(layout.shape), reference.moment.ravel()
         assert relative_error(step(optimizer, [model.weight], [grad])[0], reference.step(grad, 0.05)) < 1e-4
         stored, exact = decoded(optimizer)["weight", "moment1"], reference.moment.ravel()
         for block in layout.blocks:
             unit = np.abs(exact[block]).max() / 127 if dtype == "int8" else np.abs(exact[block]) * 2**-7
-            assert (np.abs(stored - exact)[block] <= 0.501 * unit + 1e-6 * np.abs(exact[block]).max()).all()
+            # int8 rounds a magnitude that has fallen by less than a unit down, and everything else to the nearest.
+            fell = (np.abs(before) - np.abs(exact))[block] / unit
+            units = np.where((dtype == "int8") & (fell > 0) & (fell < 0.501), 1.001, 0.501)
+            assert (np.abs(stored - exact)[block] <= units * unit + 1e-6 * np.abs(exact[block]).max()).all()
         assert (stored != exact.astype(np.float32)).mean() > 0.5
         reference.moment = stored.astype(np.float64).reshape(layout.shape)
 
@@ -231,12 +234,12 @@ def test_what_cannot_work_is_refused_by_name(monkeypatch):
         build(compact_master=True)
 
 
-@pytest.mark.parametrize("momentum", [0.995, lambda step: 0.995])
-def test_bf16_warns_of_a_momentum_that_it_would_keep_from_fading(momentum):
+def test_bf16_refuses_a_scheduled_momentum_that_it_would_keep_from_fading():
     weight = parameter(randn(4, 4))
-    optimizer = Muon(1.0, [weight], momentum=momentum, momentum_dtype="bfloat16", muon_exclude_patterns=[])
-    with noticed("momentum above 0.99"):
+    optimizer = Muon(1.0, [weight], momentum=lambda step: 0.995, momentum_dtype="bfloat16", muon_exclude_patterns=[])
+    with pytest.raises(ValueError, match=r"at most 0\.99"):
         step(optimizer, [weight], [randn(4, 4)])
+    np.testing.assert_array_equal(values(weight), randn(4, 4))
 
 
 def test_compact_masters_warn_of_edits_at_every_step_but_not_of_a_few(caplog):

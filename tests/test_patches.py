@@ -27,6 +27,7 @@ def test_a_patch_passes_on_any_arguments_and_is_applied_once(monkeypatch):
             return arguments, options
 
     stock = Compiled.__call__
+    monkeypatch.setitem(patches.PATCHES, patches.FORWARD_OVERLAP, patches.PATCHES[patches.FORWARD_OVERLAP][:1])
     monkeypatch.setattr(patches, "find", lambda name: Compiled)
     for _ in range(2):
         patches.require(patches.FORWARD_OVERLAP)

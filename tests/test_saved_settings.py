@@ -69,15 +69,13 @@ def test_a_setting_that_was_changed_in_mid_run_survives_two_resumes(change, way,
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_schedulers_base_rate_and_a_number_in_its_place_are_saved(way, tmp_path):
+def test_a_schedulers_base_rate_is_saved(way, tmp_path):
     def scheduled():
         return build(paddle.optimizer.lr.ExponentialDecay(0.05, 0.9))
 
     run = scheduled()
     run[1]._learning_rate.base_lr = 0.3
     assert resume(run, scheduled(), way, tmp_path)[1]._learning_rate.base_lr == 0.3
-    run[1]._learning_rate = 0.2
-    assert resume(run, scheduled(), way, tmp_path)[1].get_lr() == 0.2
 
 
 @pytest.mark.parametrize("way", WAYS)

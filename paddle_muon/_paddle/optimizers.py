@@ -30,11 +30,6 @@ def groups_of(muon: Any) -> list[dict[str, Any]]:
     return muon._muon_groups
 
 
-def set_rate(optimizer: Any, rate: float) -> None:
-    """Also in place of a scheduler, where `set_lr` would refuse."""
-    optimizer._learning_rate = rate
-
-
 def set_clip(optimizer: Any, clip: Any) -> None:
     optimizer._grad_clip = clip
 

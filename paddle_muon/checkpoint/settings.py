@@ -41,7 +41,7 @@ def _settings(muon: Any) -> Iterator[_Setting]:
     state, partial = muon.muon_state, functools.partial
     scheduler = optimizers.scheduler_of(muon)
     rate = scheduler or muon.get_lr()
-    yield _Setting("learning_rate", rate, partial(require_number, "learning_rate"), partial(optimizers.set_rate, muon))
+    yield _Setting("learning_rate", rate, partial(require_number, "learning_rate"), muon.set_lr)
     if scheduler:
         assign = partial(setattr, scheduler, "base_lr")
         yield _Setting("base_lr", getattr(scheduler, "base_lr", None), partial(require_number, "base_lr"), assign)

@@ -98,8 +98,10 @@ class GradientExchange(ABC):
         """A backward pass has finished this gradient."""
         if self.reduced is not None:
             self._came_after_reduction = True
-        elif spec in self._bucket_of:
-            self._begun = True
+            return
+        self._begun = True
+        self._note_pass()
+        if spec in self._bucket_of:  # One that was thawed has no owner yet.
             self._arrivals[spec] += 1
             self._send_ready(spec)
 
@@ -176,6 +178,9 @@ class GradientExchange(ABC):
 
     @abstractmethod
     def _schedule(self, groups: Iterable[FlatGroup], seen: list[ParamSpec] | None) -> list[CommBucket]: ...
+
+    @abstractmethod
+    def _note_pass(self) -> None: ...
 
     @abstractmethod
     def _send_ready(self, finished: ParamSpec) -> None: ...
@@ -256,8 +261,10 @@ class WholeGradients(GradientExchange):
 
     # Sending.
 
-    def _send_ready(self, finished: ParamSpec) -> None:
+    def _note_pass(self) -> None:
         autograd.when_backward_returns(self._end_pass)
+
+    def _send_ready(self, finished: ParamSpec) -> None:
         passes = self.settings.accumulate_steps
         if self.overlaps and self._arrivals[finished] == passes:
             self._send_while(lambda bucket: all(self._arrivals[spec] == passes for spec in bucket.trainable()))
@@ -265,7 +272,7 @@ class WholeGradients(GradientExchange):
     def _end_pass(self) -> None:
         """After the last, ranks that used different parameters have made the same collectives, and none is running."""
         self._passes += 1
-        if self.overlaps and self._last_pass_known and self._passes == self.settings.accumulate_steps:
+        if self._buckets and self.overlaps and self._last_pass_known and self._passes == self.settings.accumulate_steps:
             with Device.of(self._buckets[0].specs[0].param).plain_arithmetic():
                 self._send_while(lambda bucket: True)
                 self.in_flight.wait()

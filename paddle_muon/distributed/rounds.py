@@ -1,10 +1,12 @@
 """Keeps the ranks' collectives in one order under `shard_gradients`, whatever each rank's backward passes reach.
 
-The ranks go through the buckets of all sharders in one order, once for each *round*. A backward pass usually is one
-round, and finishes it before it returns. But nothing relies on that: a gradient that misses its bucket waits for the
-next round. Each round opens with an all-reduce that says which buckets it takes. A backward pass asks for all that it
-can finish, and never reads the answer. Before a step the ranks *meet*: each asks for what it has left, and joins any
-round that another has opened, until no rank asks for anything.
+The ranks go through the buckets of all sharders in one order, once for each *round*. A backward pass makes one round,
+and a gradient that misses its bucket waits for the next. Each round opens with an all-reduce that says which buckets
+it takes. A backward pass asks for all that it can finish, and does not read the answer. Before a step the ranks *meet*:
+each asks for what it has left, and joins any round that another has opened, until no rank asks for anything.
+
+Until a step has shown the order of the gradients, a pass makes as many rounds as it needs to free them. It then ends
+by joining the rounds of the ranks that needed more.
 """
 
 from __future__ import annotations
@@ -27,7 +29,7 @@ from .transport import InFlight, Pending, Transport
 _PATIENCE = 3  # A bucket leaves without its missing gradients once so many others are waiting.
 # The entries of a round's all-reduce. Ranks may hold different experts, so it names buckets by their time.
 _TIMES = 256
-_LATE, _ALL, _OUT_OF_ORDER, _STEPPING, _DROPPING, _DISCARDED, _ENTRIES = range(_TIMES, _TIMES + 7)
+_LATE, _ALL, _IN_A_PASS, _BEGUN, _OUT_OF_ORDER, _STEPPING, _DROPPING, _DISCARDED, _ENTRIES = range(_TIMES, _TIMES + 9)
 
 
 class Sender(Protocol):
@@ -58,7 +60,10 @@ class Rounds:
         self.begun = False
         """Whether this rank has made a round since the last meeting."""
         self._sharders: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        self.is_learning = True
         self._sent_in_pass = False
+        self._order: list[int] = []
+        self._order_seen: dict[Sender, None] = {}
         self.arrange()
 
     # Which sharders take part. Every rank must call these, between rounds.
@@ -78,19 +83,26 @@ class Rounds:
         self.arrange()
 
     def arrange(self) -> None:
-        """After any sender's buckets have changed. The newest sharder's come first, as a decoder's gradients do."""
-        senders = (self.senders[number] for number in sorted(self.senders, reverse=True))
+        """After any sender's buckets have changed. By default the newest sharder's come first, as a decoder's do."""
+        numbers = dict.fromkeys([*self._order, *sorted(self.senders, reverse=True)])
+        senders = (self.senders[number] for number in numbers if number in self.senders)
         self._queue = [(sender, bucket) for sender in senders for bucket in sender.shared_buckets if not bucket.late]
         self._next = 0
         self._waiting: dict[CommBucket, set[ParamSpec]] = {}
 
     # During a backward pass.
 
-    def offer(self, bucket: CommBucket, finished: ParamSpec) -> None:
+    def note_pass(self) -> None:
+        """Hears that a backward pass has reached a sharder's parameters."""
+        if self._queue:
+            autograd.when_backward_returns(self._end_pass)
+
+    def offer(self, sender: Sender, bucket: CommBucket, finished: ParamSpec) -> None:
         """Hears of a finished gradient, and sends the buckets whose turn has come."""
         self._waiting.setdefault(bucket, set()).add(finished)
-        autograd.when_backward_returns(self._end_pass)
-        while self._waiting:
+        if self.is_learning:
+            self._order_seen[sender] = None
+        while self._waiting and (self._next or self.is_learning or not self._sent_in_pass):
             _, head = self._queue[self._next]
             is_complete = len(self._waiting.get(head, ())) >= len(head.trainable())
             others = len(self._waiting) - (head in self._waiting)
@@ -101,9 +113,20 @@ class Rounds:
     def _end_pass(self) -> None:
         """So that ranks which used different parameters have made the same collectives before the script makes any."""
         with Device.of(self._queue[0][1].specs[0].param).plain_arithmetic():
-            while self._next or (self._waiting and not self._sent_in_pass):
+            while self._next or not self._sent_in_pass:
                 self._send_next()
+            while self.is_learning and self._ask([_IN_A_PASS])[_ALL]:
+                self._join_round(None, {})
         self._sent_in_pass = False
+
+    def _ask(self, entries: Iterable[int]) -> list[int]:
+        pending, vector = self._open(entries)
+        pending.wait()
+        return vector.tolist()
+
+    def _join_round(self, own: Sender | None, local: Gradients) -> None:
+        for sender, bucket in self._queue:
+            self._send(sender, bucket, local if sender is own else None)
 
     def _open(self, entries: Iterable[int]) -> tuple[Pending, Tensor]:
         asked = np.zeros(_ENTRIES, np.int32)
@@ -139,17 +162,17 @@ class Rounds:
         buckets = own.shared_buckets if own else []
         flags = {
             _DROPPING if dropping else _STEPPING: True,
+            _BEGUN: self.begun,
             _OUT_OF_ORDER: reorder,
             _DISCARDED: any(number not in self._sharders for number in self.senders),
         }
         while True:
             left = [_entry(bucket) for bucket in buckets if any(spec in local for spec in bucket.specs)]
-            pending, vector = self._open([*left, *filter(flags.get, flags)])
-            pending.wait()
-            asked = vector.tolist()
+            asked = self._ask([*left, *filter(flags.get, flags)])
+            if asked[_IN_A_PASS] and not asked[_ALL]:  # That rank takes part in no other kind of round.
+                continue
             if asked[_ALL]:
-                for sender, bucket in self._queue:
-                    self._send(sender, bucket, local if sender is own else None)
+                self._join_round(own, local)
             elif own and any(asked[:_ALL]):
                 for bucket in (bucket for bucket in buckets if asked[_entry(bucket)]):
                     self._send(own, bucket, local)
@@ -158,9 +181,20 @@ class Rounds:
         for sender in self.senders.values():
             sender.in_flight.wait()
         self._waiting, self.begun, self._sent_in_pass = {}, False, False
+        if self.is_learning and asked[_BEGUN]:
+            self._learn_order()
         if asked[_DISCARDED]:
             self.drop_discarded()
         return Meeting(bool(asked[_STEPPING] and asked[_DROPPING]), bool(asked[_OUT_OF_ORDER]))
+
+    def _learn_order(self) -> None:
+        """Of the sharders, as the ranks saw their gradients come."""
+        if len(self.senders) > 1:
+            numbers = {sender: number for number, sender in self.senders.items()}
+            seen = self.ranks.share([numbers[sender] for sender in self._order_seen if sender in numbers])
+            self._order = max(seen, key=len)
+            self.arrange()
+        self.is_learning, self._order_seen = False, {}
 
 
 def _entry(bucket: CommBucket) -> int:

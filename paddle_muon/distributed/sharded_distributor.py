@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import paddle
 from paddle import Tensor
 
 from .._paddle import autograd, memory
@@ -25,6 +26,7 @@ from .sharded_gradients import ShardedGradients
 from .topology import Topology
 from .weights import WeightExchange
 
+_TRAINED = (paddle.float32, *memory.HALF)
 _NUMBERS = itertools.count()  # The order in which distributors were made, which is the same on every rank.
 
 _EARLY_SENDERS: weakref.WeakSet[ShardedDistributor] = weakref.WeakSet()
@@ -77,7 +79,6 @@ class ShardedDistributor(Distributor):
             self.gradients = WholeGradients(self.topology, self.settings, lambda: len(_EARLY_SENDERS) > 1)
         self.groups: list[FlatGroup] = []
         self.weights.use([])
-        self._specs: dict[int, ParamSpec] = {}
         self._may_overlap: bool | None = None
 
     def assign(self, unit_loads: Mapping[ParamSpec, Load], saved: _SavedGroups | None = None) -> list[ParamSlice]:
@@ -89,8 +90,8 @@ class ShardedDistributor(Distributor):
         self.groups += groups
         self.gradients.add(groups)
         self.weights.use(self.groups)
-        if self.settings.during_backward:
-            self._hook(list(unit_loads))
+        if self.settings.during_backward and (muon := self.muon()):
+            self._hook(muon.muon_state.specs)
         slices = [owned for group in groups for owned in group.slices]
         return sorted(slices, key=lambda owned: owned.spec.index)
 
@@ -181,9 +182,9 @@ class ShardedDistributor(Distributor):
             )
 
     def _hook(self, specs: Sequence[ParamSpec]) -> None:
-        self._specs |= {spec.index: spec for spec in specs}
+        """Frozen ones too, since a pass that reaches only what was thawed must count on every rank."""
         for spec in specs:
-            if spec.index not in self._hooked and not takes_no_hook(spec):
+            if spec.index not in self._hooked and spec.param.dtype in _TRAINED and not takes_no_hook(spec):
                 # Weak, so that a hook does not keep a discarded optimizer at work.
                 hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._after_backward), spec.index)
                 autograd.after_backward(spec.param, hook)
@@ -197,8 +198,8 @@ class ShardedDistributor(Distributor):
         return self._may_overlap
 
     def _after_backward(self, index: int) -> None:
-        spec = self._specs.get(index)
-        if spec and self.sends_early and self._overlaps_now():
+        if self.sends_early and self._overlaps_now() and (muon := self.muon()):
+            spec = muon.muon_state.specs[index]
             with Device.of(spec.param).plain_arithmetic():
                 self.gradients.after_backward(spec)
 

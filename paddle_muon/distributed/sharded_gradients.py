@@ -69,11 +69,18 @@ class ShardedGradients(GradientExchange):
         super()._use(buckets)
         self._rounds.arrange()
 
+    def prepare(self) -> None:
+        self._rounds.is_learning |= bool(self._unscheduled)
+        super().prepare()
+
     @property
     def shared_buckets(self) -> list[CommBucket]:
         return [bucket for bucket in self._buckets if bucket.transport.size > 1]
 
     # Sending.
+
+    def _note_pass(self) -> None:
+        self._rounds.note_pass()
 
     def _send_ready(self, finished: ParamSpec) -> None:
         bucket = self._bucket_of[finished]
@@ -83,7 +90,7 @@ class ShardedGradients(GradientExchange):
             self._keep(finished, autograd.gradient(finished.param))
             return
         self._out_of_order |= finished in self._passed_over
-        self._rounds.offer(bucket, finished)
+        self._rounds.offer(self, bucket, finished)
 
     def _take(self, spec: ParamSpec, grad: Tensor | None) -> Tensor | None:
         """Takes the gradient away from its parameter, as a vector."""
