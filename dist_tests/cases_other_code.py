@@ -99,7 +99,7 @@ def an_optimizer_that_was_built_earlier_raises_once_and_then_gets_its_gradients(
 
 CLIPS = {
     "norm": lambda weights: clip_grad_norm_(weights, 2.0).item(),
-    "some": lambda weights: clip_grad_norm_(iter(weights[1:3]), max_norm=2.0, norm_type=3).item(),
+    "some": lambda weights: clip_grad_norm_(iter(weights[1:3]), max_norm=2.0, norm_type=1).item(),
     "largest": lambda weights: clip_grad_norm_(weights[0], 0.5, float("inf"), True).item(),
     "value": lambda weights: clip_grad_value_(weights[:3], 0.3) or 0,
 }

@@ -106,7 +106,7 @@ def too_many_backward_passes_are_an_error_on_every_rank(context, steps_before):
     for micro in range(3 if context.rank == 0 else 2):
         with races_excused():
             model(micro).backward()
-    with pytest.raises(RuntimeError, match="3 backward passes .*accumulate_steps is 2"):
+    with pytest.raises(RuntimeError, match=r"3 backward passes .*accumulate_steps is 2"):
         optimizer.step()
     np.testing.assert_equal([values(param) for param in model.parameters()], before)
     optimizer.clear_grad()

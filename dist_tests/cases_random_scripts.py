@@ -115,8 +115,11 @@ class Script:
         all_made = [self.backward((self.seed, number, micro)) for micro in range(passes)]
         if all(all_made):  # As to log the loss.
             dist.all_reduce(paddle.ones([3]), group=self.context.hcg.get_sharding_parallel_group())
+        if late_freeze := self.happens("a layer is frozen for the step alone", 0.15):
+            for run in (self.run, self.twin):
+                run.freeze(self.frozen | {number % LAYERS})
         order = self.random.permutation(self.count)
-        clips = self.mode != "plain" and self.happens("clip_grad_norm_", 0.2)
+        clips = self.mode != "plain" and not late_freeze and self.happens("clip_grad_norm_", 0.2)
         for optimizer in self.run.optimizers if clips and self.scaler else ():
             self.scaler.unscale_(optimizer)
         if clips:
@@ -127,6 +130,8 @@ class Script:
             self.twin.optimizers[index].step()
         if self.scaler:
             self.scaler.update()
+        for run in (self.run, self.twin):
+            run.freeze(self.frozen)
         self.clear()
 
     def resume(self):

@@ -63,6 +63,8 @@ class Distributor:
     """Whether it divides the parameters between the sharding ranks. If not, Paddle gives each whole to one."""
     sends_early = False
     """Whether a backward pass sends the gradients, so that other code cannot simply read or change them."""
+    has_gradients = False
+    """Whether this step's gradients may be with their owners already, who must then stay."""
     gradients: GradientExchange | None = None
     """Their exchange, if a backward pass can start it."""
 

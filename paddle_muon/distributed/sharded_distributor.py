@@ -52,6 +52,7 @@ class ShardedDistributor(Distributor):
         self._retired = False
         self._older: weakref.WeakSet[ShardedDistributor] = weakref.WeakSet()
         self._have_met = False
+        self._zeroed: set[int] = set()
         if _EARLY_SENDERS:
             gc.collect()  # A discarded sharder would slow this one down.
         self._rounds = rounds_of(topology.sharding)
@@ -66,13 +67,17 @@ class ShardedDistributor(Distributor):
     def sends_early(self) -> bool:  # type: ignore[override]
         return self.settings.during_backward and not (self._retired or self.is_paused)
 
+    @property
+    def has_gradients(self) -> bool:  # type: ignore[override]
+        return bool(self._may_overlap) or self.gradients.reduced is not None
+
     # Choosing owners.
 
     def reset(self) -> None:
         loads = [Load() for _ in self.topology.sharding.ranks]
         self.ownership = Ownership(self.topology, {}, loads, gradients_are_sums=True)
         if self.settings.shard_gradients:
-            self.gradients = ShardedGradients(self.topology, self.settings, self._rounds)
+            self.gradients = ShardedGradients(self.topology, self.settings, self._rounds, self._zeroed)
             if not self._retired:
                 self._rounds.enter(self.number, self, self.gradients)
         else:

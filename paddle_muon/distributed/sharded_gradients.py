@@ -36,9 +36,11 @@ def _staged(message: Message, vectors: Mapping[ParamSpec, Tensor | None]) -> Ten
 
 
 class ShardedGradients(GradientExchange):
-    def __init__(self, topology: Topology, settings: ExchangeSettings, rounds: Rounds) -> None:
+    def __init__(self, topology: Topology, settings: ExchangeSettings, rounds: Rounds, zeroed: set[int]) -> None:
+        """`zeroed` has the index of each parameter whose gradient is zeros. It outlasts a new choice of owners."""
         super().__init__(topology, settings)
         self._rounds = rounds
+        self._zeroed = zeroed
         self._sums: dict[FlatGroup, Tensor] = {}
         """What this rank owns of each group, end to end."""
         self._homes: dict[ParamSpec, GradientRange] = {}
@@ -150,6 +152,11 @@ class ShardedGradients(GradientExchange):
         if meeting.out_of_order and not self._order_learned:
             self._learn_order()
 
+    def _present_on_any_rank(self) -> list[ParamSpec]:
+        self._present |= {spec for spec in self.groups if spec.index in self._zeroed}  # Zeros count as a gradient.
+        self._zeroed.clear()
+        return super()._present_on_any_rank()
+
     def _owned_vectors(self) -> list[Tensor]:
         return list(self._sums.values())
 
@@ -173,10 +180,12 @@ class ShardedGradients(GradientExchange):
 
     def note_cleared(self, params: Sequence[Tensor], set_to_zero: bool = True) -> None:
         specs = [self._by_id[id(param)] for param in params if id(param) in self._by_id]
-        if set_to_zero:  # Zeros count as a gradient.
-            self._present.update(s for s in specs if s in self._used_up or autograd.gradient(s.param) is not None)
-        else:
-            self._present.difference_update(specs)
+        for spec in specs:
+            if not set_to_zero:
+                self._zeroed.discard(spec.index)
+            elif spec in self._present or spec in self._used_up or autograd.gradient(spec.param) is not None:
+                self._zeroed.add(spec.index)
+        self._present.difference_update(specs)
         self._used_up.difference_update(specs)
 
     def clear(self, params: Sequence[Tensor], set_to_zero: bool) -> None:

@@ -286,7 +286,8 @@ class StateManager:
                 f"is now {memory.dtype_name(spec.param.dtype)} (multi_precision={self.multi_precision}). Cast the "
                 "model before the first step, or build a new optimizer."
             )
-        if recast or (self._is_untouched and not self.params.keys() <= set(specs)):
+        has_frozen = self._is_untouched and not self.params.keys() <= set(specs)
+        if recast or (has_frozen and not self.distributor.has_gradients):
             self.drop()
         new = {spec: self.describe(spec) for spec in specs if spec not in self.params}
         if not new:
