@@ -212,7 +212,7 @@ def an_average_that_holds_the_weights_itself_sees_the_new_ones(context, holder, 
         (model, optimizer), held, total = build(context, Chain(), overlap), (), 0
         for number in range(4):
             model(10 * number + context.rank).backward()
-            if number == made_at:
+            if number == (0 if holder == "views" else made_at):  # A later view of a view cannot be seen.
                 held = HOLDERS[holder](model)
             optimizer.step()
             optimizer.clear_grad()

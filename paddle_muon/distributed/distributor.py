@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paddle import Tensor
@@ -31,15 +31,21 @@ Gradients = dict[ParamSpec, Any]
 
 SHARDERS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """By `id(param)`, the newest `ShardedDistributor` of each parameter."""
+EARLY_SENDERS: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Those with `comm_overlap` or `shard_gradients`, unless a newer one has taken over."""
 
 
-def sharders_of(params: Iterable[Tensor]) -> list[Any]:
+def sharders_of(params: Sequence[Tensor]) -> list[Any]:
     """Oldest first, which is the same order on every rank."""
     found = {SHARDERS.get(id(param)) for param in params} if SHARDERS else set()
+    for sharder in set(EARLY_SENDERS) - found:  # It may have yet to give owners to what was thawed.
+        listed = muon.muon_state.parameters.by_id if (muon := sharder.muon()) else {}
+        if any(id(param) in listed and not param.stop_gradient for param in params):
+            found.add(sharder)
     return sorted((sharder for sharder in found if sharder), key=lambda sharder: sharder.number)
 
 
-def require_not_sent(params: Iterable[Tensor]) -> None:
+def require_not_sent(params: Sequence[Tensor]) -> None:
     """Before another optimizer steps a sharder's parameters. The sharder leaves their gradients alone from now on."""
     sharders = sharders_of(params)
     too_late = [sharder for sharder in sharders if sharder.gradients.have_left]

@@ -17,7 +17,7 @@ from ..core.device import Device
 from ..params.specs import ParamSlice, ParamSpec
 from .assignment import Item, Load, OwnedRange, assign
 from .colors import Color, by_color, takes_no_hook
-from .distributor import SHARDERS, Distributor, Gradients
+from .distributor import EARLY_SENDERS, SHARDERS, Distributor, Gradients
 from .gradients import ExchangeSettings, GradientExchange, WholeGradients
 from .ownership import FlatGroup, Ownership
 from .rounds import rounds_of
@@ -28,9 +28,6 @@ from .weights import WeightExchange
 
 _TRAINED = (paddle.float32, *memory.HALF)
 _NUMBERS = itertools.count()  # The order in which distributors were made, which is the same on every rank.
-
-_EARLY_SENDERS: weakref.WeakSet[ShardedDistributor] = weakref.WeakSet()
-"""Those with `comm_overlap` or `shard_gradients`. Sending at will, two would mix their collectives up."""
 
 _SavedGroups = list[tuple[list[int], list[OwnedRange]]]
 """For each group, its members' indices and its ranges."""
@@ -53,14 +50,14 @@ class ShardedDistributor(Distributor):
         self._older: weakref.WeakSet[ShardedDistributor] = weakref.WeakSet()
         self._have_met = False
         self._zeroed: set[int] = set()
-        if _EARLY_SENDERS:
+        if EARLY_SENDERS:
             gc.collect()  # A discarded sharder would slow this one down.
         self._rounds = rounds_of(topology.sharding)
         if settings.during_backward:
-            for other in _EARLY_SENDERS:
+            for other in EARLY_SENDERS:
                 if isinstance(other.gradients, WholeGradients):
                     other.gradients.stop_overlapping()
-            _EARLY_SENDERS.add(self)
+            EARLY_SENDERS.add(self)
         super().__init__(topology)
 
     @property
@@ -81,7 +78,7 @@ class ShardedDistributor(Distributor):
             if not self._retired:
                 self._rounds.enter(self.number, self, self.gradients)
         else:
-            self.gradients = WholeGradients(self.topology, self.settings, lambda: len(_EARLY_SENDERS) > 1)
+            self.gradients = WholeGradients(self.topology, self.settings, lambda: len(EARLY_SENDERS) > 1)
         self.groups: list[FlatGroup] = []
         self.weights.use([])
         self._may_overlap: bool | None = None
@@ -177,7 +174,7 @@ class ShardedDistributor(Distributor):
             self.gradients.abandon()
             self._retired = True
             self._rounds.leave(self.number)
-            _EARLY_SENDERS.discard(self)
+            EARLY_SENDERS.discard(self)
 
     def _require_current(self) -> None:
         if self._retired:

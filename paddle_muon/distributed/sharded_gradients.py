@@ -169,6 +169,7 @@ class ShardedGradients(GradientExchange):
     def end_step(self) -> None:
         """The step uses the gradients up, since a script that clears those that it finds would not reach them."""
         self._used_up |= self._present
+        self._zeroed |= {spec.index for spec in self._present if spec.param.stop_gradient}  # No clearing need reach it.
         self._present, self.reduced = set(), None
         self._zero()
 

@@ -40,8 +40,8 @@ def clear_layer_gradients(original: Method, self: Any, /, *arguments: Any, **opt
     set_to_zero = patches.bound(original, self, *arguments, **options).arguments.get("set_to_zero", True)
     in_layer = set(map(id, params))
     for sharder in sharders_of(params):
-        trained = [spec.param for spec in sharder.gradients.groups if not spec.param.stop_gradient]
-        if sharder.sends_early and in_layer.issuperset(map(id, trained)):
+        trained = [spec.param for spec in muon.muon_state.parameters.trainable()] if (muon := sharder.muon()) else []
+        if trained and sharder.sends_early and in_layer.issuperset(map(id, trained)):
             with Device.of(params[0]).plain_arithmetic():
                 sharder.clear(trained, set_to_zero)
         else:
