@@ -136,7 +136,7 @@ def sample(model: GPT, corpus: Corpus, length: int = 240) -> str:
 def save(path: Path, model: GPT, optimizer: Any, next_batch: int) -> Any:
     """With the position in the data and every rank's random state, so that a resumed run goes on bit for bit."""
     random_states = [paddle.get_rng_state()]
-    if dist.get_world_size() > 1:  # A checkpoint keeps the first rank's extra.
+    if dist.get_world_size() > 1:  # Their number tells a resumed run whether it has as many ranks.
         dist.all_gather_object(random_states := [], paddle.get_rng_state())
     extra = {"step": next_batch, "random": {paddle.get_device().partition(":")[0]: random_states}}
     return save_checkpoint(path, model, optimizer, extra, blocking=False)
