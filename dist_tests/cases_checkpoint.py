@@ -55,7 +55,7 @@ def resuming_is_bit_identical(context, offload):
     save_checkpoint(first, model, optimizer, extra={"rank": context.rank})
     options |= {"offload": "disk", "offload_dir": context.directory / "scratch"} if offload else {}
     passing = build(context, **options)
-    assert load_checkpoint(first, *passing) == {"rank": 0}
+    assert load_checkpoint(first, *passing) == {"rank": context.rank}
     save_checkpoint(second, *passing)  # With no step between.
     resumed = build(context, **options)
     load_checkpoint(second, *resumed)

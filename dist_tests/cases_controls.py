@@ -160,8 +160,9 @@ def one_ranks_error_in_the_background_reaches_every_rank(context, victim, room_f
         if not room_for_a_report:
             patches.enter_context(mock.patch.object(type(path), "write_text", fill_disk))
         saving = save_checkpoint(path, *run, "new", blocking=False)
-        with pytest.raises(OSError, match="non-blocking save" + ".*No space left" * room_for_a_report):
-            saving.wait() if victim else save_checkpoint(path, *run)
+        saving.settle()
+    with pytest.raises(OSError, match="non-blocking save" + ".*No space left" * room_for_a_report):
+        saving.wait() if victim else save_checkpoint(path.with_name(f"after-{path.name}"), *run)
     assert load_checkpoint(path, *run) == "old"
     assert len(os.listdir(path)) == 2
     with contextlib.suppress(OSError):

@@ -227,7 +227,8 @@ def a_block_is_idle_only_if_it_has_no_gradient_on_any_rank(context, backend, axi
     for grads in (first, second):
         changes = step(optimizer, weights, [grad.take(mine, axis) for grad in grads])
         for change, reference, grad in zip(changes, references, grads):
-            assert relative_error(change, reference.step(grad, 0.05).take(mine, axis)) < 2e-3
+            want = reference.step(grad, 0.05).take(mine, axis)
+            np.testing.assert_allclose(change, want, atol=2e-3 * np.abs(want).max() + 1e-8)
 
 
 @case("tensor2", on="simulated", default_products=True)

@@ -96,6 +96,9 @@ def pipeline_setups_that_would_be_wrong_are_refused(context):
         context.shard(unit_muon(stages.parameters()))
     optimizer, tied = context.shard(layer_muon(stages)), stages.shared_layers["table"].weight
     sum(param.sum() for param in stages.parameters()).backward()
+    optimizer.step()
+    optimizer.clear_grad()
+    sum(param.sum() for param in stages.parameters()).backward()
     assert (values(tied.grad) == 1).all()  # Every other gradient has left, but this one waits for the stages' sum.
     assert optimizer._distributor.gradients._next > 0
     optimizer.clear_grad()

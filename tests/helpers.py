@@ -20,6 +20,7 @@ from simulated_device import counters
 from paddle_muon import Muon
 from paddle_muon._paddle import amp
 from paddle_muon.core.device import Device
+from paddle_muon.state.manager import find_state
 
 ON_CARD = paddle.get_device() != "cpu"
 RUNS_HERE = {"cpu": not ON_CARD, "card": ON_CARD, "simulated": counters.ACTIVE}
@@ -70,6 +71,16 @@ def unit_muon(params, learning_rate=1.0, **options):
 def tensors_of(optimizer):
     """A copy of the state's tensors."""
     return {key: values(value) for key, value in optimizer.state_dict().items() if isinstance(value, paddle.Tensor)}
+
+
+def masters_of(optimizer):
+    """Under their keys in a state dict, those that the next step would start from: with any edits of the weights."""
+    found = {}
+    with find_state(optimizer).saving() as state:
+        for part in state.slices_with_edits():
+            if part.slot.name == "master":
+                found.setdefault(part.spec, []).append(values(part.values))
+    return {f"{state.parameters.keys[s]}.w_0": np.concatenate(parts).reshape(s.shape) for s, parts in found.items()}
 
 
 def assert_same(got, want):

@@ -98,7 +98,7 @@ def test_a_later_save_or_load_waits_for_it(tmp_path):
 
 @pytest.mark.parametrize("failing", [(writer, "write_tensors"), (Path, "write_text"), (manifest, "sync")], ids=str)
 @pytest.mark.parametrize("told_by", ["wait", "the next save"])
-def test_an_error_surfaces_once_and_the_earlier_checkpoint_stays(failing, told_by, tmp_path):
+def test_an_error_surfaces_once_and_the_earlier_checkpoint_stays(failing, told_by, tmp_path, tmp_path_factory):
     run = build()
     save_checkpoint(tmp_path, *run, "old")
     before = sorted(tmp_path.rglob("*"))
@@ -106,7 +106,7 @@ def test_an_error_surfaces_once_and_the_earlier_checkpoint_stays(failing, told_b
         saving = save_checkpoint(tmp_path, *run, "new", blocking=False)
         assert load_checkpoint(tmp_path, *run) == "old"
     with pytest.raises(OSError, match=r"non-blocking save .* No space left"):
-        saving.wait() if told_by == "wait" else save_checkpoint(tmp_path / "other", *run)
+        saving.wait() if told_by == "wait" else save_checkpoint(tmp_path_factory.mktemp("other"), *run)
     assert sorted(tmp_path.rglob("*")) == before
     save_checkpoint(tmp_path, *run, "newest")
 

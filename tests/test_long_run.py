@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
-from helpers import ON_CARD, cut_short, noticed, parameter, randn, set_grad, tensors_of, values
+from helpers import ON_CARD, cut_short, masters_of, noticed, parameter, randn, set_grad, tensors_of, values
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -136,8 +136,7 @@ class LongRun(RuleBasedStateMachine):
 
     @rule()
     def the_state_is_the_references(self):
-        """No invariant, since looking at the state takes in pending edits."""
-        state = tensors_of(self.optimizer)
+        state = tensors_of(self.optimizer) | masters_of(self.optimizer)
         for number, reference in enumerate(self.references):
             np.testing.assert_allclose(state[f"{number}.moment1_0"], reference.moment, rtol=1e-4, atol=1e-6)
             if f"{number}.w_0" in state:

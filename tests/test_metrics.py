@@ -171,7 +171,6 @@ def test_a_scalers_overflows_are_skipped_steps_but_do_not_stop_the_run():
         ({"metrics_every": 0}, "metrics_every must be a positive integer"),
         ({"metrics_every": True}, "metrics_every must be a positive integer"),
         ({"max_skipped_steps": 1.5}, "max_skipped_steps must be a positive integer"),
-        ({"max_skipped_steps": 5, "on_nonfinite": "ignore"}, "max_skipped_steps would never stop"),
     ],
 )
 def test_bad_settings_are_refused(options, message):

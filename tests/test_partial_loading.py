@@ -6,7 +6,7 @@ import random
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, make_scaler, no_notices, noticed, randn, step, tensors_of, values
+from helpers import assert_same, make_scaler, masters_of, no_notices, noticed, randn, step, tensors_of, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -62,7 +62,7 @@ def test_weights_alone_are_an_edit_to_an_optimizer_that_is_running(run, tmp_path
     saved = weights(run[0])
     train(*run, [3, 4])
     load_checkpoint(tmp_path, run[0])
-    np.testing.assert_allclose(tensors_of(run[1])["1.weight.w_0"], saved["1.weight"], rtol=2**-7)
+    np.testing.assert_allclose(masters_of(run[1])["1.weight.w_0"], saved["1.weight"], rtol=2**-7)
 
 
 def test_the_weights_of_format_1_load_alone():

@@ -39,23 +39,28 @@ class TestRelease:
                 np.testing.assert_allclose(share, later[rank][f"{key}.w_0"], atol=1e-5, err_msg=key)
 
 
-FORMAT_2 = Path(__file__).parent / "samples/format-2"
+later_formats = pytest.mark.parametrize(
+    "sample", sorted(Path(__file__).parent.glob("samples/format-*")), ids=lambda p: p.name
+)
 
 
 @pytest.mark.parametrize("saved_as", ["checkpoint", "state dict"])
-def test_format_2_goes_on_as_it_did(saved_as, backend):
+@later_formats
+def test_a_later_format_goes_on_as_it_did(sample, saved_as, backend):
     run = Run("bf16", backend=backend)
-    run.load(FORMAT_2 / "bf16", saved_as)
+    run.load(sample / "bf16", saved_as)
     assert run.optimizer.metrics()["step"] == len(BEFORE)
-    assert_frozen_results(run, FORMAT_2 / "bf16")
+    assert_frozen_results(run, sample / "bf16")
 
 
 @pytest.mark.parametrize("saved_as", ["checkpoint", "state dict"])
-def test_format_2_gives_back_encoded_state(saved_as):
-    run, saved = Run("encoded"), paddle.load(str(FORMAT_2 / "encoded/rank0.pdopt"))
-    run.load(FORMAT_2 / "encoded", saved_as)
+@later_formats
+def test_a_later_format_gives_back_encoded_state(sample, saved_as):
+    run, saved = Run("encoded"), paddle.load(str(sample / "encoded/rank0.pdopt"))
+    run.load(sample / "encoded", saved_as)
     assert_same(tensors_of(run.optimizer), {key: x.numpy() for key, x in saved.items() if paddle.is_tensor(x)})
 
 
-def test_format_2_gives_back_the_arrays_in_extra():
-    np.testing.assert_equal(load_checkpoint(FORMAT_2 / "bf16/checkpoint", Run("bf16").model), EXTRA)
+@later_formats
+def test_a_later_format_gives_back_the_arrays_in_extra(sample):
+    np.testing.assert_equal(load_checkpoint(sample / "bf16/checkpoint", Run("bf16").model), EXTRA)

@@ -103,7 +103,7 @@ def test_a_layer_may_be_frozen_before_resuming(way, wrap, tmp_path):
     optimizer = wrap(Muon(0.1, model=model))
     train(model, optimizer, [1])
     fresh[1].weight.stop_gradient = fresh[1].bias.stop_gradient = True
-    resumed = wrap(Muon(0.1, model=fresh))
+    resumed = wrap(Muon(0.1, fresh[0].parameters() + fresh[2:].parameters(), model=fresh))
     with noticed(r"state of 1\.bias, 1\.weight is left out"):
         move(way, (model, optimizer), (fresh, resumed), tmp_path)
     model[1].weight.stop_gradient = model[1].bias.stop_gradient = True

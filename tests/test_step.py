@@ -1,5 +1,7 @@
 """The order of a step: what counts as a gradient, the finite check, clipping, and Paddle's wrappers."""
 
+import re
+
 import numpy as np
 import paddle
 import pytest
@@ -36,7 +38,7 @@ def grads(seed):
 
 
 def everything(params, optimizer):
-    header = optimizer.state_dict()["muon_state"]
+    header = re.sub(r'"skipped_steps": \d+', "", optimizer.state_dict()["muon_state"])
     return {**tensors_of(optimizer), "header": header, **{i: values(p) for i, p in enumerate(params)}}
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from helpers import assert_same, parameter, randn, step, tensors_of, values
+from helpers import assert_same, masters_of, parameter, randn, step, tensors_of, values
 from hypothesis import given
 from hypothesis import strategies as st
 from paddle import nn
@@ -29,7 +29,7 @@ def train(model, optimizer, seeds, missing=()):
 
 
 def everything(model, optimizer):
-    return {**dict(enumerate(map(values, model))), **tensors_of(optimizer)}
+    return {**dict(enumerate(map(values, model))), **tensors_of(optimizer), **masters_of(optimizer)}
 
 
 def assign(param, array):

@@ -240,7 +240,8 @@ class SettingsTable:
         self._rows = np.zeros((len(state.powers), _WIDTH))
         hyperparameters = self._plan.hyperparameters.read(rate, scheduled)
         self._rows[indices] = np.column_stack([hyperparameters, state.powers[indices], clipping.labels])
-        state.options.require_momentum_fits(self._rows[:, MOMENTUM].max(initial=0))
+        if state.options.momentum_dtype != "float32":
+            state.options.require_momentum_fits(self._rows[:, MOMENTUM].max(initial=0))
         for index in np.flatnonzero(~(np.abs(self._rows[:, RATE]) < bounds.NUMBER))[:1]:
             raise ValueError(
                 f"The rate of {state.specs[index].name} is {self._rows[index, RATE]}. Nothing was updated. Check "
