@@ -66,7 +66,10 @@ def test_an_edited_element_takes_its_value_and_the_others_keep_their_masters(opt
     told.set_state_dict(state)
 
     if then == "state_dict":
-        assert_same(tensors_of(optimizer), tensors_of(told))
+        state, weights = optimizer.state_dict(), model.state_dict()
+        model, optimizer = build(wrap=wrap, **options)
+        model.set_state_dict(weights)
+        optimizer.set_state_dict(state)
     elif then == "checkpoint":
         save_checkpoint(tmp_path / "saved", model, optimizer)
         model, optimizer = build(wrap=wrap, **options)

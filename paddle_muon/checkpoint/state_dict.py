@@ -54,7 +54,7 @@ def export(muon: Any) -> dict[str, Any]:
             view = manager.views.with_own_size(values)
             tensors[f"{keys[spec]}.{suffix(slot.name)}"] = values.cpu() if view is None else view
         identities = identity.describe(list(manager.params))
-        edited = manager.edits.fingerprints(manager.edited_batches())
+        edited = manager.fingerprints({spec.index for spec in manager.edits.may_have_edits(manager.edited_batches())})
     topology = manager.topology
     for tensor in tensors.values() if topology.sharding.size > 1 or topology.tensor.size > 1 else ():
         setattr(tensor, ONE_RANKS_SHARD, True)
@@ -64,7 +64,6 @@ def export(muon: Any) -> dict[str, Any]:
         "skipped_steps": manager.counts.skipped,
         "settings": settings.changes(muon),
         "frozen": [key for spec, key in keys.items() if spec not in manager.params and spec.param.stop_gradient],
-        "edited": edited,
         "position": _position(topology),
         "plan": manager.distributor.record_owners(keys),
         "parameters": {
@@ -74,6 +73,7 @@ def export(muon: Any) -> dict[str, Any]:
                 **choices.describe_state(manager, spec),
                 "slots": list(manager.params[spec].stored),
                 **identities.get(spec, {}),
+                **({"edited": edited[spec]} if spec in edited else {}),
             }
             for spec in manager.params
         },
@@ -176,7 +176,7 @@ def load(muon: Any, saved_state: Mapping[str, Any], frozen: Container[str]) -> N
         has_other_owners=header["plan"] != manager.distributor.record_owners(keys),
         load_scheduler=load_scheduler,
         load_settings=load_settings,
-        edited_weights=set(header.get("edited", ())),
+        edited_weights={spec.index: about["edited"] for spec, about in saved.items() if "edited" in about},
         check_at_first_step=check_at_first_step,
     )
     manager.restore(source, world)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,7 @@ from ..rules.base import Rule, Slot
 from . import limits
 from .batches import Batch, ParamState, batch_key, make_batches
 from .encodings import MASTER, encoding_for, require_encodable
-from .masters import EditWatch, is_freed
+from .masters import EditWatch, fingerprint, is_freed
 from .offload import default_group_bytes, make_store
 from .slices import StateSlice, StateSource, slices_of
 from .store import State
@@ -438,6 +438,11 @@ class StateManager:
         """Those whose half-precision weights may have been edited since their last update. It waits for the device."""
         return self.edits.edited([batch for batch in self.batches if MASTER in batch.slots and self.started])
 
+    def fingerprints(self, indices: Container[int]) -> dict[ParamSpec, int]:
+        """Of the parts of those parameters that this rank owns."""
+        slices = (owned for batch in self._stored for owned in batch.slices)
+        return {owned.spec: fingerprint(owned) for owned in slices if owned.spec.index in indices}
+
     def take_in_edits(self) -> None:
         for batch, state in self.lend(self.edited_batches()):
             self.edits.take_in(batch, state)
@@ -470,9 +475,11 @@ class StateManager:
                 for index, powers in source.powers.items():
                     self.powers[index] = powers
                 self.counts.restore(source.updates, source.skipped)
+                found = self.fingerprints(source.edited_weights)
+                edited = {spec for spec in found if found[spec] == source.edited_weights[spec.index]}
                 for batch in self.batches:
                     if MASTER in batch.slots:
-                        self.edits.remember_loaded(batch, source.edited_weights)
+                        self.edits.remember_loaded(batch, edited)
                 self._following, self.started, self._seen = [], True, None
                 self.check_at_first_step = source.check_at_first_step
                 self.loads += 1

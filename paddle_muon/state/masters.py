@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from .._paddle import memory
 from ..core.notices import warn
-from ..params.specs import ParamSlice
+from ..params.specs import ParamSlice, ParamSpec
 from .batches import Batch
 from .encodings import MASTER
 from .store import State, units_of
@@ -49,9 +49,9 @@ class EditWatch:
         for each, _ in updated if self._loaded else ():
             self._loaded.pop(each, None)
 
-    def remember_loaded(self, batch: Batch, edited: Collection[int]) -> None:
-        """The masters win over the weights as they are now, unless those are the ones that were edited when saved."""
-        pending = {each for each in batch.slices if edited and fingerprint(each) in edited}
+    def remember_loaded(self, batch: Batch, edited: Collection[ParamSpec]) -> None:
+        """The masters win over the weights as they are now, but for those that have an edit to take in."""
+        pending = {each for each in batch.slices if each.spec in edited}
         if pending:
             self._checksums[batch] = batch.rule.ortho.backend.checksum(batch.weights()) + 1
         else:  # A compact master's weights may be loaded next, and that must not count as an edit.
@@ -61,11 +61,11 @@ class EditWatch:
             if each not in pending:
                 self._loaded[each] = batch.rule.ortho.backend.checksum([each.weight_here()])
 
-    def fingerprints(self, edited: Iterable[Batch]) -> list[int]:
-        """For a state dict: of those batches' slices, but for the ones whose loaded masters still win."""
+    def may_have_edits(self, edited: Iterable[Batch]) -> set[ParamSpec]:
+        """The parameters in those batches, but for the ones whose loaded masters still win."""
         whole = (batch for batch in edited if not is_freed(batch))
         known = (batch for batch in whole if batch in self._checksums or not batch.has_compact_master)
-        return [fingerprint(each) for batch in known for each in batch.slices if not self._is_as_loaded(batch, each)]
+        return {each.spec for batch in known for each in batch.slices if not self._is_as_loaded(batch, each)}
 
     def _is_as_loaded(self, batch: Batch, owned: ParamSlice) -> bool:
         before = self._loaded.get(owned)
@@ -115,7 +115,7 @@ class EditWatch:
 
 def fingerprint(owned: ParamSlice) -> int:
     """Of its weights, on any backend. It copies them to the host."""
-    return zlib.crc32(memory.host_bytes(memory.moved(owned.weight(), paddle.CPUPlace())).data, owned.spec.size % 2**32)
+    return zlib.crc32(memory.host_bytes(memory.moved(owned.weight(), paddle.CPUPlace())).data)
 
 
 def is_freed(batch: Batch) -> bool:

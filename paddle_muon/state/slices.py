@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,8 +84,8 @@ class StateSource:
     load_scheduler: Callable[[], None] | None = None
     load_settings: Callable[[], None] | None = None
     check_at_first_step: Callable[[], None] | None = None
-    edited_weights: Collection[int] = ()
-    """The `fingerprint` of each slice of the weights that had been edited since its master's last update."""
+    edited_weights: Mapping[int, int] = field(default_factory=dict)
+    """The `fingerprint` of each weight that had been edited since its master's last update."""
 
     def require_sound(self) -> None:
         for name, count in (("step", self.updates), ("number of skipped steps", self.skipped)):
