@@ -122,6 +122,42 @@ def paddles_clipping_functions_act_as_on_one_process(context, mode, clip):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
+@case("sharding2", mode=EARLY, other=["an average at the start", "an optimizer after the backward pass"])
+def an_optimizer_that_does_not_take_over_leaves_the_clip_right(context, mode, other):
+    def run(wrap, alone):
+        weights = make_weights()
+        optimizer = wrap(unit_muon(weights, 0.01, adam_epsilon=1.0))
+        if other == "an average at the start":
+            paddle.incubate.ModelAverage(0.1, weights)
+
+        def before_step():
+            if other != "an average at the start":
+                paddle.optimizer.SGD(parameters=weights)
+            clip_grad_norm_(weights, 2.0)
+
+        return train(context, weights, optimizer, range(2), alone, before_step)
+
+    with early(context, mode):
+        np.testing.assert_allclose(run(context.shard, False), run(lambda muon: muon, True), atol=1e-5)
+
+
+@case("sharding2", mode=["plain", *EARLY])
+def one_rank_may_take_a_state_dict_between_two_thaws(context, mode):
+    def run(wrap, alone):
+        weights = make_weights()
+        weights[2].stop_gradient = weights[3].stop_gradient = True
+        optimizer = wrap(unit_muon(weights, 0.01))
+        train(context, weights, optimizer, [0], alone)
+        weights[2].stop_gradient = False
+        if context.rank == 0:
+            optimizer.state_dict()
+        weights[3].stop_gradient = False
+        return train(context, weights, optimizer, [1], alone)
+
+    context.configure(**{} if mode == "plain" else {mode: True})
+    np.testing.assert_allclose(run(context.shard, False), run(lambda muon: muon, True), atol=1e-5)
+
+
 @case("sharding2", mode=EARLY)
 def what_cannot_follow_gradients_that_have_left_is_refused(context, mode):
     weights, other = make_weights(), parameter(randn(3))
@@ -202,18 +238,24 @@ HOLDERS = {
     "state dict": lambda model: model.state_dict(),
     "detached": lambda model: [param.detach() for param in model.parameters()],
     "weak": lambda model: [weakref.ref(param) for param in model.parameters()],
-    "views": lambda model: {name: param.detach()[:3] for name, param in model.named_parameters()},
+    "views": lambda model: [param.detach()[:3] for param in model.parameters()],
+    "data": lambda model: [param.data for param in model.parameters()],
 }
 
 
-@case("sharding2", holder=list(HOLDERS), made_at=[0, 2])
+@case("sharding2", on="card", holder=[*HOLDERS, "the optimizer's", "on the optimizer"], made_at=[0, 2])
 def an_average_that_holds_the_weights_itself_sees_the_new_ones(context, holder, made_at):
     def run(overlap):
         (model, optimizer), held, total = build(context, Chain(), overlap), (), 0
         for number in range(4):
             model(10 * number + context.rank).backward()
             if number == (0 if holder == "views" else made_at):  # A later view of a view cannot be seen.
-                held = HOLDERS[holder](model)
+                held = (
+                    optimizer._parameter_list
+                    if holder == "the optimizer's"
+                    else HOLDERS.get(holder, HOLDERS["list"])(model)
+                )
+                optimizer._inner_opt._inner_opt.kept = held if holder == "on the optimizer" else None
             optimizer.step()
             optimizer.clear_grad()
             for item in held.values() if isinstance(held, dict) else held:
@@ -224,7 +266,7 @@ def an_average_that_holds_the_weights_itself_sees_the_new_ones(context, holder, 
         np.testing.assert_array_equal(run(True), run(False))
 
 
-@case("sharding2", wrapped=[False, True])
+@case("sharding2", wrapped=[False, True], measured=True)
 def what_fleet_and_main_grad_hold_does_not_end_the_overlap_with_the_forward_pass(context, wrapped):
     model = make_model()
     model = fleet.distributed_model(model) if wrapped else model

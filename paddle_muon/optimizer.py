@@ -403,7 +403,9 @@ class Muon(OptimizerProtocol):
         for spec in (spec for spec in specs if spec.group is groups[-1]):
             known = state.parameters.by_id.get(id(spec.param))
             if known in state.params:
-                raise ValueError(f"{spec.name} has been trained since it was thawed. Add its group before that step.")
+                raise ValueError(
+                    f"{spec.name} has got state since it was thawed. Add its group before the next step or save."
+                )
             added.append(dataclasses.replace(spec, index=known.index if known else next(new_indices)))
         state.add(added)
         state.other_specs = other_specs

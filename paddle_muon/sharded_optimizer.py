@@ -138,7 +138,7 @@ class MuonShardingOptimizer(SharderProtocol):
     def wait_for_weights(self) -> None:
         """Waits for the weights that travel during the next forward pass, if that overlap is on.
 
-        Only a slice or another view of a weight, taken after the first step and kept, needs this.
+        Call it before you read a slice or a reshaped view of a weight that you have kept.
         It needs no other rank.
         """
         self._distributor.wait_for_weights()

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import multiprocessing
 import subprocess
 import sys
 import zlib
@@ -15,6 +16,7 @@ from paddle import nn
 
 from paddle_muon import Muon, load_checkpoint, orthogonalize, save_checkpoint
 from paddle_muon.checkpoint import extra as extras
+from paddle_muon.checkpoint.writer import PartWriter
 from paddle_muon.commands import main
 from paddle_muon.core import bounds
 from paddle_muon.params.name_index import NameIndex
@@ -221,3 +223,25 @@ paddle_muon.save_checkpoint({str(tmp_path)!r}, model, optimizer, blocking=False)
 def test_an_override_that_would_never_be_called_is_refused(method):
     with pytest.raises(TypeError, match=f"overrides {method}"):
         type("Custom", (Muon,), {method: lambda *_: None})(model=nn.Linear(4, 4))
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_failed_last_save_fails_a_forked_child_too(saved):
+    def child():
+        PartWriter.write_held = lambda *_: 1 / 0
+        save_checkpoint(*saved, blocking=False)
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    assert process.exitcode == 1
+
+
+def test_a_clip_or_a_regularizer_that_is_no_number_is_refused():
+    weight = parameter(randn(4, 4))
+    with pytest.raises(ValueError, match="clip_norm=nan"):
+        step(unit_muon([weight], grad_clip=nn.ClipGradByGlobalNorm(np.nan)), [weight], [randn(4, 4)])
+    weight.regularizer = paddle.regularizer.L2Decay(np.nan)
+    with pytest.raises(ValueError, match="has the coefficient nan"):
+        unit_muon([weight])

@@ -69,13 +69,28 @@ def test_a_setting_that_was_changed_in_mid_run_survives_two_resumes(change, way,
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_schedulers_base_rate_is_saved(way, tmp_path):
+def test_a_schedulers_numbers_are_saved_at_any_depth(way, tmp_path):
     def scheduled():
-        return build(paddle.optimizer.lr.ExponentialDecay(0.05, 0.9))
+        inner = paddle.optimizer.lr.MultiStepDecay(0.05, [3, 9], 0.5)
+        return build(paddle.optimizer.lr.LinearWarmup(inner, 2, 0.01, 0.05))
+
+    def rates(schedule):
+        return [schedule.step() or schedule() for _ in range(8)]
 
     run = scheduled()
-    run[1]._learning_rate.base_lr = 0.3
-    assert resume(run, scheduled(), way, tmp_path)[1]._learning_rate.base_lr == 0.3
+    schedule = run[1]._learning_rate
+    schedule.warmup_steps = 3
+    vars(schedule.learning_rate).update(base_lr=0.3, gamma=0.1, milestones=[1, 4])
+    assert rates(resume(run, scheduled(), way, tmp_path)[1]._learning_rate) == rates(schedule)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_groups_setting_follows_its_parameters(way, tmp_path):
+    run, (model, _) = build(), build()
+    run[1]._param_groups[0]["learning_rate"] = 0.01
+    reordered = Muon(0.05, [{"params": layer.parameters()} for layer in (model[1], model[0])], model=model)
+    resume(run, (model, reordered), way, tmp_path)
+    assert [group["learning_rate"] for group in reordered._param_groups] == [1.0, 0.01]
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -85,6 +100,10 @@ def test_a_run_that_is_built_with_a_new_value_keeps_it(way, tmp_path):
     run[1].set_lr(0.01)
     with noticed("had changed learning_rate from 0.05 to 0.01"):
         assert resume(run, build(0.2), way, tmp_path)[1].get_lr() == 0.2
+    fresh = build()
+    fresh[1].set_lr(0.3)
+    with noticed("keeps 0.3"):
+        assert resume(run, fresh, way, tmp_path)[1].get_lr() == 0.3
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -53,7 +53,7 @@ def test_it_may_be_given_a_group_of_its_own_until_it_has_trained():
     reference, grads = MuonReference(values(model[0].weight)), [randn(6, 8, seed=1), randn(8)]
     assert relative_error(step(optimizer, model[0].parameters(), grads)[0], reference.step(grads[0], 0.005)) < 1e-4
     assert "param_3.moment1_0" in optimizer.state_dict()  # The frozen bias takes no position.
-    with pytest.raises(ValueError, match="has been trained since it was thawed"):
+    with pytest.raises(ValueError, match="has got state since it was thawed"):
         optimizer._add_param_group({"params": [model[0].bias]})
 
 

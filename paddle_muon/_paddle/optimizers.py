@@ -26,6 +26,13 @@ def scheduler_of(optimizer: Any) -> Any:
     return rate if isinstance(rate, paddle.optimizer.lr.LRScheduler) else None
 
 
+def own_attributes(thing: Any) -> list[Any]:
+    """Of an optimizer or its wrapper, those that lead to the parameters, without what a script has added. Else none."""
+    attributes = getattr(thing, "__dict__", {}) if not isinstance(thing, (list, tuple, dict)) else {}
+    names = ("_inner_opt", "_stepped_params", "_param_groups", "_muon_groups", "_group_watch", "muon_state")
+    return [attributes[name] for name in names if name in attributes]
+
+
 def groups_of(muon: Any) -> list[dict[str, Any]]:
     return muon._muon_groups
 

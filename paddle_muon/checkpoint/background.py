@@ -15,6 +15,7 @@ import atexit
 import contextlib
 import ctypes
 import json
+import multiprocessing.util
 import os
 import threading
 import time
@@ -56,6 +57,8 @@ class PendingSave:
         self._finished = threading.Event()
         # Not a daemon, so Python waits for it at exit.
         threading.Thread(target=self._run, args=(writer, manifest), name="paddle_muon save", daemon=False).start()
+        if multiprocessing.parent_process() and not any(save._process == self._process for save in _latest):
+            multiprocessing.util.Finalize(None, _fail_the_child, exitpriority=-100)  # A forked child skips atexit.
         _latest[:] = [self]
 
     def wait(self) -> None:
@@ -193,12 +196,25 @@ def report_unseen(earlier: PendingSave | None, failures: Sequence[Failure | None
         raise OSError(f"{found[0].message.rstrip('.')}. That was the save before this one, which has gone ahead.")
 
 
-@atexit.register
-def _fail_the_job() -> None:
+def _has_unseen_failure() -> bool:
+    """Of the last save. It logs that, once."""
     save = finish_earlier_save()
     failure = save and save.failure()
+    _latest.clear()
     if failure and not failure.was_seen:
         logger().error("paddle_muon: %s", failure.message)
+        return True
+    return False
+
+
+def _fail_the_child() -> None:
+    if _has_unseen_failure():
+        raise SystemExit(1)
+
+
+@atexit.register
+def _fail_the_job() -> None:
+    if _has_unseen_failure():
         # Python ignores an exit from here, and os._exit would skip the other handlers. So C exits, after them all.
         libc = ctypes.CDLL(None)
         libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)

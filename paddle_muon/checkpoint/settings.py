@@ -1,6 +1,6 @@
 """Saves the settings that a script has changed since it built the optimizer, such as a rate from `set_lr`.
 
-Only changes are saved, each with the value that it replaced. So a run that is built with a new value keeps that one.
+Only changes are saved, each with the value that it replaced. So a new run that is given another value keeps that one.
 """
 
 from __future__ import annotations
@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from paddle import nn
+from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import L1Decay, L2Decay
 
 from .._paddle import optimizers
 from ..core.notices import warn
 from ..core.validation import require_choice, require_number
 from ..params.groups import read_group
+from . import schedulers
 
 Changes = Mapping[str, list[Any]]
 """By a setting's name, the value that it was built with, and the one that it had when saved."""
@@ -43,24 +45,43 @@ def _settings(muon: Any) -> Iterator[_Setting]:
     rate = scheduler or muon.get_lr()
     yield _Setting("learning_rate", rate, partial(require_number, "learning_rate"), muon.set_lr)
     if scheduler:
-        assign = partial(setattr, scheduler, "base_lr")
-        yield _Setting("base_lr", getattr(scheduler, "base_lr", None), partial(require_number, "base_lr"), assign)
+        yield from _scheduler_settings(scheduler, "the scheduler")
     yield _Setting("grad_clip", optimizers.clip_of(muon), _as_it_is, partial(optimizers.set_clip, muon))
     for name in _OPTIONS:
         check = partial(_checked_option, state.options, name)
         yield _Setting(name, getattr(state.options, name), check, partial(state.set_option, name))
-    for number, group in enumerate(optimizers.groups_of(muon)):
-        for key in _GROUP_KEYS:
-            name = f"{key} of group {number}"
+    keys = {id(spec.param): _key(state, spec, key) for spec, key in state.parameters.keys.items()}
+    for group in optimizers.groups_of(muon):
+        first = min((keys[id(param)] for param in group["params"] if id(param) in keys), default=None)
+        for key in _GROUP_KEYS if first else ():
+            name = f"{key} of the group of {first}"
             yield _Setting(name, group.get(key), partial(_checked_key, key), partial(_set_key, group, key))
-    for spec, key in state.parameters.keys.items():
-        param = spec.param
-        key = key if spec.in_model else f"{key} of stage {state.topology.stage}"
+    for spec in state.specs:
+        param, key = spec.param, keys[id(spec.param)]
         own = getattr(param, "optimize_attr", None) or {}
         check = partial(require_number, f"The learning_rate of {key}")
         yield _Setting(f"learning_rate of {key}", own.get("learning_rate", 1.0), check, partial(_set_rate, param))
         yield _Setting(f"need_clip of {key}", spec.need_clip, bool, partial(setattr, param, "need_clip"))
         yield _Setting(f"regularizer of {key}", spec.regularizer, _as_it_is, partial(setattr, param, "regularizer"))
+
+
+def _key(state: Any, spec: Any, key: str) -> str:
+    return key if spec.in_model or state.topology.stages == 1 else f"{key} of stage {state.topology.stage}"
+
+
+def _scheduler_settings(scheduler: LRScheduler, owner: str) -> Iterator[_Setting]:
+    """Its numbers, but for its place in the schedule, which is state."""
+    record = schedulers.record(scheduler)
+    for name, value in list(vars(scheduler).items()):
+        items = value if isinstance(value, (list, tuple)) else [value]
+        if isinstance(value, LRScheduler):
+            yield from _scheduler_settings(value, f"{owner}'s {name}")
+        elif all(map(_is_number, items)) and name not in record["state"] and name not in record["attributes"]:
+            yield _Setting(f"{name} of {owner}", value, _as_it_is, functools.partial(setattr, scheduler, name))
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def _as_it_is(value: Any) -> Any:
@@ -87,8 +108,10 @@ def _set_rate(param: Any, rate: float) -> None:
 
 def _plain(value: Any) -> Any:
     """As JSON, if it can be rebuilt from that. Otherwise itself."""
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return float(value)
+    if _is_number(value):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, (list, tuple)):
+        return list(map(_plain, value))
     if type(value) in (L1Decay, L2Decay):
         return [type(value).__name__, float(optimizers.coefficient(value))]
     if type(value) is nn.ClipGradByValue:
@@ -99,11 +122,11 @@ def _plain(value: Any) -> Any:
 
 
 def _saved(value: Any) -> Any:
-    return value if value is None or isinstance(value, (bool, float, list)) else _UNSAVED
+    return value if value is None or isinstance(value, (int, float, list)) else _UNSAVED
 
 
 def _rebuilt(saved: Any) -> Any:
-    if not isinstance(saved, list):
+    if not isinstance(saved, list) or all(map(_is_number, saved)):
         return saved
     require_choice("A saved clip or regularizer", saved[0], tuple(_CLASSES))
     return _CLASSES[saved[0]](*map(float, saved[1:]))
@@ -136,11 +159,11 @@ def loader(muon: Any, saved: Changes) -> Callable[[], None]:
             if now == built.get(setting.name) and _saved(now) == before:
                 message = f"The saved run had set {setting.name} to {_UNSAVED}, which cannot be saved. Set it again."
                 actions.append(functools.partial(warn, message))
-        elif _saved(built.get(setting.name)) == before:
+        elif _saved(built.get(setting.name)) == before and (muon.muon_state.started or _saved(now) == before):
             actions.append(functools.partial(setting.assign, setting.checked(_rebuilt(after))))
         elif _saved(now) != after:
             message = (
-                f"The saved run had changed {setting.name} from {before} to {after}. This optimizer was built with "
+                f"The saved run had changed {setting.name} from {before} to {after}. This optimizer was given "
                 f"another value, and keeps {_saved(now)}."
             )
             actions.append(functools.partial(warn, message))

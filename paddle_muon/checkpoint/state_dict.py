@@ -40,7 +40,7 @@ def _position(topology: Topology) -> dict[str, list[int]]:
 
 def export(muon: Any) -> dict[str, Any]:
     manager: StateManager = muon.muon_state
-    with manager.saving():
+    with manager.saving(alone=True):
         keys = manager.parameters.keys
         if repeated := [key for key, count in Counter(keys[spec] for spec in manager.params).items() if count > 1]:
             raise ValueError(f"Two of the model's parameters are both named {repeated[0]}. Rename one.")
@@ -63,7 +63,11 @@ def export(muon: Any) -> dict[str, Any]:
         "step": manager.counts.updates,
         "skipped_steps": manager.counts.skipped,
         "settings": settings.changes(muon),
-        "frozen": [key for spec, key in keys.items() if spec not in manager.params and spec.param.stop_gradient],
+        "frozen": [
+            key
+            for spec, key in keys.items()
+            if spec not in manager.params and (spec.param.stop_gradient or manager.distributor.gradients)
+        ],
         "position": _position(topology),
         "plan": manager.distributor.record_owners(keys),
         "parameters": {

@@ -18,7 +18,7 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from .._paddle import memory
+from .._paddle import memory, optimizers
 from ..params.specs import ParamSpec
 
 # These read a weight only in a step, which waits for all of them first.
@@ -37,7 +37,7 @@ class OutsideReferences:
         self._viewed: dict[int, ParamSpec] = {}
         self._by_address = sorted((spec.param.data_ptr(), number) for number, spec in enumerate(specs))
         own = {id(spec.param) for spec in specs}
-        for tensor in _tensors_in([*heap, [value for _, value in _local_variables()]]):
+        for tensor in _tensors_in(heap):
             if id(tensor) not in own:
                 self.note_view(tensor)
 
@@ -89,22 +89,14 @@ def _is_harmless(module: Any) -> bool:
     return isinstance(module, str) and module.startswith(_HARMLESS_PACKAGES)
 
 
-def _local_variables() -> Iterator[tuple[Any, Any]]:
-    """Of the functions that have led here, each with its module's name."""
+def _library_roots(heap: list[Any]) -> Iterator[Any]:
+    """The local variables of the step that is running, the cells of fleet's hooks, and what AMP has recorded."""
     frame = inspect.currentframe()
     while frame is not None:
         module = frame.f_globals.get("__name__")
-        if module != __name__ and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            variables = frame.f_locals
-            yield from [(module, value) for value in variables.values()]
-            if type(variables) is dict:  # Before Python 3.13 it is a copy, which would keep them alive.
-                variables.clear()
+        if _is_harmless(module) and module != __name__:
+            yield from list(frame.f_locals.values())
         frame = frame.f_back
-
-
-def _library_roots(heap: list[Any]) -> Iterator[Any]:
-    """The local variables of the step that is running, the cells of fleet's hooks, and what AMP has recorded."""
-    yield from (value for module, value in _local_variables() if _is_harmless(module))
     for thing in heap:
         if type(thing) is types.FunctionType and _is_harmless(thing.__module__):
             yield from (cell for cell in thing.__closure__ or () if _holds_tensor(cell))
@@ -127,7 +119,7 @@ def _references_from(roots: list[Any]) -> Counter[int]:
         if id(holder) in seen or issubclass(kind, nn.Layer) or not (issubclass(kind, _CONTAINERS) or is_ours):
             continue
         seen.add(id(holder))
-        held = gc.get_referents(holder)
+        held = optimizers.own_attributes(holder) or gc.get_referents(holder)
         counts.update(id(thing) for thing in held if issubclass(type(thing), Tensor))
         roots += held
     return counts

@@ -48,7 +48,7 @@ class ShardedDistributor(Distributor):
         self._hooked: set[int] = set()
         self._retired = False
         self._older: weakref.WeakSet[ShardedDistributor] = weakref.WeakSet()
-        self._have_met = False
+        self._have_met, self._is_new = False, True
         self._zeroed: set[int] = set()
         if EARLY_SENDERS:
             gc.collect()  # A discarded sharder would slow this one down.
@@ -212,6 +212,9 @@ class ShardedDistributor(Distributor):
         self._require_current()
         if self.gradients.reduced is not None:
             return
+        if self._is_new and len(EARLY_SENDERS) > 1:
+            gc.collect()  # Fleet has only now let go of the optimizer that it wrapped last.
+        self._is_new = False
         in_use = self.settings.during_backward and self._overlaps_now()
         if not (in_use and self.settings.shard_gradients):
             self._meet_other_sharders()

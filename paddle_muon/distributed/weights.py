@@ -101,7 +101,8 @@ class WeightExchange:
         if stepped:
             self._stale.clear()
             self._send_finished()
-        self.in_flight.wait(None if self._model is None else self._needed_at_once)
+        overlaps = self._model is not None and self._topology.sharding.backend != "gloo"  # gloo's calls have ended.
+        self.in_flight.wait(self._needed_at_once if overlaps else None)
 
     def send_now(self, groups: Sequence[FlatGroup]) -> None:
         """Outside a step."""

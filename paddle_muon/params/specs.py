@@ -14,6 +14,7 @@ from paddle import Tensor, nn
 from paddle.regularizer import L1Decay, L2Decay
 
 from .._paddle import memory, optimizers, parallel, sublayers
+from ..core import bounds
 from ..core.device import common_device
 from ..core.layout import BlockView, Callback, Layout
 from ..core.options import Options
@@ -256,6 +257,10 @@ def require_usable(name: str, param: Tensor) -> None:
         raise ValueError(
             f"{name} has the regularizer {type(regularizer).__name__}, which would see only a part of it. Use L1Decay "
             "or L2Decay, or add the term to the loss."
+        )
+    if not abs(optimizers.coefficient(regularizer)) < bounds.NUMBER:
+        raise ValueError(
+            f"The regularizer of {name} has the coefficient {optimizers.coefficient(regularizer)}. Correct it."
         )
 
 

@@ -127,6 +127,8 @@ def require_no_experts(specs: Sequence[ParamSpec], topology: Topology) -> None:
 
 
 def require_clip_fits(clip: Any, topology: Topology, sharded: bool) -> None:
+    if clip is not None and not optimizers.is_custom_clip(clip) and not getattr(clip, "clip_norm", 0) >= 0:
+        raise ValueError(f"grad_clip has clip_norm={clip.clip_norm}. Give it a positive number, or pass None.")
     if optimizers.is_custom_clip(clip) and (sharded or topology.tensor.size > 1 or topology.stages > 1):
         raise NotImplementedError(
             f"grad_clip is a {type(clip).__name__}, which would see only this rank's part of the gradients. "

@@ -424,13 +424,19 @@ class StateManager:
     # Saving and restoring it.
 
     @contextlib.contextmanager
-    def saving(self) -> Iterator[StateManager]:
-        """Every trainable parameter has state inside this. The masters stay as they are: an edit may yet be undone."""
+    def saving(self, *, alone: bool = False) -> Iterator[StateManager]:
+        """Every trainable parameter has state inside this. The masters stay as they are: an edit may yet be undone.
+
+        A rank that may be `alone` in saving gives no owners to what was thawed: the others might choose differently.
+        """
         with self.working():
             self.require_whole()
             self.follow_meshes()
             self.distributor.wait_for_weights()
-            self.assign(self.parameters.trainable())
+            specs = self.parameters.trainable()
+            self.assign(
+                [spec for spec in specs if spec in self.params] if alone and self.distributor.gradients else specs
+            )
             self.allocate()
             yield self
 

@@ -52,7 +52,7 @@ class EditWatch:
     def remember_loaded(self, batch: Batch, edited: Collection[ParamSpec]) -> None:
         """The masters win over the weights as they are now, but for those that have an edit to take in."""
         pending = {each for each in batch.slices if each.spec in edited}
-        if pending:
+        if pending and (len(pending) == len(batch.slices) or not batch.has_compact_master):
             self._checksums[batch] = batch.rule.ortho.backend.checksum(batch.weights()) + 1
         else:  # A compact master's weights may be loaded next, and that must not count as an edit.
             self.remember(batch, None if batch.has_compact_master else batch.weights())

@@ -104,7 +104,7 @@ def _refuse_shards(state: Any) -> None:
 
 def clear_main_grads(original: Method, self: Any, /, *arguments: Any, **options: Any) -> None:
     ours = _find_ours(self)
-    if ours is not None and ours.muon_state.distributor.sends_early:
+    if ours is not None and (ours.muon_state.distributor.sends_early or ours.muon_state.distributor.gradients):
         ours.clear_grad(*arguments, **options)
     else:
         original(self, *arguments, **options)
@@ -126,7 +126,7 @@ def run_backward(original: Method, /, *arguments: Any, **options: Any) -> None:
         original(*arguments, **options)
 
 
-def detach(original: Method, self: Any, /, *arguments: Any, **options: Any) -> Any:
+def view_of_weight(original: Method, self: Any, /, *arguments: Any, **options: Any) -> Any:
     view = original(self, *arguments, **options)
     note_view(view)
     return view

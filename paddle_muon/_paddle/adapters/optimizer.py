@@ -68,7 +68,12 @@ class OptimizerProtocol(AdamWAttributes, paddle.optimizer.Optimizer):
 
     @property
     def _parameter_list(self) -> list[Tensor]:
-        return self._stepped_params
+        """Under the sharder it is a copy, so that whoever keeps it counts as holding the weights."""
+        distributor = self.muon_state.distributor
+        if distributor.gradients is None:
+            return self._stepped_params
+        distributor.wait_for_weights()
+        return list(self._stepped_params)
 
     @_parameter_list.setter
     def _parameter_list(self, params: list[Tensor]) -> None:
@@ -78,7 +83,7 @@ class OptimizerProtocol(AdamWAttributes, paddle.optimizer.Optimizer):
         if params is None:
             raise RuntimeError("Muon runs in dynamic mode only, so not under dist.to_static. Call the model itself.")
         if built and (state.distributor.shards or state.distributor.wrapped):
-            if params is self._stepped_params:
+            if list(map(id, params)) == list(map(id, self._stepped_params)):
                 return
             raise NotImplementedError("A sharded Muon keeps its parameters. To leave one alone, set stop_gradient.")
         state.step_only(params)

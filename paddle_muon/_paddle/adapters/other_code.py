@@ -27,7 +27,8 @@ def init_optimizer(original: Method, self: Any, /, *arguments: Any, **options: A
     original(self, *arguments, **options)
     for sharder in sharders_of(_params_of(self)):
         sharder.wait_for_weights()
-        sharder.is_paused = True
+        only_averages = isinstance(self, (paddle.incubate.ModelAverage, paddle.incubate.LookAhead))
+        sharder.is_paused |= not (only_averages or sharder.gradients.have_left)
 
 
 def apply_optimize(original: Method, self: Any, /, *arguments: Any, **options: Any) -> Any:

@@ -76,7 +76,8 @@ PATCHES = {
     ],
     FORWARD_OVERLAP: [
         Patch("StaticFunction.__call__", "fleet.call_compiled", "It looks its weights up only while it is traced."),
-        Patch("EagerParamBase.detach", "fleet.detach", "A view that is kept can be read without a lookup."),
+        Patch("EagerParamBase.detach", "fleet.view_of_weight", "A view that is kept can be read without a lookup."),
+        Patch("EagerParamBase.data", "fleet.view_of_weight", "Likewise.", True),
     ],
 }
 # fmt: on
@@ -93,6 +94,8 @@ def apply(*features: str) -> None:
             replacement = pkgutil.resolve_name(f"{__package__}.{patch.replacement}")
             if inspect.ismodule(owner) and inspect.isfunction(original):
                 _wrap_in_place(original, replacement)
+            elif inspect.isdatadescriptor(original):
+                setattr(owner, name, _WrappedProperty(_wrapped(original.__get__, replacement), original.__set__))
             else:
                 setattr(owner, name, _wrapped(original, replacement))
 
@@ -106,6 +109,10 @@ def require(feature: str) -> None:
                 "Upgrade paddle_muon, or use a Paddle version that its README lists."
             )
     apply(feature)
+
+
+class _WrappedProperty(property):
+    wrapped_by_paddle_muon = True
 
 
 def _locate(patch: Patch) -> tuple[Any, str]:

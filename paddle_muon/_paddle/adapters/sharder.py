@@ -27,6 +27,9 @@ class SharderProtocol(_Base):
         self._distributor = distributor
         self._muon = muon
         self._inner_opt = muon
+        if muon._param_groups is muon._stepped_params:
+            muon._param_groups = list(muon._param_groups)
+        muon._stepped_params = list(muon._stepped_params)  # A script may hold the old list.
 
     def _apply_optimize(self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0) -> None:
         self.reset_param_storage()
