@@ -66,10 +66,12 @@ def gradients_leave_during_backward_and_weights_during_the_step(context, overlap
         model(context.rank).backward()
     assert backward.under("collectives").keys() == ({"reduce", "reduce_scatter"} if overlap else set())
     gathers, rule = [], MuonRule.update
-    with mock.patch.object(
-        MuonRule, "update", lambda *a: gathers.append(totals()["collectives.all_gather"]) or rule(*a)
-    ):
-        before = totals()["collectives.all_gather"]
+
+    def sent():
+        return totals()["collectives.all_gather"] + totals()["collectives.broadcast"]
+
+    with mock.patch.object(MuonRule, "update", lambda *a: gathers.append(sent()) or rule(*a)):
+        before = sent()
         optimizer.step()
     assert (gathers[-1] > before) == overlap
 

@@ -94,7 +94,7 @@ def apply(*features: str) -> None:
             replacement = pkgutil.resolve_name(f"{__package__}.{patch.replacement}")
             if inspect.ismodule(owner) and inspect.isfunction(original):
                 _wrap_in_place(original, replacement)
-            elif inspect.isdatadescriptor(original):
+            elif not callable(original):
                 setattr(owner, name, _WrappedProperty(_wrapped(original.__get__, replacement), original.__set__))
             else:
                 setattr(owner, name, _wrapped(original, replacement))
