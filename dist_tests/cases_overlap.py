@@ -22,10 +22,10 @@ from paddle_muon._paddle import autograd, memory
 from paddle_muon.rules.muon import MuonRule
 
 
+@small_buckets()
 def train(context, micro_batches=2, scaler=None, after_backward=lambda: None, dtype="bfloat16", **options):
     model = make_model(dtype, main_grad=dtype != "float32")
-    with small_buckets():
-        optimizer = context.shard(make_muon(model, muon_max_group_bytes=128, **options))
+    optimizer = context.shard(make_muon(model, muon_max_group_bytes=128, **options))
     for number in range(3):
         for micro in range(micro_batches):
             loss = model((number, context.rank, micro))
@@ -60,8 +60,8 @@ def gradients_leave_during_backward_and_weights_during_the_step(context, overlap
     model = make_model()
     with small_buckets():
         optimizer = context.shard(make_muon(model, muon_max_group_bytes=128))
-    model(context.rank).backward()
-    optimizer.step()  # The first step shows how many passes there are.
+        model(context.rank).backward()
+        optimizer.step()  # The first step shows how many passes there are.
     with counted() as backward:
         model(context.rank).backward()
     assert backward.under("collectives").keys() == ({"reduce", "reduce_scatter"} if overlap else set())
