@@ -43,7 +43,7 @@ def sharded_gradients_accumulate_and_match_one_process(context, backend, dtype):
         assert_parity(context, dtype, dtype != "float32", micro_batches=2, backend=backend)
 
 
-@case("sharding2", clip=["norm", "value"])
+@case("sharding2", clip=["norm", "value"], measured=True)
 def sharded_gradients_take_any_clip_with_offload(context, clip):
     clips = {"norm": nn.ClipGradByNorm(0.05), "value": nn.ClipGradByValue(0.01)}
     with sharding_gradients(context):

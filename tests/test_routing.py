@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
-from helpers import noticed, values
+from helpers import no_notices, noticed, values
 from paddle import nn
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
@@ -156,6 +156,16 @@ def test_known_model_types_get_their_fused_layouts(model_type, qkv, ffn):
     model = decoder(model_type, qkv_proj=nn.Linear(8, 24), experts=module(gate_up_proj=[2, 8, 10]))
     found = [spec.choice.info for spec in Muon(model=model).muon_state.specs if spec.is_muon]
     assert found == [QKVInfo(4, 2, order=qkv, mode="qkv_sep"), FFNInfo(order=ffn)]
+
+
+@pytest.mark.parametrize(("heads", "blocks"), [(32, {(8, 384): 1, (8, 64): 2}), (56, {(8, 896): 1})])
+def test_a_known_type_whose_heads_are_not_of_the_configs_size_is_not_cut(heads, blocks):
+    config = SimpleNamespace(
+        model_type="qwen3_vl_moe_text", num_attention_heads=24, num_key_value_heads=4, head_dim=16, hidden_size=320
+    )
+    with no_notices() if heads == 32 else noticed("Muon takes it whole"):
+        found = routes(model=module(config, layers=nn.LayerList([module(qkv_proj=linear(8, heads * 16))])))
+    assert list(found.values()) == [blocks]
 
 
 def test_unfused_and_latent_projections_split_by_head():

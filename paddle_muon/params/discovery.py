@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,9 @@ from typing import Any
 
 from paddle import Tensor, nn
 
-from .._paddle import sublayers
+from .._paddle import parallel, sublayers
 from .forms import WeightFormat
-from .infos import Blocks, HeadsInfo, LayoutInfo
+from .infos import Blocks, HeadsInfo, LayoutInfo, MisfitError, QKVInfo
 from .model_types import MODEL_TYPES
 from .models import Models, unwrap
 
@@ -220,19 +221,38 @@ def _by_layer(param: Tensor, site: Site) -> Discovered:
     known = next((rows[end] for start in range(len(path)) if (end := ".".join(path[start:])) in rows), None)
     if known and not (lora and path[-1] == "o_proj"):
         try:
-            return replace(found, reason=f"{found.reason}, known from {config.model_type}", info=known(config))
+            info = known(config)
         except AttributeError as error:
             problem = (
                 f"{site.name} belongs to a {config.model_type} model whose config is incomplete ({error}). "
                 "Complete the config, or declare the layout in muon_param_info_map."
             )
             return replace(found, problem=problem)
+        if not _fits_head_size(info, param, config):
+            reason = f"{found.reason}; fused, but not as {config.model_type} is: whole"
+            return replace(found, reason=reason, looks_fused=True)
+        return replace(found, reason=f"{found.reason}, known from {config.model_type}", info=info)
     name = next((part for part in reversed(path) if not re.fullmatch(r"conv|linear|\d+", part)), "")
     inputs, outputs = param.shape[:2] if isinstance(site.layers[-1], nn.Linear) else sorted(param.shape[:2])
     widened = outputs > inputs > 0 and outputs % inputs == 0
     if _LOOKS_FUSED.search(name) or (widened and re.match(r"in_proj(_|$)", name)):
         return replace(found, reason=f"{found.reason}; looks fused, but is undeclared: whole", looks_fused=True)
     return found
+
+
+def _fits_head_size(info: LayoutInfo, param: Tensor, config: Any) -> bool:
+    """A model may report another's type. Qwen3.5 does, and its gate's columns would pass for wider heads."""
+    head_dim, heads = getattr(config, "head_dim", None), getattr(config, "num_attention_heads", None)
+    if not isinstance(info, QKVInfo) or info.head_dim or info.v_head_dim or not head_dim or info.head_num != heads:
+        return True
+    hcg = parallel.hybrid_group()
+    degree = hcg.get_model_parallel_world_size() if hcg and getattr(param, "is_distributed", False) else 1
+    # Some configs carry a default head_dim that their model does not read.
+    for size in {head_dim, getattr(config, "hidden_size", 0) // heads or head_dim}:
+        with contextlib.suppress(MisfitError):
+            replace(info, head_dim=size).cut(param.shape[-1] * degree, 1)
+            return True
+    return False
 
 
 def _by_layer_type(param: Tensor, site: Site) -> Discovered:

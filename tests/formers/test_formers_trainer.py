@@ -33,7 +33,7 @@ def by_default():
 
 def rules_of(trainer):
     trainer.create_optimizer_and_scheduler(tiny.STEPS)
-    return {spec.name: spec.choice.rule for spec in find_state(trainer.optimizer).specs}
+    return {spec.name: spec.choice.rule for spec in find_state(trainer.optimizer).parameters.trainable()}
 
 
 @pytest.mark.parametrize("model_type", tiny.MODEL_TYPES)
