@@ -83,7 +83,7 @@ class Script:
         for run in (self.run, self.twin):
             run.freeze(self.frozen)
 
-    def backward(self, seed, everyone=False):
+    def backward(self, seed, everyone=False, overflows=False):
         """Returns whether every rank has made a pass."""
         replicas, made = self.context.replicas, []
         unused = self.some_layers(0.25)
@@ -94,10 +94,11 @@ class Script:
             self.log.append(f"{replica} uses {used}")
             loss = self.twin.loss(used, (*seed, replica))
             made.append(loss is not None)
+            factor = np.inf if overflows and replica == 1 else 1.0
             if loss is not None:
-                (loss / replicas).backward()
+                (loss * factor / replicas).backward()
                 if replica == self.context.replica:
-                    loss = self.run.loss(used, (*seed, replica))
+                    loss = self.run.loss(used, (*seed, replica)) * factor
                     (self.scaler.scale(loss) if self.scaler else loss).backward()
         return all(made)
 
@@ -112,14 +113,15 @@ class Script:
             self.backward((self.seed, number, 9), everyone=True)
             self.clear()
         passes = PASSES - self.happens("a short step", 0.2)
-        all_made = [self.backward((self.seed, number, micro)) for micro in range(passes)]
+        overflows = self.happens("an overflow", 0.15)
+        all_made = [self.backward((self.seed, number, micro), overflows=overflows) for micro in range(passes)]
         if all(all_made):  # As to log the loss.
             dist.all_reduce(paddle.ones([3]), group=self.context.hcg.get_sharding_parallel_group())
         if late_freeze := self.happens("a layer is frozen for the step alone", 0.15):
             for run in (self.run, self.twin):
                 run.freeze(self.frozen | {number % LAYERS})
         order = self.random.permutation(self.count)
-        clips = self.mode != "plain" and not late_freeze and self.happens("clip_grad_norm_", 0.2)
+        clips = self.mode != "plain" and not (late_freeze or overflows) and self.happens("clip_grad_norm_", 0.2)
         for optimizer in self.run.optimizers if clips and self.scaler else ():
             self.scaler.unscale_(optimizer)
         if clips:

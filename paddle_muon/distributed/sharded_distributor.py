@@ -212,14 +212,21 @@ class ShardedDistributor(Distributor):
         self._require_current()
         if self.gradients.reduced is not None:
             return
-        if self._is_new and len(EARLY_SENDERS) > 1:
-            gc.collect()  # Fleet has only now let go of the optimizer that it wrapped last.
-        self._is_new = False
+        if self._is_new and self.settings.during_backward:
+            self._agree_at_first_step()
         in_use = self.settings.during_backward and self._overlaps_now()
         if not (in_use and self.settings.shard_gradients):
             self._meet_other_sharders()
         if in_use:
             self.gradients.catch_up(local)
+
+    def _agree_at_first_step(self) -> None:
+        """On whether a pass has used the owners. If so they stay, even if a layer has been frozen since."""
+        self._is_new = False
+        if len(EARLY_SENDERS) > 1:
+            gc.collect()  # Fleet has only now let go of the optimizer that it wrapped last.
+        self._meet_other_sharders()
+        self._may_overlap = any(self.topology.world.share(self._overlaps_now()))
 
     def _meet_other_sharders(self) -> None:
         """A rank whose backward pass missed all of their parameters has yet to join their round."""
