@@ -200,10 +200,16 @@ class ShardedDistributor(Distributor):
         return self._may_overlap
 
     def _after_backward(self, index: int) -> None:
-        if self.sends_early and self._overlaps_now() and (muon := self.muon()):
+        if not self.sends_early:
+            return
+        if self._overlaps_now() and (muon := self.muon()):
             spec = muon.muon_state.specs[index]
             with Device.of(spec.param).plain_arithmetic():
                 self.gradients.after_backward(spec)
+        elif any(
+            other.settings.shard_gradients and other.sends_early and other._overlaps_now() for other in EARLY_SENDERS
+        ):
+            self._rounds.note_pass()  # Other ranks' passes may reach that sharder.
 
     # A step.
 
