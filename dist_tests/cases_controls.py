@@ -203,7 +203,7 @@ def _die_while_saving_in_the_background(context):
     train(context, model, optimizer, range(1))
     save_checkpoint(context.directory / "run", model, optimizer, 1, blocking=False)
     train(context, model, optimizer, range(1, 3))
-    background.finish_earlier_save(report=True)
+    background.finish_earlier_save()
 
     def maybe_die():
         in_background = threading.current_thread() is not threading.main_thread()
