@@ -157,6 +157,7 @@ class Rounds:
 
     def meet(self, own: Sender | None, local: Gradients, *, dropping: bool = False, reorder: bool = False) -> Meeting:
         """Every rank must call it, for the same sharder. It takes what it sends of that one's out of `local`."""
+        self._waiting = {}  # What was offered stays with its parameter, for its own sharder's step to find.
         while self._next:
             self._send_next(own, local)
         buckets = own.shared_buckets if own else []
@@ -180,7 +181,7 @@ class Rounds:
                 break
         for sender in self.senders.values():
             sender.in_flight.wait()
-        self._waiting, self.begun, self._sent_in_pass = {}, False, False
+        self.begun = self._sent_in_pass = False
         if self.is_learning and asked[_BEGUN]:
             self._learn_order()
         if asked[_DISCARDED]:
