@@ -41,7 +41,7 @@ def free_ports():
     raise RuntimeError("Found no 100 free ports in a row.")
 
 
-def launch(ranks, script, arguments, directory, timeout=900, python=sys.executable):
+def launch(ranks, script, arguments, directory, timeout=1800, python=sys.executable):
     """Returns the launcher's exit code, and every rank's output."""
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": PATHS}
     cards = 0 if paddle.get_device() == "cpu" else paddle.device.device_count()

@@ -59,6 +59,7 @@ class ShardedDistributor(Distributor):
                     other.gradients.stop_overlapping()
             EARLY_SENDERS.add(self)
         super().__init__(topology)
+        self._hook()
 
     @property
     def sends_early(self) -> bool:  # type: ignore[override]
@@ -92,8 +93,7 @@ class ShardedDistributor(Distributor):
         self.groups += groups
         self.gradients.add(groups)
         self.weights.use(self.groups)
-        if self.settings.during_backward and (muon := self.muon()):
-            self._hook(muon.muon_state.specs)
+        self._hook()
         slices = [owned for group in groups for owned in group.slices]
         return sorted(slices, key=lambda owned: owned.spec.index)
 
@@ -183,9 +183,10 @@ class ShardedDistributor(Distributor):
                 "one at a time. Use the newer one. This one's state_dict() still works."
             )
 
-    def _hook(self, specs: Sequence[ParamSpec]) -> None:
+    def _hook(self) -> None:
         """Frozen ones too, since a pass that reaches only what was thawed must count on every rank."""
-        for spec in specs:
+        muon = self.muon()
+        for spec in muon.muon_state.specs if muon and self.settings.during_backward else ():
             if spec.index not in self._hooked and spec.param.dtype in _TRAINED and not takes_no_hook(spec):
                 # Weak, so that a hook does not keep a discarded optimizer at work.
                 hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._after_backward), spec.index)
