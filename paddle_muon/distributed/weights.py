@@ -101,8 +101,9 @@ class WeightExchange:
         if stepped:
             self._stale.clear()
             self._send_finished()
-        overlaps = self._model is not None and self._topology.sharding.backend != "gloo"  # gloo's calls have ended.
-        self.in_flight.wait(self._needed_at_once if overlaps else None)
+        if self._topology.sharding.backend == "gloo":  # Its calls have ended already, so nothing could overlap.
+            self.in_flight.wait()
+        self.in_flight.wait(None if self._model is None else self._needed_at_once)
 
     def send_now(self, groups: Sequence[FlatGroup]) -> None:
         """Outside a step."""
