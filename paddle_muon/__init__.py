@@ -27,7 +27,7 @@ from .params.model_types import register_model_type
 from .qk_clip import QKClip
 from .selftest import run_check
 from .sharded_optimizer import MuonShardingOptimizer
-from .tracing import infer_param_infos
+from .tracing.inference import infer_param_infos
 
 __all__ = [
     "Blocks",

@@ -31,11 +31,12 @@ from .ortho.schedules import make_schedule
 from .params.groups import Group, read_groups
 from .params.models import OneOrMoreModels, as_model
 from .params.specs import ParamSpec, make_specs
-from .params.summary import summarize
+from .params.summary import PROVISIONAL, summarize
 from .state import limits
 from .state.manager import DeviceOptions, StateManager
 from .step.clipping import FiniteCheck
 from .step.engine import Engine, Pairs
+from .tracing.watch import LayoutWatch
 
 
 class Muon(OptimizerProtocol):
@@ -56,8 +57,8 @@ class Muon(OptimizerProtocol):
         parameters: Parameters, or groups of them. A group is a dict with `params`, and optionally `learning_rate` (a
             multiplier), `weight_decay`, `momentum`, `use_muon`, `name`, and AdamW's `beta1`, `beta2` and `epsilon`.
             By default, all of the model's. A frozen one trains once it is thawed.
-        model: The model, or a list or a dict of several. Its layer types, names and config tell which parameter takes
-            Muon, and how fused ones are cut.
+        model: The model, or a list or a dict of several. With it, patterns, saved state and `summary()` go by the
+            model's own names for its parameters.
         momentum: The factor of Muon's moving average of gradients. It may be a function that takes the number of
             updates made so far, from 0. So may `weight_decay`, `adam_weight_decay`, and a group's settings of them.
         nesterov: Whether to orthogonalise Nesterov's look-ahead U, or the momentum M itself.
@@ -108,16 +109,18 @@ class Muon(OptimizerProtocol):
             every 256 elements. The arithmetic stays fp32, and so do AdamW's moments.
         compact_master: Keeps a bf16 weight's master as the 16 bits that the weight lacks, which halves it.
         amsgrad: Whether AdamW's parameters take the AMSGrad variant.
+        infer_layouts: Learns output heads, routers and fused weights from the model's first training pass. If false,
+            names and declarations alone decide.
 
     Examples:
         >>> import paddle
         >>> from paddle_muon import Muon
         >>> model = paddle.nn.TransformerEncoderLayer(64, 4, 256)
         >>> optimizer = Muon(3e-4, model=model, weight_decay=0.1)
-        >>> table = optimizer.summary()  # Print it, to see which parameter takes what.
         >>> model(paddle.randn([8, 16, 64])).square().mean().backward()
         >>> optimizer.step()
         >>> optimizer.clear_grad()
+        >>> table = optimizer.summary()  # Print it, to see which parameter takes what.
     """
 
     def __init__(
@@ -162,6 +165,7 @@ class Muon(OptimizerProtocol):
         momentum_dtype: Literal["float32", "bfloat16", "int8"] = "float32",
         compact_master: bool = False,
         amsgrad: bool = False,
+        infer_layouts: bool = True,
     ) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("Muon runs in dynamic mode only. Call paddle.disable_static() first.")
@@ -170,6 +174,7 @@ class Muon(OptimizerProtocol):
         if not isinstance(learning_rate, LRScheduler):
             learning_rate = require_number("learning_rate", learning_rate)
         require_choice("multi_precision", multi_precision, (True, False))
+        require_choice("infer_layouts", infer_layouts, (True, False))
         if compact_master and not multi_precision:
             raise ValueError("compact_master needs master weights. Pass multi_precision=True.")
         model = None if model is None else as_model(model)
@@ -221,20 +226,28 @@ class Muon(OptimizerProtocol):
         self._note_settings()
 
         told = model is not None or muon_exclude_patterns is not None or muon_param_info_map is not None
+        self._knows_heads = told or any("use_muon" in group for group in groups)
+        self._infer_layouts = infer_layouts
         if not any(spec.is_muon for spec in self.muon_state.parameters.trainable() or specs):
             warn("No parameter takes Muon, so this optimizer is plain AdamW. See optimizer.summary() for why.")
-        elif not told and not any("use_muon" in group for group in groups):
-            warn(
-                "Muon cannot find the output head without model=, and will treat it as a hidden layer. "
-                "Pass model=, or say which parameters take AdamW with muon_exclude_patterns ([] for none)."
-            )
-        _warn_of_fused_weights(specs)
+        self._choose_layouts(specs)
+
+    def _choose_layouts(self, specs: Sequence[ParamSpec]) -> None:
+        state = self.muon_state
+        if not self._infer_layouts:
+            _warn_of_guesses(specs, self._knows_heads)
+        elif state.watch is None:
+            state.watch = LayoutWatch(state, self._model, functools.partial(_warn_of_guesses, specs, self._knows_heads))
 
     def summary(self) -> str:
-        """A table of each parameter's rule, blocks and scale, with the reason; the backend; and each rank's load."""
+        """A table of each parameter's rule, blocks and scale, with the reason; the backend; and each rank's load.
+
+        Until the first step it is provisional, and says so.
+        """
         state = self.muon_state
         loads = [(load.state_bytes, load.cost) for load in state.distributor.ownership.loads]
-        return summarize(state.specs, state.options, loads, state.ortho.backend)
+        table = summarize(state.specs, state.options, loads, state.ortho.backend)
+        return f"{table}\n{PROVISIONAL}" if state.is_provisional else table
 
     def step(self) -> None:
         """Reduces the gradients, checks and clips them, and updates every parameter that has one."""
@@ -350,14 +363,16 @@ class Muon(OptimizerProtocol):
     def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """Live views of the state, for `paddle.distributed.save_state_dict` and `load_state_dict`.
 
+        A load first gives the optimizer the saved rules and layouts, and puts the views for those in the dict.
+
         Args:
             model_sharded_state_dict: What `model.sharded_state_dict()` gave.
         """
         require_plain_arrays(self.muon_state.options)
         if any(spec.param.is_dist() for spec in self.muon_state.specs):
             raise NotImplementedError("Under auto-parallel, use save_checkpoint, which loads on any other ranks too.")
-        with self.muon_state.saving() as state:
-            return sharded_state_dict(state, model_sharded_state_dict)
+        patches.require(patches.DISTRIBUTED_CHECKPOINT)
+        return sharded_state_dict(self.muon_state, model_sharded_state_dict)
 
     def _step_with(self, pairs: Pairs) -> None:
         state, overflow = self.muon_state, self._overflow
@@ -409,7 +424,7 @@ class Muon(OptimizerProtocol):
             added.append(dataclasses.replace(spec, index=known.index if known else next(new_indices)))
         state.add(added)
         state.other_specs = other_specs
-        _warn_of_fused_weights(added)
+        self._choose_layouts(added)
 
     def _note_settings(self) -> None:
         settings.note_built(self)
@@ -430,11 +445,16 @@ class Muon(OptimizerProtocol):
         return None
 
 
-def _warn_of_fused_weights(specs: Sequence[ParamSpec]) -> None:
-    if names := [
-        spec.name for spec in specs if spec.choice.looks_fused and (spec.split or not spec.param.stop_gradient)
-    ]:
+def _warn_of_guesses(specs: Sequence[ParamSpec], knows_heads: bool) -> None:
+    """For when no forward pass tells."""
+    if not knows_heads and any(spec.is_muon for spec in specs):
         warn(
-            f"{state_dicts.some(names)}: by its name, each fuses several matrices, but Muon takes it whole. Give "
+            "Muon cannot find the output head without model=, and will treat it as a hidden layer. "
+            "Pass model=, or say which parameters take AdamW with muon_exclude_patterns ([] for none)."
+        )
+    fused = [spec.name for spec in specs if spec.choice.looks_fused and (spec.split or not spec.param.stop_gradient)]
+    if fused:
+        warn(
+            f"{state_dicts.some(fused)}: by its name, each fuses several matrices, but Muon takes it whole. Give "
             "muon_param_info_map what infer_param_infos(model, forward) finds, or MuonParamInfo() to keep it whole."
         )

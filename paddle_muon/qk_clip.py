@@ -38,8 +38,11 @@ class _Target:
 class _Watch:
     """One attention layer. It is the function that the layer calls with its largest logits."""
 
-    def __init__(self, name: str, heads: int, targets: list[_Target]) -> None:
-        self.name, self.heads, self.targets = name, heads, targets
+    def __init__(self, specs: Sequence[ParamSpec]) -> None:
+        self.specs, self.name = specs, specs[0].name
+        self.heads = 0
+        """Zero while the first pass has yet to show the layout."""
+        self.targets: list[_Target] = []
         self._largest: Tensor | None = None
 
     def take_largest(self) -> Tensor:
@@ -48,12 +51,14 @@ class _Watch:
         return paddle.zeros([self.heads], "float32") if largest is None else Device.default().fetch(largest)
 
     def __call__(self, logits: Tensor) -> None:
+        if not self.heads and isinstance(logits, Tensor) and logits.ndim == 1:
+            self.heads = logits.shape[0]
         if not isinstance(logits, Tensor) or list(logits.shape) != [self.heads]:
             raise ValueError(
                 f"{self.name} has {self.heads} heads on this rank, so report a tensor of shape [{self.heads}], not "
                 f"{getattr(logits, 'shape', type(logits).__name__)}. For [batch, heads, q, k]: logits.max([0, 2, 3])."
             )
-        device = Device.of(storage(self.targets[0].spec.param))
+        device = Device.of(storage(self.specs[0].param))
         with device.plain_arithmetic():
             logits, largest = memory.fp32(device.fetch(memory.flat(logits))), self.take_largest()
             # An overflowed logit would zero its head's weights for good.
@@ -101,10 +106,21 @@ class QKClip:
         if len(weights) not in (1, 2):
             raise TypeError("watch takes one layer's fused QKV weight, or its Q weight and its K weight.")
         specs = [self._spec(weight) for weight in weights]
-        watched = {target.spec.index for watch in self._watches for target in watch.targets}
+        watched = {spec.index for watch in self._watches for spec in watch.specs}
         if watched & {spec.index for spec in specs} or len(set(specs)) < len(specs):
             raise ValueError(f"{specs[0].name} is watched twice. Call watch once for each layer.")
+        watch = _Watch(specs)
+        if not self._state.watch or all(spec.choice.info for spec in specs):
+            self._aim(watch)
+        self._watches.append(watch)
+        return watch
+
+    def _aim(self, watch: _Watch) -> None:
+        """Finds each head's columns, by the layouts that the weights have now."""
+        specs = [self._state.specs[spec.index] for spec in watch.specs]
         heads, columns = _fused(specs[0]) if len(specs) == 1 else _separate(*specs)
+        if watch.heads not in (0, heads):
+            raise ValueError(f"{watch.name} has {heads} heads on this rank, but {watch.heads} logits were reported.")
         targets = []
         for spec, scaled in zip(specs, columns):
             owners, powers = np.zeros(spec.param.shape[1], np.int64), np.zeros(spec.param.shape[1], np.float32)
@@ -113,8 +129,7 @@ class QKClip:
             moved = [spec] if spec.bias is None else [spec, self._spec(spec.bias)]
             tensors = [paddle.to_tensor(array, place=Device.of(spec.storage).place) for array in (owners, powers)]
             targets += [_Target(each, *tensors) for each in moved if scaled]
-        self._watches.append(_Watch(specs[0].name, heads, targets))
-        return self._watches[-1]
+        watch.specs, watch.heads, watch.targets = specs, heads, targets
 
     def _spec(self, param: Tensor) -> ParamSpec:
         spec = self._state.parameters.by_id.get(id(param))
@@ -135,6 +150,9 @@ class QKClip:
             raise NotImplementedError(
                 "QKClip does not support auto-parallel. Nothing was updated. Use fleet, or no QKClip."
             )
+        for watch in self._watches:
+            if not watch.targets or any(spec is not self._state.specs[spec.index] for spec in watch.specs):
+                self._aim(watch)
         largest = paddle.concat([watch.take_largest() for watch in self._watches])
         topology = self._state.topology.with_replicas()
         for transport in (topology.sharding, topology.data):

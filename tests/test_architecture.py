@@ -1,6 +1,7 @@
 """The package keeps to its layers, and to one home for Paddle's private API."""
 
 import ast
+import functools
 import re
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import paddle_muon
 
 PACKAGE = Path(paddle_muon.__file__).parent
 TREES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+CLASSES = {node.name: node for tree in TREES.values() for node in ast.walk(tree) if isinstance(node, ast.ClassDef)}
 OUTSIDE = {name: tree for name, tree in TREES.items() if not name.startswith("_paddle/")}
 
 
@@ -89,11 +91,11 @@ def private_uses(tree, inherited=()):
 
 def inherited_in(tree):
     """What the package's own base classes give the module's classes. Paddle's names among those do not count."""
-    classes = {node.name: node for each in TREES.values() for node in ast.walk(each) if isinstance(node, ast.ClassDef)}
     bases = [ast.unparse(base) for node in ast.walk(tree) if isinstance(node, ast.ClassDef) for base in node.bases]
-    return {name for base in bases if base in classes for name in defined_in(classes[base])} - paddles_protocol()
+    return {name for base in bases if base in CLASSES for name in defined_in(CLASSES[base])} - paddles_protocol()
 
 
+@functools.cache
 def paddles_protocol():
     """The private names in Paddle's optimizers, which ours derive from."""
     from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import dygraph_sharding_optimizer

@@ -77,7 +77,9 @@ def test_it_is_a_paddle_optimizer_and_takes_a_generator():
 
 def test_it_warns_when_it_cannot_find_the_head_or_has_no_matrix():
     with noticed("cannot find the output head"):
-        Muon(parameters=nn.Linear(4, 4).parameters())
+        Muon(parameters=nn.Linear(4, 4).parameters(), infer_layouts=False)
+    with noticed("cannot find the output head"):
+        Muon(parameters=nn.Linear(4, 4).parameters()).step()
     with noticed("plain AdamW"):
         Muon(model=nn.LayerNorm(4))
 

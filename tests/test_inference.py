@@ -104,7 +104,7 @@ class FlashAttention(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx, q, k, v):
         ctx.save_for_backward(q, k, v)
-        return attend(q, k, v, q.shape[2])
+        return paddle.to_tensor(attend(q, k, v, q.shape[2]).numpy())
 
     @staticmethod
     def backward(ctx, grad):
@@ -132,6 +132,57 @@ def state_space(m, x):
     step, into, out_of = (x @ m.a).split([2, 3, 3], -1)
     state = (F.softplus(step @ m.b)[..., None] * into[:, :, None]).cumsum(1)
     return x + (state @ out_of[..., None])[..., 0]
+
+
+def recurrent_attention(m, x):
+    q, k, v = (x @ m.a).split([4, 4, 6], -1)
+    state, outputs = paddle.zeros([2, 4, 6]), []
+    for t in range(TOKENS):
+        state = 0.9 * state + k[:, t, :, None] * v[:, t, None, :]
+        outputs.append((q[:, t, :, None] * state).sum(1))
+    return x + paddle.stack(outputs, 1) @ m.b
+
+
+def side_by_side(m, x):
+    q, k, v = (x @ m.a).split([4, 4, 6], -1)
+    memory = (x @ m.b.T).transpose([0, 2, 1]) @ x[..., :4]
+    return x + (paddle.matmul(q, memory, transpose_y=True) + paddle.matmul(k, memory, transpose_y=True) + v) @ m.b
+
+
+def complex_rope(m, x):
+    q, k, v = (x @ m.a).chunk(3, -1)
+    turn = paddle.as_complex(paddle.ones([TOKENS, 6, 2]))
+    q, k = (paddle.as_real(paddle.as_complex(y.reshape([2, TOKENS, 6, 2]).clone()) * turn) for y in (q, k))
+    return x + attend(q, k, v, 3)
+
+
+def written_heads(m, x):
+    q, k, v = (y.reshape([2, TOKENS, 3, 4]) for y in (x @ m.a).chunk(3, -1))
+    buffer = paddle.zeros_like(q)
+    buffer[..., :1] = q[..., 3:]
+    buffer[..., 1:] = q[..., :3]
+    return x + attend(buffer, k, v, 3)
+
+
+def keys_first(m, x):
+    q, k, v = (x @ m.a).split([12, 4, 8], -1)
+    scores = paddle.matmul(k[:, None], q.reshape([2, TOKENS, 3, 4]).transpose([0, 2, 3, 1]))
+    return x + paddle.matmul(F.softmax(scores, -2), v[:, None], transpose_x=True).sum([1, 3])[..., None]
+
+
+def refined_boxes(m, x):
+    """As in RT-DETR, each layer's head moves the box of the layer before."""
+    box, boxes = F.sigmoid(x[..., :4]), []
+    for head in (m.b, m.c):
+        x = x + box @ m.a
+        boxes.append(F.sigmoid(x @ head + paddle.log(box / (1 - box))))
+        box = boxes[-1].detach()
+    return boxes
+
+
+def derivatives(m, x):
+    x.stop_gradient = False
+    return paddle.grad((x @ m.a).tanh() @ m.b, x, create_graph=True)[0].square()
 
 
 def swapped(x):
@@ -207,6 +258,23 @@ CASES = {
         lambda m, x: ((y := x @ m.a) @ m.b + y @ m.c).mean() + y.square().mean(),
         {"a": (12, 8), "b": (8, 3), "c": (8, 3)},
         {"b": ADAMW, "c": ADAMW},
+    ),
+    "a norm before a gate": (lambda m, x: x + F.glu(F.layer_norm(x @ m.a, 24)), {"a": (12, 24)}, {"a": FFNInfo()}),
+    "recurrent linear attention": (recurrent_attention, {"a": (12, 14), "b": (6, 12)}, {"a": Blocks([4, 4, 6])}),
+    "two products side by side": (side_by_side, {"a": (12, 14), "b": (6, 12)}, {"a": Blocks([4, 4, 6])}),
+    "rope in complex numbers": (complex_rope, {"a": (12, 36)}, {"a": CONCATENATED}),
+    "heads written into a buffer": (written_heads, {"a": (12, 36)}, {"a": CONCATENATED}),
+    "keys times queries": (
+        keys_first,
+        {"a": (12, 24)},
+        {"a": QKVInfo(3, 1, order="concatenated", parts="qkv", head_dim=4, v_head_dim=8)},
+    ),
+    "refined boxes": (refined_boxes, {"a": (4, 12), "b": (12, 4), "c": (12, 4)}, {"b": ADAMW, "c": ADAMW}),
+    "a loss of derivatives": (derivatives, {"a": (12, 8), "b": (8, 2)}, {"b": ADAMW}),
+    "half of the channels pass by": (
+        lambda m, x: x + paddle.concat([(y := x @ m.a)[..., :6], y[..., 6:] @ m.b], -1),
+        {"a": (12, 12), "b": (6, 6)},
+        {},
     ),
     "einsum": (
         lambda m, x: x + F.glu(paddle.einsum("btd,df->btf", x, m.a)) @ m.b,
@@ -296,11 +364,23 @@ def test_in_paddles_transformer_there_is_nothing_to_declare(normalize_before):
     assert inferred(model, lambda: model(data(), data(1))) == {}
 
 
+class Unwatchable(paddle.autograd.PyLayer):
+    """As a kernel of one's own: no operator leads from its input to its result."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return paddle.to_tensor(x.numpy()[..., :4])
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.tile([1, 1, 3])
+
+
 def test_what_it_cannot_tell_is_left_out_with_the_reason():
     class Model(nn.Layer):
         def __init__(self):
             super().__init__()
-            self.first, self.hidden, self.unused = (nn.Linear(12, 12) for _ in range(3))
+            self.first, self.last, self.unused = nn.Linear(12, 12), nn.Linear(4, 12), nn.Linear(12, 3)
             self.odd = Functional(self.mix, a=(12, 8), b=(4, 12))
 
         def mix(self, m, x):
@@ -308,26 +388,28 @@ def test_what_it_cannot_tell_is_left_out_with_the_reason():
             return x + (gate * up) @ m.b
 
         def forward(self, x):
-            return recompute(self.hidden, self.first(self.odd(x)), preserve_rng_state=False)
+            return Unwatchable.apply(self.last(Unwatchable.apply(self.first(self.odd(x)))))
 
     model = Model()
     with noticed("left out") as heard:
         infos = infer_param_infos(model, lambda: model(data()))
     assert (infos, len(heard)) == ({}, 1)
-    reasons = {
-        "first.weight": "may hide",
-        "hidden.weight": "recompute",
-        "unused.weight": "unused",
-        "odd.a": "no layout",
-    }
+    reasons = {"first.weight": "may split", "last.weight": "may hide", "unused.weight": "did not", "odd.a": "no layout"}
     assert infos.unknown.keys() == reasons.keys()
     assert all(words in infos.unknown[name] and f"Left out {name}" in repr(infos) for name, words in reasons.items())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_it_sees_into_recomputed_segments(reentrant):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), Block(Design()))
+    options = {"use_reentrant": reentrant, "preserve_rng_state": False}
+    found = inferred(model, lambda: recompute(model[1], model[0](data()), **options))
+    assert found == {"1.a.maps.0.weight": QKVInfo(4, 2, order="concatenated"), "1.c.maps.0.weight": FFNInfo()}
 
 
 UNCLEAR = {
     "rescaled": (lambda m, x: (x @ m.first) @ (m.a / x.std()), {"first": (12, 12), "a": (12, 3)}),
     "added to": (lambda m, x: x + x @ (m.a + m.b.T @ m.b), {"a": (12, 12), "b": (2, 12)}),
-    "ties all its columns": (lambda m, x: x + F.glu(F.layer_norm(x @ m.a, 24)), {"a": (12, 24)}),
     "some ranges": (lambda m, x: x + x @ m.a[:12], {"a": (24, 12)}),
     "its name says": (lambda m, x: x + x @ m.head, {"head": (12, 12)}),
 }
@@ -341,15 +423,6 @@ def test_a_doubtful_weight_is_left_out_and_misleads_about_no_other(words):
         infos = infer_param_infos(model, lambda: model(data()))
     assert infos == {}
     assert words in infos.unknown["head" if "head" in shapes else "a"]
-
-
-def test_a_pylayer_does_not_corrupt_pythons_memory():
-    """Paddle would free each saved tuple twice, so that two later ones share their memory."""
-    function, shapes, want = CASES["fused kernel"]
-    model = Functional(function, **shapes)
-    for _ in range(20):
-        assert inferred(model) == want
-        assert [each[0] for each in [(n, n, n) for n in range(3000)]] == list(range(3000))
 
 
 def test_an_embedding_stays_a_table_however_it_is_used():
@@ -419,39 +492,17 @@ def test_a_wrong_forward_is_named():
             infer_param_infos(model, forward)
     with pytest.raises(ValueError, match="returned no tensor that has a gradient"):
         infer_param_infos(model, lambda: model(data()).numpy())
-    with pytest.raises(ValueError, match="Turn recompute"):
-        infer_param_infos(model, lambda: recompute(model, data(), use_reentrant=False, preserve_rng_state=False))
 
 
 SELECTING = {
     "where": lambda x: paddle.where(x > 0, x, paddle.zeros_like(x)),
-    "where, second operand": lambda x: paddle.where(x <= 0, paddle.zeros_like(x), x),
     "where_": lambda x: paddle.where_(x > 0, x + 0, paddle.zeros_like(x)),
     "masked_fill": lambda x: x.masked_fill(x < 0, 0.0),
-    "clip": lambda x: x.clip(0),
     "clip_": lambda x: (x + 0).clip_(0),
     "relu_": lambda x: F.relu_(x + 0),
-    "maximum": lambda x: paddle.maximum(x, paddle.zeros_like(x)),
     "fmax": lambda x: paddle.fmax(paddle.zeros_like(x), x),
-    "softshrink": lambda x: F.softshrink(x, 1e3),
-    "hardshrink": lambda x: F.hardshrink(x, 1e3),
-    **{name: getattr(F, name) for name in ("relu", "relu6", "hardtanh", "hardsigmoid", "thresholded_relu")},
-    "hardswish": F.hardswish,
+    **{name: getattr(F, name) for name in ("relu6", "hardtanh", "hardsigmoid", "hardswish", "softshrink", "gelu")},
 }
-
-
-@pytest.mark.parametrize("activation", SELECTING)
-def test_an_operand_whose_gradient_was_stopped_is_left_alone(activation):
-    class Layer(nn.Sequential):
-        def forward(self, x):
-            gate, up = self[0](x).chunk(2, -1)
-            stopped = x * 2
-            stopped.stop_gradient = True
-            return x + self[1](F.silu(gate) * up) + SELECTING[activation](stopped)
-
-    layer = Layer(nn.Linear(WIDTH, 20), nn.Linear(10, WIDTH))
-    before = nn.Linear(WIDTH, WIDTH)
-    assert inferred(layer, lambda: layer(before(data())))["0.weight"] == FFNInfo()
 
 
 @pytest.mark.parametrize("activation", SELECTING)

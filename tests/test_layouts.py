@@ -34,7 +34,7 @@ def test_each_layout_matches_the_float64_reference(name, backend):
 
 @pytest.mark.parametrize("twin", TWINS, ids=lambda twin: "-".join([twin[0].__name__, *map(str, twin[1:])]))
 def test_a_fused_model_trains_like_its_unfused_twin(twin, backend):
-    make = functools.partial(Muon, 0.01, backend=backend)
+    make = functools.partial(Muon, 0.01, backend=backend, infer_layouts=False)
     for unfused, right, wrong in zip(*(changes(twin, declare, make) for declare in (None, "right", "wrong"))):
         assert relative_error(right, unfused) < 1e-3
         assert relative_error(wrong, unfused) > 0.1

@@ -16,7 +16,7 @@ from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage2
 
 import paddle_muon
 from paddle_muon.core.device import Device
-from paddle_muon.tracing import selections
+from paddle_muon.tracing import moves, products
 
 PADDLE = Path(paddle.__file__).parent
 SOURCES = {path: path.read_text() for path in Path(paddle_muon.__file__).parent.rglob("*.py")}
@@ -95,6 +95,7 @@ def attributes_of_paddles_objects():
         paddle.amp.AmpScaler,
         paddle.regularizer,
         paddle.DataParallel,
+        paddle.jit.dy2static.program_translator.StaticFunction,
         fleet.Fleet,
         fleet.meta_optimizers.dygraph_optimizer.HybridParallelOptimizer,
         group_sharded_stage2,
@@ -119,8 +120,10 @@ def test_every_private_attribute_exists():
     assert private - attributes_of_paddles_objects() - ABSENT_HERE == set()
 
 
-def test_every_operator_that_is_wrapped_exists():
-    assert [name for name in selections._OPERANDS.keys() - ABSENT_HERE if not hasattr(paddle._C_ops, name)] == []
+@pytest.mark.skipif(paddle.__version__.startswith("3.0."), reason="some are newer")
+def test_every_operator_that_has_a_rule_exists():
+    names = {*moves._RULES, *moves.RESHAPES, *products._MATMULS} - {"getitem", "setitem"}
+    assert [name for name in names if not hasattr(paddle._C_ops, name)] == []
 
 
 def test_every_kernel_exists():

@@ -105,7 +105,7 @@ def test_what_it_cannot_clip_is_refused():
     model = nn.LayerDict({name: nn.Linear(4, 12) for name in ("qkv", "q", "k", "plain", "frozen")})
     model["frozen"].bias.stop_gradient = True
     declared = {"qkv|frozen": QKVInfo(2, order="grouped"), r"^q\.": Blocks([3] * 4), r"^k\.": Blocks([4] * 3)}
-    optimizer = Muon(model=model, muon_param_info_map=declared)
+    optimizer = Muon(model=model, muon_param_info_map=declared, infer_layouts=False)
     clip = QKClip(optimizer)
     report = clip.watch(model["qkv"].weight)
     for attempt, message in [

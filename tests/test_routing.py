@@ -164,7 +164,8 @@ def test_a_known_type_whose_heads_are_not_of_the_configs_size_is_not_cut(heads, 
         model_type="qwen3_vl_moe_text", num_attention_heads=24, num_key_value_heads=4, head_dim=16, hidden_size=320
     )
     with no_notices() if heads == 32 else noticed("Muon takes it whole"):
-        found = routes(model=module(config, layers=nn.LayerList([module(qkv_proj=linear(8, heads * 16))])))
+        layers = nn.LayerList([module(qkv_proj=linear(8, heads * 16))])
+        found = routes(model=module(config, layers=layers), infer_layouts=False)
     assert list(found.values()) == [blocks]
 
 
@@ -234,7 +235,8 @@ def test_the_summary_folds_layers_and_totals_each_rule():
     optimizer = Muon(
         1e-3, blocks.parameters(), model=blocks, muon_param_info_map={"qkv": QKVInfo(4, 2, order="grouped")}
     )
-    *table, backend = optimizer.summary().splitlines()[2:]
+    *table, backend, provisional = optimizer.summary().splitlines()[2:]
+    assert provisional.startswith("Provisional")
     assert backend.startswith("Backend: ")
     assert [" ".join(line.split()) for line in table] == [
         "{0-1,3}.qkv.weight 3 [16, 32] Muon 1 of 16x16 + 2 of 16x8 0.8, 0.8 declared by 'qkv'",

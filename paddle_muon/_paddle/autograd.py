@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.base import core
 
 from .kernels import add_rows
 from .memory import rehome, shaped, wrap
@@ -77,11 +75,6 @@ def after_backward(param: Tensor, hook: Callable[[], None]) -> None:
     param.stop_gradient = was_frozen
 
 
-def at_end_of_backward(hook: Callable[[], None]) -> None:
-    """Calls it once, when the backward pass or recomputed segment that is running ends, or else the next one."""
-    core.eager._add_backward_final_hook(hook)
-
-
 _when_backward_returns: list[list[Callable[[], None]]] = []
 """The hooks of each backward pass that is running, outermost first."""
 
@@ -101,16 +94,3 @@ def when_backward_returns(hook: Callable[[], None]) -> None:
     """Calls it once, at the end of the outermost pass that is running. It needs the patch of `run_backward`."""
     if _when_backward_returns and hook not in _when_backward_returns[0]:
         _when_backward_returns[0].append(hook)
-
-
-@contextlib.contextmanager
-def saved_tensors_watched(hear: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Under such hooks, Paddle frees the tuple that a `PyLayer` saves once too often, and crashes later. Not a list."""
-    context: Any = paddle.autograd.PyLayerContext
-    stock = context.save_for_backward
-    context.save_for_backward = lambda self, *tensors: setattr(self, "container", list(tensors))
-    try:
-        with paddle.autograd.saved_tensors_hooks(hear, lambda tensor: tensor):
-            yield
-    finally:
-        context.save_for_backward = stock

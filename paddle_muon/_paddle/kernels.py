@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -115,20 +115,6 @@ def fused_adamw(
         weight, grad, rate, *moments, pow1, pow2, None, None, *betas, epsilon,
         1.0, decay, decay != 0, False, 1000, False, True, moments[2] is not None,
     )  # fmt: skip
-
-
-@contextlib.contextmanager
-def operator_wrapped(name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Has one of Paddle's operators call `replacement(operator, ...)` for a while, if this version has it."""
-    stock = getattr(paddle._C_ops, name, None)
-    if stock is None:
-        yield
-        return
-    setattr(paddle._C_ops, name, functools.partial(replacement, stock))
-    try:
-        yield
-    finally:
-        setattr(paddle._C_ops, name, stock)
 
 
 def cpu_generator() -> Any:

@@ -272,10 +272,5 @@ def release(tensor: Tensor) -> None:
     tensor._clear_to_zero_allocation()
 
 
-def is_same_tensor(a: Tensor, b: Tensor) -> bool:
-    """Whether two Python objects stand for one tensor."""
-    return a._is_shared_underline_tensor_with(b)
-
-
 def as_parameter(tensor: Tensor) -> Tensor:
     return framework.EagerParamBase.from_tensor(tensor)

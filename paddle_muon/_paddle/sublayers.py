@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle.amp.auto_cast import StateDictHook
-from paddle.jit.dy2static import program_translator
 
 from .names import find
 
@@ -42,16 +40,6 @@ def own_buffers(layer: Any) -> dict[str, Any]:
 
 def replace_own_parameters(layer: Any, parameters: dict[str, Any]) -> None:
     vars(layer)["_parameters"] = parameters
-
-
-@contextlib.contextmanager
-def to_static_off() -> Iterator[None]:
-    before = program_translator.ProgramTranslator().enable_to_static
-    paddle.jit.enable_to_static(False)
-    try:
-        yield
-    finally:
-        paddle.jit.enable_to_static(before)
 
 
 def own_sublayers(layer: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..core.notices import warn
 from ..core.validation import require_choice, require_count
+from ..params.findings import SEEN
 from ..params.forms import WeightFormat
 from ..params.infos import Blocks, CallbackInfo, FFNInfo, HeadsInfo, MLAInfo, QKVInfo
 from ..params.specs import ParamSpec, RuleChoice, lay_out
@@ -21,8 +22,12 @@ def describe_state(state: StateManager, spec: ParamSpec) -> dict[str, Any]:
     return {
         "slots": list(state.params[spec].slots),
         "powers": state.powers[spec.index].tolist(),
-        **spec.choice.record(),
+        **record(spec.choice),
     }
+
+
+def record(choice: RuleChoice) -> dict[str, Any]:
+    return choice.record() | ({"seen": True} if choice.reason.endswith(SEEN) else {})
 
 
 def _describe(choice: RuleChoice) -> str:
@@ -61,11 +66,13 @@ def restore(spec: ParamSpec, saved: Mapping[str, Any]) -> ParamSpec | None:
             f"{spec.name} was saved as {_describe(choice)}, but is now declared as {_describe(now)} "
             f"({now.reason}). Declare it as it was saved, or load the model's weights alone."
         )
-    return replace(spec, choice=replace(choice, reason="as saved"), layout=layout, split=split)
+    reason = f"as saved, {SEEN}" if saved.get("seen") else "as saved"
+    return replace(spec, choice=replace(choice, reason=reason, looks_fused=False), layout=layout, split=split)
 
 
 def announce(as_saved: Sequence[ParamSpec]) -> None:
-    if as_saved:
+    """What a pass had shown is no news: this optimizer has yet to see one."""
+    if as_saved := [spec for spec in as_saved if not spec.choice.reason.endswith(SEEN)]:
         spec = as_saved[0]
         warn(
             f"{len(as_saved)} parameters keep the rule or layout that they were saved with, not the one that this "

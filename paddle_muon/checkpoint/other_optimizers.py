@@ -10,9 +10,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import paddle
 from paddle import Tensor
 from paddle.optimizer.lr import LRScheduler
 
+from .._paddle import memory
 from ..core.notices import warn
 from ..distributed.transport import Transport
 from ..params.specs import ParamSpec
@@ -87,6 +89,26 @@ def load_upstream_muon(manager: StateManager, state: Mapping[str, Any], schedule
 def load_adamw(
     manager: StateManager, state: Mapping[str, Any], frozen: Iterable[Tensor], scheduler: LRScheduler | None
 ) -> None:
+    frozen = list(frozen)
+    unused = _load_adamw(manager, state, frozen, scheduler)
+    if scheduler and not state.get(schedulers.KEY):
+        warn(f'state has no "LR_Scheduler", so the {type(scheduler).__name__} stays where it is.')
+    if unused:
+        warn(f"AdamW had no state for {some([spec.name for spec in unused])}, so their state starts afresh.")
+    if manager.watch:  # The first pass may show that a matrix needs its second moment after all.
+        manager.reload = functools.partial(_load_adamw, manager, _on_host(state), frozen, None)
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _on_host(item) for key, item in value.items()}
+    return memory.moved(value.detach().clone(), paddle.CPUPlace()) if isinstance(value, Tensor) else value
+
+
+def _load_adamw(
+    manager: StateManager, state: Mapping[str, Any], frozen: Iterable[Tensor], scheduler: LRScheduler | None
+) -> list[ParamSpec]:
+    """Returns the parameters that AdamW had no state for."""
     world, specs = manager.topology.world, manager.parameters.trainable()
     with world.together():
         if not isinstance(state, Mapping):
@@ -106,10 +128,7 @@ def load_adamw(
     with world.together():
         _require_whole(unused, elsewhere)
     saved.load(manager, specs, world, load_scheduler)
-    if scheduler and not load_scheduler:
-        warn(f'state has no "LR_Scheduler", so the {type(scheduler).__name__} stays where it is.')
-    if unused:
-        warn(f"AdamW had no state for {some([spec.name for spec in unused])}, so their state starts afresh.")
+    return unused
 
 
 def _require_adamws(saved: _Saved, state: Mapping[str, Any], known: set[str]) -> None:

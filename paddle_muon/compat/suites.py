@@ -15,6 +15,7 @@ from ..checkpoint.state_dict import HEADER
 from ..core.notices import warn
 from ..core.validation import require_choice
 from ..optimizer import Muon
+from ..tracing.watch import when_settled
 from .config import group_values, muon_keywords, number
 from .patching import Patches
 
@@ -34,7 +35,7 @@ def _build(kind: type[Muon], rate: Any, parameters: Any, models: list[Any], sett
         keywords["apply_decay_param_fun"] = lambda name: name not in exempt and chosen(name)
     optimizer = kind(number(rate), parameters, model=layers[0] if len(layers) == 1 else layers or None, **keywords)
     if paddle.distributed.get_rank() == 0:  # A config has no other way to ask for it.
-        print(optimizer.summary())
+        when_settled(optimizer, lambda: print(optimizer.summary()))
     return optimizer
 
 

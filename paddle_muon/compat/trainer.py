@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,8 +13,9 @@ import paddle
 from paddle.distributed import fleet
 
 from .._paddle import optimizers, parallel
-from ..checkpoint import step_count
-from ..checkpoint.flex import COUNTS, require_plain_arrays
+from ..checkpoint import flex, flex_choices, step_count
+from ..checkpoint.flex import require_plain_arrays
+from ..checkpoint.flex_choices import COUNTS
 from ..checkpoint.state_dict import some
 from ..core.validation import require_choice
 from ..params.groups import read_groups
@@ -243,16 +245,17 @@ def load_checkpoint(trainer: Any, stock: Callable[[str], None], resume_from_chec
     if not _holds_muon(optimizer):
         stock(path)
         return
-    files = () if args.ignore_load_lr_and_optim else Path(path, "optimizer_state").glob("*.metadata")
-    saved = {key for file in files for key in paddle.load(str(file)).state_dict_metadata}
+    state, states, masters = find_state(optimizer), Path(path, "optimizer_state"), Path(path, "master_weight")
+    saved = set() if args.ignore_load_lr_and_optim else flex_choices.saved_keys(states)
 
     def sharded_state_dict(model_state: Any) -> dict[str, Any]:
-        state = optimizer.sharded_state_dict(model_state)
-        if COUNTS not in saved:
-            del state[COUNTS]
+        """The loader loads masters and moments apart, so the saved choices must be in force before either."""
+        flex_choices.adopt(state, flex.names_in(state, model_state), saved)
+        views = optimizer.sharded_state_dict(model_state)
+        views = {k: view for k, view in views.items() if flex_choices.PREFIX not in k and (k != COUNTS or k in saved)}
         if not args.ignore_load_lr_and_optim and not args.aoa_config:
-            _require_saved(path, saved, [key for key in state if not key.endswith(".w_0")])
-        return state
+            _require_saved(path, saved, [key for key in views if not key.endswith(".w_0")])
+        return views
 
     trainer.optimizer = optimizers.with_only_views(sharded_state_dict)
     try:
@@ -265,11 +268,23 @@ def load_checkpoint(trainer: Any, stock: Callable[[str], None], resume_from_chec
     finally:
         trainer.optimizer = optimizer
     if saved and COUNTS not in saved:
-        state = find_state(optimizer)
         with state.working():
             schedule = trainer.lr_scheduler and trainer.lr_scheduler.state_dict()
             step = step_count.infer(state, state.powers.tolist(), schedule, state.topology.world)
             state.counts.restore(step)
+    state.reload = None
+    if state.watch and not (flex_choices.is_muons(saved) or args.load_from_hf or args.aoa_config):
+        folders = {masters: flex_choices.saved_keys(masters), states: saved}
+        state.reload = functools.partial(_load_again, trainer, folders)
+
+
+def _load_again(trainer: Any, folders: Mapping[Path, set[str]]) -> None:
+    """Adam's state, or the master weights alone, once the first pass has changed the rules."""
+    views = trainer.optimizer.sharded_state_dict(trainer.model.sharded_state_dict())
+    for folder, saved in folders.items():
+        if saved:
+            wanted = {key: view for key, view in views.items() if key in saved}
+            paddle.distributed.load_state_dict(wanted, str(folder), offload=trainer.args.load_via_cpu)
 
 
 def _require_saved(path: str, saved: set[str], keys: list[str]) -> None:
@@ -277,12 +292,12 @@ def _require_saved(path: str, saved: set[str], keys: list[str]) -> None:
     missing, wanted = sorted(set(keys) - saved), set(keys)
     stepped = {key.rpartition(".")[0] for key in keys if key.endswith(".moment1_0")}
     unused = sorted(
-        k for k in saved - wanted if k.rpartition(".")[0] in stepped and re.search(r"\.(moment2|neurons)", k)
+        k for k in saved - wanted if k.rpartition(".")[0] in stepped and re.search(r"\.(moment2_max|neurons)", k)
     )
     if unused:
         raise ValueError(
-            f"{path} holds {some(unused)}, so it was trained with AdamW, NorMuon or amsgrad, and this run is not. "
-            "Use the optim and settings that it was saved with, or ignore_load_lr_and_optim=True to start fresh."
+            f"{path} holds {some(unused)}, so it was trained with NorMuon or amsgrad, and this run is not. "
+            "Use the settings that it was saved with, or ignore_load_lr_and_optim=True to start fresh."
         )
     if missing:
         raise ValueError(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from ..tracing.watch import when_settled
+
 
 class MuonLog:
     """A callback, once it is mixed with the `TrainerCallback` of whichever package the Trainer is from."""
@@ -15,8 +17,11 @@ class MuonLog:
         self._logged: dict[str, float] = {}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.is_local_process_zero:
+        def show() -> None:
             self._logger.info(f"Muon's parameters:\n{self._trainer.optimizer.summary()}")
+
+        if state.is_local_process_zero:
+            when_settled(self._trainer.optimizer, show)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Reading the metrics may wait for the device, so only a step that is logged does."""

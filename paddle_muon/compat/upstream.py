@@ -6,15 +6,13 @@ import functools
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import paddle
-from paddle import Tensor, nn
+from paddle import nn
 from paddle.optimizer.lr import LRScheduler
 
 from .. import optimizer
-from .._paddle import memory
 from ..core.notices import warn
 from ..core.validation import require_number
 from ..params.groups import read_groups
@@ -140,20 +138,6 @@ class Muon(optimizer.Muon):
                     "slice's or expert's. Give it use_muon=True for that."
                 )
 
-    def sharded_state_dict(self, model_sharded_state_dict: Mapping[str, Any]) -> dict[str, Any]:
-        """Also finds a parameter that the model lists as a reshaped view, as PaddleFormers lists expert stacks."""
-        params = {_memory(spec.param): spec.param for spec in self.muon_state.specs}
-        weights = {
-            name: SimpleNamespace(
-                local_tensor=params.get(_memory(weight.local_tensor), weight.local_tensor),
-                local_shape=weight.local_shape,
-                global_shape=weight.global_shape,
-                global_offset=weight.global_offset,
-            )
-            for name, weight in model_sharded_state_dict.items()
-        }
-        return super().sharded_state_dict(weights)
-
     def _muon_update(self, *_: Any) -> None:
         """PaddleFormers' offload patch wraps this name, even in an AdamW run, and fails if it is missing."""
         raise NotImplementedError("paddle_muon updates matrices in batches, not one by one. Call step().")
@@ -171,10 +155,6 @@ def slices_of_layers(model: nn.Layer, configs: Mapping[str, Any]) -> dict[str, M
             if should_use_muon(names[id(own[path])], own[path].shape, configs["muon_exclude_patterns"]):
                 declared[own[path].name] = MuonParamInfo(split_concat_func=functools.partial(function, **keywords))
     return declared
-
-
-def _memory(tensor: Tensor) -> tuple[int, int]:
-    return (tensor.data_ptr(), tensor.size) if memory.has_memory(tensor) else (id(tensor), -1)
 
 
 def add_import_paths(patches: Patches) -> None:

@@ -117,6 +117,9 @@ class Distributor:
     def catch_up(self, local: Gradients) -> None:
         """Deals with what a backward pass has sent, before a step makes collectives to choose owners."""
 
+    def take_back(self, local: Gradients) -> None:
+        """Before new owners are chosen, puts what has reached the old ones in `local`. Every rank must call it."""
+
     def reduce(self, local: Gradients) -> Gradients:
         """Turns this rank's own gradients into those of all ranks, valid within this rank's slices."""
         addresses = memory.addresses(list(local.values()))

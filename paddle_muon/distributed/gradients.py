@@ -73,6 +73,15 @@ class GradientExchange(ABC):
         """Whether a backward pass may have sent gradients that no step has reduced yet."""
         return self._begun and self.reduced is None
 
+    @property
+    def may_have_sent(self) -> bool:
+        """Whether any rank's backward pass may have sent a bucket in this step. The ranks agree on it."""
+        return True
+
+    def take_back(self) -> Gradients:
+        """This rank's part of each sum, for another exchange to send on. Every rank must call it."""
+        return {}
+
     def add(self, groups: Sequence[FlatGroup]) -> None:
         """Takes on more parameters. It needs no other rank, so their gradients stay until `prepare`."""
         self.groups |= {spec: group for group in groups for spec in group.members}
@@ -216,6 +225,10 @@ class WholeGradients(GradientExchange):
         self._begun, self.reduced = False, None
         self._sent_from: dict[ParamSpec, Hashable] = {}
         """For each gradient that was sent during a backward pass, its `_fingerprint` by then."""
+
+    @property
+    def may_have_sent(self) -> bool:
+        return self.overlaps
 
     def add(self, groups: Sequence[FlatGroup]) -> None:
         super().add(groups)

@@ -224,8 +224,13 @@ class ShardedDistributor(Distributor):
         in_use = self.settings.during_backward and self._overlaps_now()
         if not (in_use and self.settings.shard_gradients):
             self._meet_other_sharders()
-        if in_use:
+        if in_use and self.gradients.may_have_sent:
             self.gradients.catch_up(local)
+
+    def take_back(self, local: Gradients) -> None:
+        self.wait_for_weights()
+        for spec, part in self.gradients.take_back().items():
+            local.setdefault(spec, part)
 
     def _agree_at_first_step(self) -> None:
         """On whether a pass has used the owners. If so they stay, even if a layer has been frozen since."""

@@ -24,14 +24,19 @@ def _stays_until_the_step(spec: ParamSpec) -> bool:
     return is_late(spec) or getattr(spec.param, "sequence_parallel", False)
 
 
-def _staged(message: Message, vectors: Mapping[ParamSpec, Tensor | None]) -> Tensor:
-    """A copy, since a reduction writes to it, and Paddle lets gradients share memory."""
+def _staged(message: Message, gradients: Mapping[ParamSpec, GradientRange | None]) -> Tensor:
+    """A copy, since a reduction writes to it, and Paddle lets gradients share memory. Zeros fill the gaps."""
     parts = []
     for spec, start, stop in message.parts:
-        if (vector := vectors[spec]) is None:
-            parts.append(paddle.zeros([stop - start], "float32"))
-        else:
-            parts.append(memory.fp32(memory.span(vector, start, stop)))
+        values, offset = gradients[spec] or (None, start)
+        end = offset if values is None else offset + values.shape[0]
+        first, last = (min(max(edge, start), stop) for edge in (offset, end))
+        if start < first:
+            parts.append(paddle.zeros([first - start], "float32"))
+        if values is not None and first < last:
+            parts.append(memory.fp32(memory.span(values, first - offset, last - offset)))
+        if last < stop:
+            parts.append(paddle.zeros([stop - last], "float32"))
     return paddle.concat(parts) if len(parts) > 1 else parts[0].clone()
 
 
@@ -94,20 +99,22 @@ class ShardedGradients(GradientExchange):
         self._out_of_order |= finished in self._passed_over
         self._rounds.offer(self, bucket, finished)
 
-    def _take(self, spec: ParamSpec, grad: Tensor | None) -> Tensor | None:
-        """Takes the gradient away from its parameter, as a vector."""
+    def _take(self, spec: ParamSpec, grad: Tensor | GradientRange | None) -> GradientRange | None:
+        """Takes the gradient away from its parameter."""
         if grad is None:
             self._passed_over.add(spec)
             return None
         self._present.add(spec)
+        if isinstance(grad, GradientRange):
+            return grad
         vector = memory.moved(memory.flat(autograd.densify(grad, spec.shape)), memory.default_place())
         autograd.clear_gradient(spec.param, set_to_zero=False)
-        return vector
+        return GradientRange(vector, 0)
 
     def _keep(self, spec: ParamSpec, grad: Tensor | None) -> None:
         """For a parameter that no other rank has."""
-        if (vector := self._take(spec, grad)) is not None:
-            self._homes[spec].values.add_(memory.fp32(vector))
+        if (taken := self._take(spec, grad)) is not None:
+            self._homes[spec].values.add_(memory.fp32(taken.values))
             self._added_to = True
 
     def send(self, bucket: CommBucket, gradient: Callable[[ParamSpec], Tensor | None]) -> None:
@@ -130,6 +137,10 @@ class ShardedGradients(GradientExchange):
                 memory.span(self._sums[group], before, before + stop - start).add_(share)
 
     # In the step.
+
+    def take_back(self) -> Gradients:
+        nothing = GradientRange(paddle.zeros([1], "float32"), 0)
+        return {spec: self._homes.get(spec, nothing) for spec in self._present_on_any_rank()}
 
     def scale_hidden(self, factor: Callable[[Tensor], float]) -> None:
         self.in_flight.wait()

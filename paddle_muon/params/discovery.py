@@ -14,7 +14,7 @@ from paddle import Tensor, nn
 from .._paddle import parallel, sublayers
 from .forms import WeightFormat
 from .infos import Blocks, HeadsInfo, LayoutInfo, MisfitError, QKVInfo
-from .model_types import MODEL_TYPES
+from .model_types import MODEL_TYPES, is_registered
 from .models import Models, unwrap
 
 _CONVS = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
@@ -46,6 +46,8 @@ class Discovered:
     problem: str | None = None
     """Why its layout could not be found. That is an error only if nobody has declared one."""
     looks_fused: bool = False
+    is_registered: bool = False
+    """Whether its layout is the user's own, from `register_model_type`."""
 
 
 @dataclass(frozen=True)
@@ -231,7 +233,8 @@ def _by_layer(param: Tensor, site: Site) -> Discovered:
         if not _fits_head_size(info, param, config):
             reason = f"{found.reason}; fused, but not as {config.model_type} is: whole"
             return replace(found, reason=reason, looks_fused=True)
-        return replace(found, reason=f"{found.reason}, known from {config.model_type}", info=info)
+        reason = f"{found.reason}, known from {config.model_type}"
+        return replace(found, reason=reason, info=info, is_registered=is_registered(known))
     name = next((part for part in reversed(path) if not re.fullmatch(r"conv|linear|\d+", part)), "")
     inputs, outputs = param.shape[:2] if isinstance(site.layers[-1], nn.Linear) else sorted(param.shape[:2])
     widened = outputs > inputs > 0 and outputs % inputs == 0

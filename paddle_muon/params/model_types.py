@@ -111,3 +111,7 @@ def _registered(key: str, value: Any, config: Any) -> LayoutInfo:
     if not isinstance(layout, LayoutInfo):
         raise TypeError(f"register_model_type's function for {key!r} must return a layout, not {layout!r}.")
     return layout
+
+
+def is_registered(row: Callable[[Any], LayoutInfo]) -> bool:
+    return isinstance(row, functools.partial) and row.func is _registered

@@ -76,6 +76,9 @@ class ParamSpec:
     """Among the parameters that the user has listed."""
     problem: str | None = None
     """Why it cannot be trained. That is no error while it is frozen."""
+    declared: Declared | None = None
+    excluded: str | None = None
+    """The pattern that sends it to AdamW."""
     flat_slice: FlatSlice | None = None
     owned_copy: OwnedCopy = field(default_factory=OwnedCopy)
 
@@ -214,10 +217,32 @@ def make_specs(
             copy,
             position,
             problem,
+            declared.get(index),
+            excluded.get(index),
         )
         position += id(param) not in not_listed
     found = with_bias_segments(list(specs.values()))
     return found[:count], [spec for spec in found[count:] if not spec.problem]
+
+
+def chosen_again(spec: ParamSpec, by_name: Discovered, seen: Discovered, options: Options) -> ParamSpec:
+    """The spec itself, unless the forward pass has shown something else. A plain `MuonParamInfo()` asks for names."""
+    if spec.problem or not spec.size or (spec.declared and spec.declared[1] == MuonParamInfo()):
+        return spec
+
+    def spec_for(found: Discovered) -> ParamSpec:
+        choice = _choice(found, spec.declared, spec.excluded, spec.group, options)
+        if choice == spec.choice:
+            return spec
+        layout, split = lay_out(spec.name, spec.param, choice)
+        return replace(spec, choice=choice, layout=layout, split=split)
+
+    again = spec_for(seen)
+    if by_name.info and seen is not by_name:  # The table also knows how the ranks' shards make up the whole.
+        known = spec_for(by_name)
+        if (known.choice.rule, known.layout) == (again.choice.rule, again.layout):
+            return known
+    return again
 
 
 def _checked(

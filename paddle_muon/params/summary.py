@@ -10,6 +10,8 @@ from ..backends.base import Backend
 from ..core.options import Options
 from .specs import ParamSpec
 
+PROVISIONAL = "Provisional: names have decided so far. The first step adds what the forward pass has shown."
+
 
 def summarize(
     specs: Sequence[ParamSpec], options: Options, loads: Sequence[tuple[int, float]], backend: Backend

@@ -97,6 +97,10 @@ class StateManager:
     """How often the state was restored."""
     check_at_first_step: Callable[[], None] | None = None
     """What a load could not check yet."""
+    watch: Any = None
+    """Until a step has settled the rules and layouts, the `LayoutWatch` that learns them."""
+    reload: Callable[[], object] | None = None
+    """Until then, what loads another optimizer's state again. That fits any rules."""
     _interrupted: str | None = None
     """What was changing the weights and the state, and has not finished."""
 
@@ -107,6 +111,7 @@ class StateManager:
         self.options = options
         self.device_options = device_options
         self.settings_as_built: dict[str, Any] = {}
+        self.when_settled: list[Callable[[], None]] = []
         self.parameters = ParamSet([])
         self.distributor = Distributor(topology)
         self._use_device(_device_of(specs))
@@ -115,7 +120,7 @@ class StateManager:
 
     def __getstate__(self) -> dict[str, Any]:
         with self.working():
-            return {**vars(self), "_lock": None, "_seen": None}
+            return {**vars(self), "_lock": None, "_seen": None, "when_settled": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.RLock())
@@ -127,6 +132,13 @@ class StateManager:
     @property
     def topology(self) -> Topology:
         return self.distributor.topology
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether the next step may still change the rule or layout of a parameter that is trained."""
+        if self.watch is None or self.reload or not self.counts.updates:
+            return self.watch is not None
+        return not self.params.keys() >= set(self.parameters.trainable())
 
     # What the state depends on: the parameters, their device and the ranks.
 
@@ -270,8 +282,12 @@ class StateManager:
 
     def has_values(self) -> bool:
         """Whether dropping the state would lose anything. Paddle's loader fills views of it without telling us."""
-        if self.started or self._is_untouched:
-            return self.started
+        return self.started or self.has_moments()
+
+    def has_moments(self) -> bool:
+        """Whether any is not zero. It waits for the device."""
+        if self._is_untouched:
+            return False
         with self.device.plain_arithmetic():
             self.views.take_in()
             return any(part.values.clone().numpy().any() for part in self.resting_slices() if part.slot.name != MASTER)
@@ -487,7 +503,7 @@ class StateManager:
                     if MASTER in batch.slots:
                         self.edits.remember_loaded(batch, edited)
                 self._following, self.started, self._seen = [], True, None
-                self.check_at_first_step = source.check_at_first_step
+                self.check_at_first_step, self.reload = source.check_at_first_step, None
                 self.loads += 1
 
     def _make_room(self, source: StateSource, world: Transport) -> None:

@@ -101,13 +101,17 @@ class Engine:
     def _assign(self, local: Gradients) -> None:
         state = self.state
         state.follow_meshes()
-        trainable = state.parameters.trainable()
         state.distributor.catch_up(local)
         if state.check_at_first_step:
             state.check_at_first_step()
             state.check_at_first_step = None
         state.settle_backend(state.specs, Transport() if state.has_stepped else state.topology.world)
-        state.assign(trainable)
+        if state.watch:
+            state.watch.settle(local)
+            state.watch = state.reload = None
+        state.assign(state.parameters.trainable())
+        while state.when_settled:
+            state.when_settled.pop()()
         self._plan = None
 
     def _follow_changes(self, local: Gradients, clip: Any) -> None:

@@ -3,104 +3,91 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
-import paddle
-from paddle import Tensor
+from .graph import Graph, Node, Weight, reach, sources
+from .lineage import Followed
+from .products import Factor
+from .trace import Value
 
-from .graph import PRODUCT, Graph, Node, Weight, reach, sources
-
-KERNEL = re.compile(r"Attn|Attention")
-
-
-def reached(source: Tensor, mask: np.ndarray | None, weights: Sequence[Weight]) -> list[np.ndarray]:
-    """For each weight, the elements that the masked elements of `source` depend on.
-
-    The gradient that is sent back is NaN, which passes through zero weights, zero inputs and dropout too.
-    """
-    marks = np.where(np.ones(source.shape, bool) if mask is None else mask, np.float32("nan"), np.float32(0))
-    probe = paddle.to_tensor(marks, place=source.place).astype(source.dtype)
-    grads = paddle.grad([source], [each.copy for each in weights], [probe], retain_graph=True, allow_unused=True)
-    return [np.zeros(each.copy.shape, bool) if grad is None else _marked(grad) for each, grad in zip(weights, grads)]
+KERNEL = re.compile(r"att(n|ention)", re.IGNORECASE)
 
 
-def _marked(grad: Tensor) -> np.ndarray:
-    return grad.astype("float32").numpy() != 0
+class Operand(NamedTuple):
+    value: Value
+    producer: Node
+    width_axis: int
 
-
-def first_element(tensor: Tensor) -> np.ndarray:
-    mask = np.zeros(tensor.shape, bool)
-    mask.flat[:1] = True
-    return mask
-
-
-def feeding(node: Node) -> list[Weight]:
-    """The nearest weights that an activation comes from."""
-    found = sorted(sources(node), key=lambda each: each.order)
-    return list(dict.fromkeys(weight for each in found for weight in each.matrices if weight.products))
-
-
-def is_product_of_activations(node: Node) -> bool:
-    return bool(PRODUCT.search(node.kind)) and len(node.activations) > 1 and not node.matrices
+    @property
+    def first_head(self) -> tuple[int | slice, ...]:
+        """The index of one head of one token."""
+        return tuple(slice(None) if axis == self.width_axis else 0 for axis in range(len(self.value.shape)))
 
 
 @dataclass(eq=False)
 class Attention:
     nodes: tuple[Node, ...]
     """Those that take Q, K and V."""
-    operands: dict[str, Tensor]
-    producers: dict[str, Node]
-    first_head: dict[str, np.ndarray]
-    """Masks of the Q and K that one query of one head reads."""
+    operands: dict[str, Operand]
+
+
+def feeding(node: Node) -> list[Weight]:
+    """The nearest weights that an activation comes from."""
+    found = sorted(sources(node), key=lambda source: source.order)
+    return list(dict.fromkeys(weight for source in found for weight in source.matrices if weight.products))
 
 
 def find_attention(graph: Graph) -> list[Attention]:
-    found = (
-        _around_softmax(graph, node) if "Softmax" in node.kind else _in_kernel(graph, node)
-        for node in graph.nodes
-        if "Softmax" in node.kind or (KERNEL.search(node.kind) and len(node.activations) > 2 and not node.matrices)
-    )
-    return [each for each in found if each]
+    found = []
+    for node in graph.nodes:
+        if "softmax" in node.kind and node.activations:
+            found.append(_around_softmax(node))
+        elif len(node.activations) > 2 and not node.matrices and KERNEL.search(node.kind):
+            found.append(_in_kernel(node))
+    return [attention for attention in found if attention]
 
 
-def _in_kernel(graph: Graph, node: Node) -> Attention | None:
+def _in_kernel(node: Node) -> Attention | None:
     """Paddle's kernels take Q, K and V first, each as [..., heads, width]."""
-    operands = graph.operands(node, 3)
-    if operands is None or any(each.ndim < 3 for each in operands) or operands[0].shape[-1] != operands[1].shape[-1]:
+    values = [value for value in node.call.inputs if node.is_activation(value)][:3]
+    if any(len(value.shape) < 3 for value in values) or values[0].shape[-1] != values[1].shape[-1]:
         return None
-    masks = {role: np.zeros(each.shape, bool) for role, each in zip("qk", operands)}
-    for mask in masks.values():
-        mask[(0,) * (mask.ndim - 1)] = True
-    return Attention((node,), dict(zip("qkv", operands)), dict(zip("qkv", node.activations)), masks)
+    operands = (Operand(value, node.input(value), len(value.shape) - 1) for value in values)
+    return Attention((node,), dict(zip("qkv", operands)))
 
 
-def _around_softmax(graph: Graph, softmax: Node) -> Attention | None:
+def _around_softmax(softmax: Node) -> Attention | None:
     def passes(node: Node) -> bool:
-        return node is softmax or not (node.matrices or is_product_of_activations(node) or "Softmax" in node.kind)
+        return node is softmax or not (node.matrices or node.is_product_of_activations or "softmax" in node.kind)
 
     before = set(reach([softmax], lambda node: node.activations if passes(node) else ()))
-    after = set(reach([softmax], lambda node: node.users if passes(node) else ()))
     # Relative positions add products of their own to the scores, with a table.
-    scores = [n for n in before if is_product_of_activations(n) and all(map(feeding, n.activations))]
-    mixing = [n for n in after if is_product_of_activations(n)]
-    if len(scores) != 1 or len(mixing) != 1:
+    scores = [node for node in before if node.is_product_of_activations and all(map(feeding, node.activations))]
+    if len(scores) != 1 or len(scores[0].factors) != 2:
         return None
-    pair, mixed, weights = graph.operands(scores[0]), graph.operands(mixing[0]), graph.result(softmax)
-    values = [number for number, each in enumerate(mixing[0].activations) if each not in after]
-    if pair is None or mixed is None or weights is None or (len(pair), len(mixed), len(values)) != (2, 2, 1):
+    after = set(reach([softmax], lambda node: node.users if passes(node) else ()))
+    mixing = [node for node in after if node.is_product_of_activations]
+    values = [factor for node in mixing for factor in node.factors if node.input(factor.value) not in after]
+    if len(mixing) != 1 or len(values) != 1 or any(None not in factor.axes for factor in scores[0].factors):
         return None
-    # Through hooks, since `paddle.grad` fails for a tensor that is one of several results of an operator.
-    masks = [np.zeros(each.shape, bool) for each in pair]
-    hooks = [each.register_hook(lambda grad, to=mask: np.copyto(to, _marked(grad))) for each, mask in zip(pair, masks)]
-    reached(weights, first_element(weights), list({w: 0 for each in scores[0].activations for w in feeding(each)}))
-    for hook in hooks:
-        hook.remove()
-    roles = "kq" if masks[0].sum() > masks[1].sum() else "qk"  # A row of scores reads one query, and all the keys.
-    return Attention(
-        (scores[0], mixing[0]),
-        dict(zip(roles, pair), v=mixed[values[0]]),
-        dict(zip(roles, scores[0].activations), v=mixing[0].activations[values[0]]),
-        dict(zip(roles, masks)),
-    )
+    query, key = scores[0].factors
+    if _softmax_runs_over(query, key, scores[0], before - {scores[0]}, softmax):
+        query, key = key, query
+    operands = {
+        role: Operand(factor.value, node.input(factor.value), factor.axes.index(None) if role != "v" else -1)
+        for role, factor, node in zip("qkv", (query, key, values[0]), (scores[0], scores[0], mixing[0]))
+    }
+    return Attention((scores[0], mixing[0]), operands)
+
+
+def _softmax_runs_over(factor: Factor, other: Factor, scores: Node, between: set[Node], softmax: Node) -> bool:
+    """Whether it normalises over tokens that only this factor has, which are then the keys."""
+    axis = softmax.call.argument(1, "axis", "dim")
+    for own in set(factor.axes) - {None, *other.axes}:
+        followed = Followed(scores.call, own)  # type: ignore[arg-type]
+        followed.follow_what_can_be(between - {softmax})
+        labels = followed.labels(softmax.call.inputs[0])
+        if labels is not None and labels.shape[axis if isinstance(axis, int) else -1] > 1:
+            return True
+    return False

@@ -37,7 +37,7 @@ def fit(labels: Sequence[str], heads: Heads | None, axis: int, dimensions: int) 
     period, repeats = runs[: len(order)], len(runs) // len(order)
     sizes, is_periodic = [size for _, size in period], period * repeats == runs
     if heads and heads.rope and is_periodic:
-        if sorted(order) == ["k", "kv"] and repeats == 1:
+        if sorted(order) == ["k", "part 0"] and repeats == 1:
             return MLAInfo("kv_a_proj", heads.queries, sizes)
         if sorted(order) == ["k", "v"] and repeats == heads.keys:
             return MLAInfo("kv_b_proj", heads.keys, sizes)

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..params.findings import Finding
 from ..params.infos import MuonParamInfo
-from .roles import Finding
 
 
 class InferredMap(dict[str, Any]):

@@ -1,110 +1,153 @@
-"""Tells what a weight is: a table, a router, an output head or a hidden matrix."""
+"""Tells what each weight is: a table, a router, an output head or a hidden matrix."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+import re
+from collections.abc import Sequence
+from typing import Any
 
-from ..params.discovery import Discovered
-from ..params.infos import Blocks, HeadsInfo, LayoutInfo, MuonParamInfo
-from .attention import is_product_of_activations
+from paddle import Tensor, nn
+
+from ..params.discovery import Discovered, Discovery
+from ..params.findings import Finding
+from ..params.infos import Blocks, LayoutInfo, MuonParamInfo
 from .columns import Columns
 from .fitting import UntoldError
-from .graph import LOOKUP, Flow, Graph, Node, Weight, comes_before, sources
+from .graph import Flow, Graph, Node, Weight, comes_before, sources
 
+UNSEEN = "the pass did not multiply by it"
 
-class Finding(NamedTuple):
-    value: MuonParamInfo | LayoutInfo
-    what: str
-
-
-def describe(weight: Weight, found: Discovered, graph: Graph, columns: Columns, all_seen: bool) -> Finding | None:
-    """None if there is nothing to declare. `found` is what discovery makes of it, by layer types and names."""
-    if weight.untold:
-        raise UntoldError(weight.untold)
-    if weight.looked_up or (weight.meets_elements and not weight.products):
-        return Finding(MuonParamInfo(False), "table")
-    if not weight.products:
-        raise UntoldError("no gradient reaches it: it is unused, or under no_grad or recompute")
-    flow = Flow.of(weight)
-    if _routes(weight, flow, graph, columns):
-        return Finding(MuonParamInfo(False), "router")
-    if not (flow.next_matrices or flow.joins_residual or columns.attention_fed_by(flow)):
-        hiding = (node for node in flow.nodes if "PyLayer" in node.kind or "RunProgram" in node.kind)
-        if not all_seen and (node := next(hiding, None)):
-            raise UntoldError(f"its output goes through {node.kind}, which may hide later matrices")
-        return Finding(MuonParamInfo(False), "output head")
-    if not (found.use_muon or found.reason in _BY_NAME) or max(weight.param.shape) == math.prod(weight.param.shape):
-        return None
-    layout = columns.layout(weight, flow)
-    if layout and (found.form.groups > 1 or found.form.kind == "transposed_conv"):
-        raise UntoldError("it is fused, but a grouped or transposed convolution takes no layout")
-    if experts := _flattened_experts(weight, graph, layout):
-        return Finding(MuonParamInfo(layout=layout, num_experts=experts), "experts")
-    if layout and not (isinstance(layout, HeadsInfo) and layout == found.info):
-        return Finding(layout, "")
-    if found.use_muon:
-        return None
-    is_fed_back = comes_before(weight.products[:1], weight.products[-1])
-    if (found.reason == "output head" and (is_fed_back or not flow.next_matrices)) or (
-        found.reason != "output head" and _mixes(flow)
-    ):
-        raise UntoldError(f"its name says {found.reason}, and its use neither shows that nor rules it out")
-    return Finding(MuonParamInfo(), f"hidden matrix, not {found.reason}")
-
-
+_CERTAIN = ("bias", "norm", "depthwise convolution", "recurrent, by gate")
 _BY_NAME = ("output head", "embedding", "not a linear map", "router")
+
+
+def can_be_told(param: Tensor, discovery: Discovery) -> bool:
+    """Whether a pass has anything to say of it."""
+    if param.ndim < 2 or 0 in param.shape or not param.is_floating_point():
+        return False
+    return discovery.find(param).reason not in _CERTAIN
+
+
+class Roles:
+    def __init__(self, graph: Graph, discovery: Discovery, *, ends_in_loss: bool) -> None:
+        """The graph of a pipeline's earlier stage ends in no loss, and so has no output head."""
+        self._graph, self._discovery, self._ends_in_loss = graph, discovery, ends_in_loss
+        self._columns = Columns(graph, discovery)
+        matrices = (param for param in discovery.parameters if param.ndim > 1 and not param.stop_gradient)
+        self._all_seen = all(id(param) in graph.weights for param in matrices)
+        self._first_table = min((w.node.order for w in graph.weights.values() if w.looked_up), default=math.inf)
+
+    def of(self, param: Tensor) -> Finding:
+        """Raises `UntoldError` if the pass does not show it."""
+        weight, found = self._graph.weights.get(id(param)), self._discovery.find(param)
+        if weight is None:
+            raise UntoldError(UNSEEN)
+        sites = self._discovery.sites(param)
+        if weight.looked_up or (sites and isinstance(sites[0].layers[-1], nn.Embedding)):
+            return Finding(MuonParamInfo(False), "table")
+        if weight.untold:
+            raise UntoldError(weight.untold)
+        if not weight.products:
+            if weight.meets_elements:
+                return Finding(MuonParamInfo(False), "table")
+            raise UntoldError(UNSEEN)
+        flow = self._columns.flow(weight)
+        if self._routes(weight, flow):
+            return Finding(MuonParamInfo(False), "router")
+        if self._is_head(weight, flow):
+            return Finding(MuonParamInfo(False), "output head")
+        if not (found.use_muon or found.reason in _BY_NAME) or max(param.shape) == math.prod(param.shape):
+            return Finding()
+        layout = self._columns.layout(weight)
+        if layout and (found.form.groups > 1 or found.form.kind == "transposed_conv"):
+            raise UntoldError("it is fused, but a grouped or transposed convolution takes no layout")
+        if experts := _flattened_experts(weight, layout):
+            return Finding(MuonParamInfo(layout=layout, num_experts=experts), "experts")
+        if layout:
+            return Finding(layout)
+        if found.use_muon:
+            return Finding(is_plain=self._columns.is_plain(weight))
+        return self._against_its_name(weight, flow, found)
+
+    def _is_head(self, weight: Weight, flow: Flow) -> bool:
+        """The last matrix before the loss, unless it is the only one, or adds to a residual stream."""
+        last = weight.products[-1]
+        is_last = not (last.before_matrix or flow.residual_sums or self._columns.attention_fed_by(flow))
+        if not (is_last and self._ends_in_loss and (last.after_matrix or self._first_table < last.order)):
+            return False
+        if any(weight not in node.matrices for node in flow.next_matrices):
+            return False
+        hiding = next((node.kind for node in flow.nodes if node.call.is_foreign), None)
+        if self._graph.last_unseen > last.order or (hiding and not self._all_seen):
+            raise UntoldError(f"{hiding or 'a part of the pass that could not be watched'} may hide later matrices")
+        return not flow.next_matrices
+
+    def _against_its_name(self, weight: Weight, flow: Flow, found: Discovered) -> Finding:
+        if found.reason == "output head":
+            later = (other.param for node in flow.next_matrices for other in node.matrices)
+            is_hidden = any(map(self._discovery.sites, later))
+            if not is_hidden and not flow.residual_sums:
+                return Finding()
+            is_hidden &= not comes_before(weight.products[:1], weight.products[-1])
+        else:
+            is_hidden = not _mixes(flow) and not any(node.call.is_foreign for node in flow.nodes)
+            is_hidden &= found.reason != "router" or not any(map(_chooses, flow.nodes))
+        if not is_hidden:
+            raise UntoldError(f"its name says {found.reason}, and its use neither shows that nor rules it out")
+        return Finding(MuonParamInfo(), f"hidden matrix, not {found.reason}")
+
+    def _routes(self, weight: Weight, flow: Flow) -> bool:
+        """Whether each of its scores is one number by which another matrix's whole output is weighted."""
+        if weight.param.ndim != 2 or self._columns.attention_fed_by(flow):
+            return False
+        if any(re.match(r"moe_(gate_dispatch|permute)", node.kind) for node in flow.nodes):
+            return any(map(_chooses, flow.nodes))
+        inside, mixes = set(flow.nodes), _mixes(flow)
+        if not mixes:
+            return False
+        first = mixes[0]
+        choices = (node for node in flow.nodes if _chooses(node) or node.is_lookup)
+        kinds = {node.kind.partition("_with")[0] for node in choices if comes_before([node], first)}
+        if first.kind == "multiply":
+            scores, outputs = first.call.inputs[:: 1 if first.activations[0] in inside else -1]
+            weights_rows = scores.shape[-1:] in ((), (1,))
+            if not weights_rows and math.prod(scores.shape) >= math.prod(outputs.shape):
+                return False
+        else:
+            weights_rows = bool(kinds & {"topk", "softmax"})
+        if "topk" in kinds or not (weights_rows or "softmax" in kinds):
+            return "topk" in kinds
+        others = (other for node in mixes for other in set(node.activations) - inside)
+        experts = {matrix for other in others for source in sources(other) for matrix in source.matrices}
+        count = sum(expert.param.shape[0] if expert.param.ndim == 3 else 1 for expert in experts)
+        if weights_rows and count > 1 and kinds - {"softmax"}:  # The batch need not reach all experts.
+            return True
+        return count >= max(2, self._columns.lineage(weight).count)
+
+
+def _chooses(node: Node) -> bool:
+    return node.kind in ("topk", "softmax", "max", "max_with_index")
 
 
 def _mixes(flow: Flow) -> list[Node]:
     """Where the weight's output multiplies other activations."""
     inside = set(flow.nodes)
-    products = (node for node in flow.nodes if node.kind == "Multiply" or is_product_of_activations(node))
+    products = (node for node in flow.nodes if node.kind == "multiply" or node.is_product_of_activations)
     return [node for node in products if set(node.activations) - inside]
 
 
-def _routes(weight: Weight, flow: Flow, graph: Graph, columns: Columns) -> bool:
-    """Whether each of its scores is one number by which another matrix's whole output is weighted."""
-    inside, mixes = set(flow.nodes), _mixes(flow)
-    if not mixes or weight.param.ndim != 2 or columns.attention_fed_by(flow):
-        return False
-    first = mixes[0]
-    choices = (node for node in flow.nodes if node.kind in ("Topk", "Softmax", "Max") or LOOKUP.search(node.kind))
-    kinds = {node.kind for node in choices if comes_before([node], first)}
-    operands = graph.operands(first) if first.kind == "Multiply" else None
-    if operands is None:
-        weights_rows = bool(kinds & {"Topk", "Softmax"})
-    else:
-        scores, outputs = operands if first.activations[0] in inside else operands[::-1]
-        weights_rows = list(scores.shape[-1:]) in ([], [1])
-        if not weights_rows and math.prod(scores.shape) >= math.prod(outputs.shape):
-            return False
-    others = (each for node in mixes for each in set(node.activations) - inside)
-    experts = {matrix for each in others for source in sources(each) for matrix in source.matrices}
-    count = sum(math.prod(each.param.shape[:-2]) if each.param.ndim == 3 else 1 for each in experts)
-    if "Topk" in kinds or (weights_rows and count > 1 and kinds - {"Softmax"}):  # The batch need not reach all experts.
-        return True
-    return (weights_rows or "Softmax" in kinds) and count >= max(2, weight.param.shape[columns.output_axis(weight)])
-
-
-def _flattened_experts(weight: Weight, graph: Graph, layout: LayoutInfo | None) -> int | None:
+def _flattened_experts(weight: Weight, layout: LayoutInfo | None) -> int | None:
     """How many equal ranges of its rows are multiplied apart, if more than one."""
-    shape, counts, ranges = weight.param.shape, set(), 0
+    shape, counts, ranges = weight.node.call.shapes[0], set(), 0
     if len(shape) != 2 or (isinstance(layout, Blocks) and layout.axis == 0):
         return None
     for product in weight.products:
-        factor = next(each for each in product.inputs if each and weight in (each.made_of or ()))
-        if "Conv" in product.kind or not any(factor.inputs):
+        used: Sequence[Any] = next(v.shape for v in product.factor_values if weight in (product.input(v).made_of or ()))
+        if len(used) < 2 or used[-1] != shape[1] or shape[0] % used[-2] or used[-2:] == shape[::-1]:
             return None
-        used = next(
-            (x for x, n in zip(graph.operands(product) or (), filter(None, product.inputs)) if n is factor), None
-        )
-        if used is None or used.ndim < 2 or used.shape[-1] != shape[1] or shape[0] % used.shape[-2]:
-            return None
-        if used.shape[-2:] == shape[::-1]:
-            return None
-        counts.add(shape[0] // used.shape[-2])
-        ranges += math.prod(used.shape[:-2])
+        counts.add(shape[0] // used[-2])
+        ranges += math.prod(used[:-2])
     if len(counts) != 1 or (count := counts.pop()) == 1:
         return None
     if ranges < count:

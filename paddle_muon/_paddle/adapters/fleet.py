@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+from ...checkpoint import flex
 from ...core.interrupts import signals_deferred
 from ...distributed.forward_overlap import note_view, wait_for_all_weights
 from ...distributed.mesh_distributor import BUILD_IT_LAST
@@ -90,6 +92,13 @@ def set_state_dict(original: Method, self: Any, /, *arguments: Any, **options: A
 def save_state_dict(original: Method, /, *arguments: Any, **options: Any) -> Any:
     _refuse_shards(patches.bound(original, *arguments, **options).args[0])
     return original(*arguments, **options)
+
+
+def load_state_dict(original: Method, /, *arguments: Any, **options: Any) -> None:
+    call = patches.bound(original, *arguments, **options)
+    given, path, *others = call.args
+    unique_id = call.arguments.get("unique_id")
+    flex.load(given, Path(path), unique_id, lambda views: original(views, path, *others, **call.kwargs))
 
 
 def _refuse_shards(state: Any) -> None:

@@ -29,6 +29,7 @@ FLEET = "fleet's wrappers"
 AUTO_PARALLEL = "auto-parallel"
 GROUP_SHARDED = "group_sharded_parallel"
 EARLY_GRADIENTS = "comm_overlap and shard_gradients"
+DISTRIBUTED_CHECKPOINT = "Paddle's distributed checkpoint"
 FORWARD_OVERLAP = "overlap with the forward pass"
 
 # fmt: off
@@ -73,6 +74,9 @@ PATCHES = {
         Patch("Optimizer._apply_optimize", "other_code.apply_optimize", "Likewise."),
         Patch("Optimizer.__init__", "other_code.init_optimizer", "An optimizer that takes over needs the gradients."),
         Patch("AdamW.__init__", "other_code.init_optimizer", "Likewise, and it does not call its base's."),
+    ],
+    DISTRIBUTED_CHECKPOINT: [
+        Patch("distributed.load_state_dict", "fleet.load_state_dict", "The saved rules decide what there is to load."),
     ],
     FORWARD_OVERLAP: [
         Patch("StaticFunction.__call__", "fleet.call_compiled", "It looks its weights up only while it is traced."),
