@@ -255,7 +255,7 @@ def a_state_dict_resumes_bit_for_bit_and_only_on_its_own_rank(context, main_grad
 def the_summary_gives_each_ranks_load(context):
     optimizer = context.shard(make_muon(make_model()))
     held = context.share(4 * sum(tensor.size for tensor in tensors_of(optimizer).values()))
-    rows = [line.split() for line in optimizer.summary().splitlines()[-2:]]
+    rows = [line.split() for line in optimizer.summary().splitlines()[-3:-1]]
     assert rows == [[str(rank), f"{size:,}", "50.0%"] for rank, size in enumerate(held)]
 
 

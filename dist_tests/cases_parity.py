@@ -148,7 +148,7 @@ def every_layout_matches_the_reference(context, backend):
 @case("sharding2", backend=BACKENDS)
 def every_fused_model_trains_like_its_unfused_twin(context, backend):
     def make(**options):
-        return context.shard(Muon(0.01, backend=backend, ns_matmul_dtype="float32", **options))
+        return context.shard(Muon(0.01, backend=backend, ns_matmul_dtype="float32", infer_layouts=False, **options))
 
     for twin in TWINS:
         for unfused, right, wrong in zip(*(changes(twin, way, make, context.rank) for way in (None, "right", "wrong"))):

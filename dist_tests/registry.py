@@ -43,6 +43,7 @@ MODULES = [
     "cases_kernels",
     "cases_other_code",
     "cases_random_scripts",
+    "cases_learning",
 ]
 _cases = {name: {} for name in TOPOLOGIES}
 SLOW = set()  # The (topology, name) of each case that make test leaves to make test-slow.

@@ -72,13 +72,9 @@ def start(run: Run) -> tuple[Any, Callable[[int], None]]:
     import paddle
     from train_gpt import GPT, Config, loss_on, make_optimizer
 
-    from paddle_muon import QKVInfo
-
     name, options = OPTIMIZERS[run.optimizer]
     if run.optimizer == "Muon, rising momentum":
         options = {"momentum": lambda step: 0.85 + 0.1 * min(1, step / (LONG_WARMUP * run.steps))}
-    if run.task == "vit":
-        options = options | {"muon_param_info_map": {"qkv": QKVInfo(3, order="concatenated")}}
     paddle.seed(run.seed)
     if run.task == "gpt":
         model = GPT(Config(len(corpus_of(run.text).alphabet), context=CONTEXT))

@@ -26,7 +26,7 @@ from paddle import Tensor, nn
 from paddle.distributed import fleet
 from tqdm import tqdm
 
-from paddle_muon import FFNInfo, Muon, MuonShardingOptimizer, QKVInfo, load_checkpoint, save_checkpoint
+from paddle_muon import Muon, MuonShardingOptimizer, load_checkpoint, save_checkpoint
 
 
 @dataclass
@@ -104,9 +104,6 @@ def make_optimizer(
     }
     if name == "adamw":
         return paddle.optimizer.AdamW(schedule, beta2=0.95, parameters=model.parameters(), **common)
-    if isinstance(model, GPT):
-        qkv = QKVInfo(model.config.heads, model.config.kv_heads, order="grouped")
-        common["muon_param_info_map"] = {"qkv_proj": qkv, "gate_up_proj": FFNInfo()}
     return Muon(schedule, model=model, **common, **muon_options)
 
 
@@ -221,8 +218,6 @@ def main() -> None:
             )
         else:
             optimizer = fleet.distributed_optimizer(optimizer)
-    if args.optimizer == "muon":
-        say(optimizer.summary() + "\n")
     first, last = resume(args.resume, model, optimizer), min(args.steps, args.until or args.steps)
     say(f"{len(corpus.train):,} characters, {ranks} rank(s) on {paddle.get_device()}, from step {first}")
     say(f"unigram entropy {corpus.unigram_entropy():.3f}: the loss of guessing from letter frequencies alone")
@@ -237,6 +232,8 @@ def main() -> None:
         optimizer.clear_grad()
         schedule.step()
         metrics = optimizer.metrics() if args.optimizer == "muon" else {}  # It waits for the device.
+        if metrics and step == first:
+            say(optimizer.summary() + "\n")
         optimizer_ms += metrics.get("step_ms", 0.0)
         total_ms += 1000 * (time.perf_counter() - began)
         if (step + 1) % math.ceil(args.steps / 6) == 0 or step + 1 == last:

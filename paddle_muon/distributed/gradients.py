@@ -63,6 +63,7 @@ class GradientExchange(ABC):
         """How often a backward pass has finished each gradient, in the order of their first times."""
         self._present: set[ParamSpec] = set()
         """The parameters for which this rank has sent a gradient, and not zeros in its place."""
+        self._passes = 0
         self._begun = False
         self._came_after_reduction = False
         self._order_learned = False
@@ -81,6 +82,12 @@ class GradientExchange(ABC):
     def take_back(self) -> Gradients:
         """This rank's part of each sum, for another exchange to send on. Every rank must call it."""
         return {}
+
+    def go_on_from(self, earlier: GradientExchange) -> None:
+        """Takes over what this step's backward passes have shown an exchange among other owners."""
+        by_index = {spec.index: spec for spec in self.groups}
+        self._arrivals = Counter({by_index[s.index]: n for s, n in earlier._arrivals.items() if s.index in by_index})
+        self._passes = earlier._passes
 
     def add(self, groups: Sequence[FlatGroup]) -> None:
         """Takes on more parameters. It needs no other rank, so their gradients stay until `prepare`."""

@@ -36,6 +36,8 @@ _SavedGroups = list[tuple[list[int], list[OwnedRange]]]
 class ShardedDistributor(Distributor):
     shards = True
     gradients: GradientExchange
+    _earlier: GradientExchange | None = None
+    """The exchange that this step began with, if the owners have changed since."""
 
     def __init__(self, topology: Topology, settings: ExchangeSettings, muon: weakref.ref[Any]) -> None:
         """Every rank must make one."""
@@ -229,6 +231,7 @@ class ShardedDistributor(Distributor):
 
     def take_back(self, local: Gradients) -> None:
         self.wait_for_weights()
+        self._earlier = self.gradients
         for spec, part in self.gradients.take_back().items():
             local.setdefault(spec, part)
 
@@ -251,6 +254,9 @@ class ShardedDistributor(Distributor):
         self._may_overlap, self.is_paused = None, False
         if not self.settings.shard_gradients:
             self._meet_other_sharders()
+        if self._earlier:
+            self.gradients.go_on_from(self._earlier)
+            self._earlier = None
         reduced = self.gradients.reduce(local)
         self.weights.begin_step()
         return reduced

@@ -88,6 +88,8 @@ def _softmax_runs_over(factor: Factor, other: Factor, scores: Node, between: set
         followed = Followed(scores.call, own)  # type: ignore[arg-type]
         followed.follow_what_can_be(between - {softmax})
         labels = followed.labels(softmax.call.inputs[0])
-        if labels is not None and labels.shape[axis if isinstance(axis, int) else -1] > 1:
-            return True
+        if labels is not None:
+            largest = labels.max(axis if isinstance(axis, int) else -1, keepdims=True)
+            if ((labels > 0) & (labels < largest)).any():  # An attention sink has no label.
+                return True
     return False

@@ -48,10 +48,12 @@ class Columns:
                 attentions.append(attention)
         rest = labels == ""
         uses = [use for use in lineage.uses if (use.columns & rest).any()]
-        is_fused = attentions or any(use.kind in ("gate", "product") and not use.columns.all() for use in uses)
+        meetings = [use.columns for use in uses if use.kind in ("gate", "product")]
+        is_fused = attentions or not all(columns.all() for columns in meetings)
+        unexplained = rest & ~np.any(meetings, 0)
         for use in uses:
-            may_split = _is_opaque(use.node) and not flow.residual_sums
-            if use.kind == "lost" and (is_fused or may_split):
+            may_split = is_fused or (_is_opaque(use.node) and not flow.residual_sums)
+            if use.kind == "lost" and may_split and (use.columns & unexplained).any():
                 raise UntoldError(f"its output goes through {use.node.kind}, which may split it")
         if not is_fused:
             return self._after_latent_attention(weight)

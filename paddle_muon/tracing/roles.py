@@ -30,13 +30,13 @@ def can_be_told(param: Tensor, discovery: Discovery) -> bool:
 
 
 class Roles:
-    def __init__(self, graph: Graph, discovery: Discovery, *, ends_in_loss: bool) -> None:
+    def __init__(self, graph: Graph, discovery: Discovery, *, ends_in_loss: bool, is_later_stage: bool = False) -> None:
         """The graph of a pipeline's earlier stage ends in no loss, and so has no output head."""
         self._graph, self._discovery, self._ends_in_loss = graph, discovery, ends_in_loss
         self._columns = Columns(graph, discovery)
         matrices = (param for param in discovery.parameters if param.ndim > 1 and not param.stop_gradient)
         self._all_seen = all(id(param) in graph.weights for param in matrices)
-        self._first_table = min((w.node.order for w in graph.weights.values() if w.looked_up), default=math.inf)
+        self._has_earlier_weights = is_later_stage or any(weight.looked_up for weight in graph.weights.values())
 
     def of(self, param: Tensor) -> Finding:
         """Raises `UntoldError` if the pass does not show it."""
@@ -74,7 +74,7 @@ class Roles:
         """The last matrix before the loss, unless it is the only one, or adds to a residual stream."""
         last = weight.products[-1]
         is_last = not (last.before_matrix or flow.residual_sums or self._columns.attention_fed_by(flow))
-        if not (is_last and self._ends_in_loss and (last.after_matrix or self._first_table < last.order)):
+        if not (is_last and self._ends_in_loss and (last.after_matrix or self._has_earlier_weights)):
             return False
         if any(weight not in node.matrices for node in flow.next_matrices):
             return False

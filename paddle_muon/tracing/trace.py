@@ -45,13 +45,18 @@ class Call:
     has_gradient: bool = False
     is_foreign: bool = False
     """Whether it is a custom kernel, or a `PyLayer` that works out of sight."""
-    parameter: Tensor | None = None
-    layers: Sequence[Any] = ()
-    """The outermost ones that were running when the parameter was first used."""
+    reference: weakref.ref[Tensor] | None = None
+    """To the parameter that it is. Like `callers` it is weak, so that a model can be dropped."""
+    callers: Sequence[weakref.ref[Any]] = ()
+    """The layers that were running when the parameter was last used, outermost first."""
     order: int = 0
 
     def __post_init__(self) -> None:
         self.order = next(_ORDER)
+
+    @property
+    def parameter(self) -> Tensor | None:
+        return None if self.reference is None else self.reference()
 
     def argument(self, position: int, *names: str, default: Any = None) -> Any:
         named = (self.options[name] for name in names if name in self.options) if self.options else iter(())
@@ -132,14 +137,15 @@ class Trace:
 
     def value(self, tensor: Tensor) -> Value:
         entry = self._values.get(id(tensor))
-        if entry is not None:
-            return entry[1]
-        call = Call("data", [tuple(tensor.shape)])
+        value = entry[1] if entry else self._bind(tensor, Value(self._leaf(tensor), 0, False))
+        if value.call.reference:
+            value.call.callers = [weakref.ref(layer) for layer in operators.calling_layers()] or value.call.callers
+        return value
+
+    def _leaf(self, tensor: Tensor) -> Call:
         if self._is_parameter(tensor):
-            call.kind, call.parameter, call.layers = "parameter", tensor, operators.calling_layers()
-        elif not (tensor.stop_gradient or tensor.is_leaf):
-            call.kind = "unseen"
-        return self._bind(tensor, Value(call, 0, False))
+            return Call("parameter", [tuple(tensor.shape)], reference=weakref.ref(tensor))
+        return Call("data" if tensor.stop_gradient or tensor.is_leaf else "unseen", [tuple(tensor.shape)])
 
     def forget_constants(self) -> None:
         """What they were computed from. A running average would otherwise keep every pass."""

@@ -87,7 +87,7 @@ class LayoutWatch:
             return
         self._has_heard = True
         for call in leaves:
-            self._note_callers(call.layers)
+            self._note_callers([layer for reference in call.callers if (layer := reference()) is not None])
         new = [call.parameter for call in calls if call.parameter is not None and self._is_news(call.parameter)]
         if new:
             self._read(Graph(calls), new, ends_in_loss)
@@ -107,7 +107,7 @@ class LayoutWatch:
 
     def _read(self, graph: Graph, params: Sequence[Any], ends_in_loss: bool) -> None:
         discovery = self._discovery()
-        roles = Roles(graph, discovery, ends_in_loss=ends_in_loss)
+        roles = Roles(graph, discovery, ends_in_loss=ends_in_loss, is_later_stage=self._state.topology.stage > 0)
         wanted = {id(spec.param) for spec in self._specs}
         for param in params:
             try:
@@ -129,28 +129,32 @@ class LayoutWatch:
         listening.stop_waiting(self)
         state, discovery = self._state, self._discovery()
         peers = state.topology.world if state.topology.world.size > 1 else Transport(self._replicas)
-        keys = {id(spec.param): _key(spec) for spec in self._specs}
-        own = {keys[key]: finding for key, finding in self._findings.items() if key in keys}
-        reports = peers.share(_Report(state.topology.stage, own, is_blank(state)))
-        afresh = all(report.is_blank for report in reports)
-        agreed = _agreed([report.findings for report in reports if report.stage == state.topology.stage])
-        findings = {key: finding for key in keys if (finding := agreed.get(keys[key])) is not None}
-        self._untold |= {key: "the ranks' passes disagree" for key in keys if agreed.get(keys[key], True) is None}
+        findings, afresh = self._shared_with(peers)
         seen = findings.keys() | self._untold.keys()
         missed = (spec.param for spec in self._specs if id(spec.param) not in seen and len(spec.shape) > 1)
         findings |= from_siblings(missed, findings, discovery)
         specs = [spec for spec in self._specs if afresh or self._has_no_state(spec)]
-        if not (agreed or self._has_heard or self._failure):
-            if any(spec in specs for spec in state.parameters.trainable()[:1]):
+        changed = []
+        if not (findings or self._has_heard or self._failure):
+            if afresh or any(not spec.param.stop_gradient for spec in specs):
                 self._without_pass()
-            return
-        changed = [again for spec in specs if (again := self._chosen(spec, discovery, findings)) is not spec]
-        if afresh or state.counts.updates or not state.views.ever_handed_out:
-            self._report([spec for spec in specs if can_be_told(spec.param, discovery)], findings, discovery)
         else:
+            changed = [again for spec in specs if (again := self._chosen(spec, discovery, findings)) is not spec]
+            self._report([spec for spec in specs if can_be_told(spec.param, discovery)], findings, discovery)
+        if findings and state.views.watched and not (afresh or state.counts.updates):
             warn("Names decide each weight's rule and layout, since the script holds sharded_state_dict()'s views.")
         differs = any(self.has_parameter(id(spec.param)) for spec in changed)
         rechoose(state, changed, local, afresh=afresh and any(peers.share(differs)))
+
+    def _shared_with(self, peers: Transport) -> tuple[dict[int, Finding], bool]:
+        """What the ranks of this stage agree on, and whether every rank's state is blank."""
+        stage, keys = self._state.topology.stage, {id(spec.param): _key(spec) for spec in self._specs}
+        own = {keys[key]: finding for key, finding in self._findings.items() if key in keys}
+        reports = peers.share(_Report(stage, own, is_blank(self._state)))
+        agreed = _agreed([report.findings for report in reports if report.stage == stage])
+        self._untold |= {key: "the ranks' passes disagree" for key in keys if agreed.get(keys[key], True) is None}
+        findings = {key: finding for key in keys if (finding := agreed.get(keys[key])) is not None}
+        return findings, all(report.is_blank for report in reports)
 
     def _has_no_state(self, spec: ParamSpec) -> bool:
         """Under one of Paddle's sharders, a trained parameter's state may be on another rank."""
