@@ -356,11 +356,14 @@ class MuonParamInfo:
 
     Args:
         use_muon: Muon if true, else AdamW.
-        layout: A `QKVInfo`, `FFNInfo`, `MLAInfo` or `Blocks`. None keeps the discovered layout.
+        layout: A `QKVInfo`, `FFNInfo`, `MLAInfo` or `Blocks`. None keeps the discovered layout. A `MuonParamInfo()`
+            with no arguments keeps the one that names give.
         num_experts: For a matrix that holds this many experts along its rows.
         use_hyperball: Keeps each block's norm constant, in place of weight decay.
         qkv_info, mla_info, intermediate_size, split_concat_func: Other ways to give `layout`, as the Muon in Paddle's
-            development branch spells them.
+            development branch spells them. `split_concat_func(matrix, ortho_fn)` cuts the matrix, calls `ortho_fn` on
+            each slice, and joins the results. It runs twice a step, unbatched, and excludes tensor parallelism,
+            NorMuon, Hyperball and int8 momentum.
         keep_whole: Also from that branch. Muon's matrices always stay whole, and AdamW's result is the same either way.
 
     Examples:
