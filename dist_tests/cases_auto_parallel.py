@@ -174,7 +174,7 @@ def auto_parallel_trains_as_one_process(context, way):
 OPTIONS = {
     "plain": {},
     "by head": {"muon_qkv_update_mode": "per_head", "grad_clip": nn.ClipGradByNorm(1.0)},
-    "refined": {"normuon_beta": 0.9, "weight_decay_mode": "cautious", "offload": "host"},
+    "refined": {"normuon_beta": 0.9, "update_size": "like_adamw", "weight_decay_mode": "cautious", "offload": "host"},
     "hyperball": {
         "muon_param_info_map": {"qkv": MuonParamInfo(layout=LAYOUTS["qkv"], use_hyperball=True), "gate_up": FFNInfo()}
     },

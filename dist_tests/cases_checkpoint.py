@@ -122,6 +122,7 @@ def _load_and_save_at_three_ranks(context):
 def tensor_run(name, rank=None):
     layout = TENSOR_CASES[name][0]
     layer, options = layer_for(name, randn(*layout.shape), randn(layout.shape[-1]), rank)
+    options["update_size"] = "like_adamw"
     return layer, Muon(0.05, normuon_beta=0.9, muon_max_group_bytes=200, ns_matmul_dtype="float32", **options)
 
 

@@ -122,7 +122,7 @@ def each_level_matches_one_process_and_holds_only_its_own_state(context, level):
 
 
 VARIANTS = {
-    "normuon": {"normuon_beta": 0.9, "grad_clip": nn.ClipGradByNorm(0.01)},
+    "normuon": {"normuon_beta": 0.9, "update_size": "like_adamw", "grad_clip": nn.ClipGradByNorm(0.01)},
     "hyperball": {"hyperball": True, "grad_clip": nn.ClipGradByValue(0.003)},
     "cautious": {"weight_decay_mode": "cautious", "muon_max_group_bytes": 128, "offload": "host"},
     "bf16": {"dtype": "bfloat16", "tolerance": 2e-2},
@@ -168,7 +168,7 @@ def a_group_sharded_checkpoint_resumes_on_one_process_and_the_reverse(context, l
     def build(seed, sharded):
         model = Model(dtype, seed)
         model.hidden[0].weight.stop_gradient = True
-        muon = make_muon(model, normuon_beta=0.9)
+        muon = make_muon(model, normuon_beta=0.9, update_size="like_adamw")
         return wrap(context, model, muon, level)[:2] if sharded else (model, muon)
 
     first, alone, second, third = build(0, True), build(50, False), build(70, True), build(90, True)
@@ -347,8 +347,8 @@ def flat_slices_of_tensor_parallel_shards_match_the_reference(context, refinemen
         layer, options = layer_for(name, weight, randn(layout.shape[-1]), rank)
         del layer.bias
         options["muon_param_info_map"] = {"weight": MuonParamInfo(layout=layout.info, use_hyperball=hyperball)}
-        muon = Muon(0.05, weight_decay=0.5, **options, **normuon)
-        reference = MuonReference(weight, layout.blocks, decay=0.5, hyperball=hyperball, **normuon)
+        muon = Muon(0.05, weight_decay=0.5, update_size="like_adamw" if normuon else "fixed", **options, **normuon)
+        reference = MuonReference(weight, layout.blocks, decay=0.5, hyperball=hyperball, sized=bool(normuon), **normuon)
         grads = [randn(context.replicas, *layout.shape, seed=1 + number) for number in range(2)]
         own = [local(name, grad[context.replica], layer.weight, rank) for grad in grads]
         want = local(name, sum(reference.step(grad.mean(0), 0.05) for grad in grads), layer.weight, rank)

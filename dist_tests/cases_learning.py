@@ -1,5 +1,6 @@
 """Layouts that are learned from the first pass, on several ranks. The run is that of a declared one."""
 
+import contextlib
 from unittest import mock
 
 import numpy as np
@@ -20,6 +21,7 @@ from simulated_device.counters import counted
 
 from paddle_muon import FFNInfo, Muon, MuonParamInfo, QKVInfo
 from paddle_muon.state.manager import find_state
+from paddle_muon.tracing.trace import Trace
 
 WAYS = ["sharded", "overlapped", "sharded gradients", "bare"]
 
@@ -117,6 +119,15 @@ def ranks_agree_when_their_batches_reach_different_experts(context, way, named):
         train(context, model, optimizer)
     assert choices(optimizer) == [2, 1, 2, 1]
     context.assert_identical(model.parameters())
+
+
+@case("sharding2")
+def a_rank_whose_watching_fails_takes_what_the_others_saw(context):
+    model = Net()
+    optimizer, wrapped = muon(model, False), paddle.DataParallel(model)
+    with mock.patch.object(Trace, "_end", side_effect=KeyError) if context.rank else contextlib.nullcontext():
+        train(context, wrapped, optimizer, range(1))
+    assert choices(optimizer) == wanted()
 
 
 @case("sharding2")

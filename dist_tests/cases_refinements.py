@@ -14,7 +14,7 @@ from tensor_cases import TENSOR_CASES, layer_for, local
 from paddle_muon import Muon, MuonParamInfo, QKClip, QKVInfo, load_checkpoint, save_checkpoint
 
 
-@case("sharding2", refinement=["normuon", "cautious", "hyperball", "qk_clip"], backend=BACKENDS)
+@case("sharding2", refinement=["normuon", "cautious", "hyperball", "qk_clip", "like_adamw"], backend=BACKENDS)
 def a_refinement_matches_one_process_through_a_resume(context, refinement, backend):
     def build(wrap, **options):
         model = nn.Sequential(nn.Embedding(30, 8), nn.Linear(8, 24), nn.Linear(24, 8))
@@ -30,6 +30,7 @@ def a_refinement_matches_one_process_through_a_resume(context, refinement, backe
             "0.weight|bias": MuonParamInfo(False, use_hyperball=ball),
         }
         options |= {"normuon": {"normuon_beta": 0.9}, "cautious": {"weight_decay_mode": "cautious"}}.get(refinement, {})
+        options["update_size"] = "like_adamw" if refinement == "like_adamw" else "fixed"
         optimizer = wrap(
             Muon(
                 0.05,

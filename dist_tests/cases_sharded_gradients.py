@@ -161,7 +161,7 @@ def the_buckets_come_to_follow_the_backward_pass_and_do_not_wait_long_for_an_unu
         return reduce(self, vector, owner)
 
     with sharding_gradients(context), mock.patch.object(Transport, "reduce", watched):
-        optimizer = context.shard(unit_muon(weights, 0.01))
+        optimizer = context.shard(unit_muon(weights, 0.01, infer_layouts=False))
         for _ in range(2):
             held.clear()
             x = paddle.ones([1, 16])

@@ -25,6 +25,7 @@ REFINEMENTS = {
     "normuon": ({"normuon_beta": 0.9}, {"normuon_beta": 0.9}),
     "cautious": ({"weight_decay_mode": "cautious"}, {"cautious": True}),
     "hyperball": ({}, {"hyperball": True}),
+    "like_adamw": ({"update_size": "like_adamw"}, {"sized": True}),
 }
 
 
@@ -42,7 +43,7 @@ def every_layout_matches_the_reference_on_the_whole_tensor(context, backend, ref
         optimizer = context.shard(
             Muon(0.05, backend=backend, weight_decay=0.5, ns_matmul_dtype="float32", **options, **ours)
         )
-        adamw = {key: value for key, value in theirs.items() if key != "normuon_beta"}
+        adamw = {key: value for key, value in theirs.items() if key not in ("normuon_beta", "sized")}
         references = [
             MuonReference(weight, layout.blocks, decay=0.5, **theirs),
             AdamWReference(bias, decay=0.5, **adamw),

@@ -48,15 +48,15 @@ class Muon(OptimizerProtocol):
         U = momentum * M + (1 - momentum) * G      # or M, without Nesterov
         W = (1 - lr * weight_decay) * W - lr * scale * orthogonalize(U)
 
-    A fused weight is first cut into its blocks, such as Q, K and V, and each is orthogonalised and scaled alone. The
-    default scale gives updates of about AdamW's size, so start from AdamW's learning rate and decay. Embeddings,
-    the output head, biases and norms take the update of `paddle.optimizer.AdamW`.
+    A fused weight is first cut into its blocks, such as Q, K and V, and each is orthogonalised and scaled alone. With
+    `update_size="like_adamw"`, AdamW's learning rate and decay carry over. Embeddings, the output head, biases and
+    norms take the update of `paddle.optimizer.AdamW`.
 
     Args:
         learning_rate: A number or an `LRScheduler`, for both Muon and AdamW.
         parameters: Parameters, or groups of them. A group is a dict with `params`, and optionally `learning_rate` (a
-            multiplier), `weight_decay`, `momentum`, `use_muon`, `name`, and AdamW's `beta1`, `beta2` and `epsilon`.
-            By default, all of the model's. A frozen one trains once it is thawed.
+            multiplier), `weight_decay`, `momentum`, `use_muon`, `update_size`, `name`, and AdamW's `beta1`, `beta2`
+            and `epsilon`. By default, all of the model's. A frozen one trains once it is thawed.
         model: The model, or a list or a dict of several. With it, patterns, saved state and `summary()` go by the
             model's own names for its parameters.
         momentum: The factor of Muon's moving average of gradients. It may be a function that takes the number of
@@ -87,7 +87,8 @@ class Muon(OptimizerProtocol):
             trial, and otherwise "paddle".
         muon_version: How a block's shape scales its update: 1 is `sqrt(max(1, out / in))`, 2 is `sqrt(out / in)`, and
             3 is `sqrt(max(in, out))`.
-        muon_extra_scale_factor: A further multiplier. With version 3, 0.2 matches the size of AdamW's updates.
+        muon_extra_scale_factor: A further multiplier. With version 3, 0.2 is the size of AdamW's updates when
+            gradients are mostly noise. Under "like_adamw", which needs version 3, 0.2 stands for AdamW's own size.
         muon_exclude_patterns: Regular expressions. A parameter whose name matches one takes AdamW.
         muon_param_info_map: From a `param.name` or a regular expression, to a `MuonParamInfo` or to a layout such as
             `QKVInfo`.
@@ -111,6 +112,9 @@ class Muon(OptimizerProtocol):
         amsgrad: Whether AdamW's parameters take the AMSGrad variant.
         infer_layouts: Learns output heads, routers and fused weights from the model's first training pass. If false,
             names and declarations alone decide.
+        update_size: "fixed" is the published recipe, whose scale depends on a block's shape alone. "like_adamw" sizes
+            each block's update at every step to do what AdamW's would, so that AdamW's rate carries over. A resumed
+            run keeps the one that it was saved with.
 
     Examples:
         >>> import paddle
@@ -166,6 +170,7 @@ class Muon(OptimizerProtocol):
         compact_master: bool = False,
         amsgrad: bool = False,
         infer_layouts: bool = True,
+        update_size: Literal["fixed", "like_adamw"] = "fixed",
     ) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("Muon runs in dynamic mode only. Call paddle.disable_static() first.")
@@ -203,6 +208,7 @@ class Muon(OptimizerProtocol):
             momentum_dtype=memory.dtype_name(momentum_dtype),
             compact_master=compact_master,
             amsgrad=amsgrad,
+            update_size=update_size,
         )
         schedule = make_schedule(ns_coeff_type, ns_coeffs, ns_steps)
         dtype = None if ns_matmul_dtype is None else memory.dtype_name(ns_matmul_dtype)

@@ -88,13 +88,14 @@ class MuonReference:
 
     def __init__(
         self, weight, blocks=None, *, momentum=0.95, nesterov=True, decay=0.01, version=3, factor=0.2,
-        ortho=newton_schulz, normuon_beta=None, cautious=False, hyperball=False,
+        ortho=newton_schulz, normuon_beta=None, cautious=False, hyperball=False, sized=False,
     ):  # fmt: skip
         self.weight = np.array(weight, np.float64)
         self.blocks = blocks or [positions(self.weight.shape)]
         assert sorted(np.concatenate([block.ravel() for block in self.blocks])) == list(range(self.weight.size))
         self.moment, self.update = np.zeros_like(self.weight), np.zeros_like(self.weight)
-        self.neurons = [0.0] * len(self.blocks)
+        self.neurons, self.squares = [0.0] * len(self.blocks), [0.0] * len(self.blocks)
+        self.sized, self.unfilled = sized, 1.0  # The weight that the averages' first zeros still have.
         self.momentum, self.nesterov, self.decay, self.version, self.factor = (
             momentum,
             nesterov,
@@ -115,19 +116,32 @@ class MuonReference:
         self.moment = self.momentum * self.moment + (1 - self.momentum) * grad
         u = (1 - self.momentum) * grad + self.momentum * self.moment if self.nesterov else self.moment
         flat = self.weight.reshape(-1)
+        self.unfilled *= self.momentum
         for number, block in enumerate(self.blocks):
             fan_in, fan_out = block.shape
             direction, idle = u.reshape(-1)[block], not grad.reshape(-1)[block].any()
             update = 0 * direction if idle else self.ortho(direction)
+            like_adamw = self.sized and self._like_adamw(number, grad.reshape(-1)[block], direction, update)
             if self.normuon_beta is not None:
                 beta = self.normuon_beta
                 self.neurons[number] = beta * self.neurons[number] + (1 - beta) * (update**2).mean(0)
                 even = update / (np.sqrt(self.neurons[number]) + 1e-8)
                 update = even * np.linalg.norm(update) / max(np.linalg.norm(even), 1e-300)
             squared = {1: max(1, fan_out / fan_in), 2: fan_out / fan_in, 3: max(fan_in, fan_out)}[self.version]
-            update = self.update.reshape(-1)[block] = update * self.factor * np.sqrt(squared)
+            scale = like_adamw * self.factor / 0.2 if self.sized else self.factor * np.sqrt(squared)
+            update = self.update.reshape(-1)[block] = update * scale
             flat[block] = _finish(flat[block], update, lr, self.decay, self.cautious, self.hyperball)
         return self.weight - before
+
+    def _like_adamw(self, number, grad, direction, update):
+        """The factor at which `update` descends along `direction` as AdamW's would, or is twice as large as that."""
+        beta = self.momentum
+        self.squares[number] = beta * self.squares[number] + (1 - beta) * np.sum(grad**2)
+        if not update.any():
+            return 0.0
+        unbiased = np.linalg.norm(direction) / (1 - self.unfilled * (beta if self.nesterov else 1))
+        size = min(1.0, unbiased / np.sqrt(self.squares[number] / (1 - self.unfilled))) * np.sqrt(grad.size)
+        return size * min(0.8 * np.linalg.norm(direction) / np.sum(direction * update), 2 / np.linalg.norm(update))
 
 
 class AdamWReference:

@@ -276,6 +276,21 @@ CASES = {
         {"a": (12, 12), "b": (6, 6)},
         {},
     ),
+    "a denoiser": (
+        lambda m, x: x + (((x @ m.a).tanh() @ m.b).tanh() @ m.c).tanh() @ m.d,
+        SQUARES | {"d": (12, 12)},
+        {"d": ADAMW},
+    ),
+    "a rollout": (
+        lambda m, x: [x := (x @ m.a).tanh() @ m.b for _ in range(3)],
+        {"a": (12, 8), "b": (8, 12)},
+        {"b": ADAMW},
+    ),
+    "a named head that also feeds a later stage": (
+        lambda m, x: (y := (x @ m.a) @ m.lm_head).mean() + (y @ m.b).mean(),
+        {"a": (12, 8), "lm_head": (8, 5), "b": (5, 3)},
+        {"b": ADAMW},
+    ),
     "einsum": (
         lambda m, x: x + F.glu(paddle.einsum("btd,df->btf", x, m.a)) @ m.b,
         {"a": (12, 8), "b": (4, 12)},

@@ -254,6 +254,67 @@ def test_each_of_two_optimizers_waits_for_a_pass_that_trains_its_weights():
     assert (choices(first), choices(second)) == ([2, "adamw"], [1, 1, *wanted()[2:]])
 
 
+def test_an_optimizer_whose_layers_start_late_costs_others_nothing_and_still_learns():
+    matmul, other, optimizer = paddle.matmul, nn.Linear(WIDTH, 3), muon(model := Net(), False)
+    for _ in range(3):
+        other(data()).mean().backward()
+    assert paddle.matmul is matmul
+    train(model, optimizer, range(1))
+    assert choices(optimizer) == wanted()
+
+
+def test_a_pass_that_ends_in_a_hidden_layer_does_not_make_it_a_head():
+    model = nn.Sequential(nn.Linear(WIDTH, 8), nn.Linear(8, 8), nn.Linear(8, 3))
+    optimizer = Muon(model=model)
+    model[:2](data()).mean().backward()
+    model(data()).mean([1, 2]).backward(paddle.to_tensor([0.3, 0.7]))
+    optimizer.step()
+    assert choices(optimizer) == [1, 1, "adamw"]
+
+
+def test_a_frozen_network_in_the_loss_hides_no_head():
+    model, judge = nn.Sequential(nn.Linear(WIDTH, 8), nn.Linear(8, 8)), nn.Linear(8, 3)
+    judge.weight.stop_gradient = True
+    optimizer = Muon(model=model)
+    ((made := model(data())).abs().mean() + judge(made).mean()).backward()
+    optimizer.step()
+    assert choices(optimizer) == [1, "adamw"]
+
+
+def test_a_pylayer_whose_apply_was_kept_earlier_is_seen():
+    class Doubled(paddle.autograd.PyLayer):
+        forward = staticmethod(lambda context, x: 2 * x)
+        backward = staticmethod(lambda context, grad: 2 * grad)
+
+    doubled = Doubled.apply
+    train(model := Net(call=lambda block, x: doubled(block(x))), optimizer := muon(model, False), range(1))
+    assert choices(optimizer) == wanted()
+
+
+class Counting(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(WIDTH, 8), nn.Linear(4, 3))
+        self.count, self.seen = 0, []
+
+    def forward(self, x):
+        self.count += 1
+        self.seen.append(np.random.rand())
+        return self[1](F.glu(self[0](x))) * self.seen[-1]
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_under_to_static_pythons_effects_happen_as_often_as_without_the_watching(full_graph):
+    results = []
+    for infer_layouts in (False, True):
+        np.random.seed(0)
+        model = paddle.jit.to_static(Counting(), full_graph=full_graph)
+        train(model, optimizer := Muon(model=model, infer_layouts=infer_layouts))
+        results.append((model.count, list(model.seen), np.random.rand()))
+    assert results[0] == results[1]
+    assert choices(optimizer) == [2, "adamw"]
+
+
 def test_gradients_from_paddle_grad_count_as_a_pass():
     optimizer = muon(model := Net(), False)
     params = [param for param in model.parameters() if not param.stop_gradient]
@@ -418,7 +479,7 @@ def test_state_that_was_saved_under_names_goes_on_under_them(resume, tmp_path):
 def test_paddles_checkpoint_from_5f048f8_keeps_the_weights_whole_that_it_did_not_know(tmp_path):
     old, new = Decoder("unknown"), Decoder("qwen2")
     train(old, by_names := Muon(model=old, infer_layouts=False), range(1))
-    with noticed("keep the rule or layout"):
+    with noticed("keep the rule"):
         by_paddles_checkpoint(tmp_path, old, by_names, new, optimizer := Muon(model=new), left_out="muon_state.")
     train(new, optimizer, range(1))
     assert choices(optimizer) == [1, 1]

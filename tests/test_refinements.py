@@ -13,6 +13,11 @@ REFINEMENTS = {
     "normuon": ({"normuon_beta": 0.9}, {"normuon_beta": 0.9}),
     "cautious": ({"weight_decay_mode": "cautious"}, {"cautious": True}),
     "hyperball": ({}, {"hyperball": True}),
+    "like_adamw": ({"update_size": "like_adamw"}, {"sized": True}),
+    "like_adamw, refined": (
+        {"update_size": "like_adamw", "normuon_beta": 0.9, "weight_decay_mode": "cautious", "nesterov": False},
+        {"sized": True, "normuon_beta": 0.9, "cautious": True, "nesterov": False},
+    ),
     "all": ({"normuon_beta": 0.8, "weight_decay_mode": "cautious"}, {"normuon_beta": 0.8, "hyperball": True}),
 }
 

@@ -52,8 +52,9 @@ def fused(every_shape: bool = False) -> Any:
     backend: Any = Torch()
     kernels = Primitives(backend, Torch(), every_shape)  # type: ignore[arg-type]
     backend.rates = RATES
-    for name in ("directions", "gram", "symmetric", "apply", "add_identity", "descend"):
+    for name in ("gram", "symmetric", "apply", "add_identity", "descend"):
         setattr(backend, name, getattr(kernels, name))
+    backend.directions = lambda *arguments: kernels.directions(*arguments)[:2]
     backend.normalize = lambda x, dtype, norms=None, fade=None: kernels.normalize(x, dtype, norms)
     return backend
 

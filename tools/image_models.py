@@ -27,12 +27,12 @@ def training_loss(model: nn.Layer, step: int, batch: int, seed: int) -> Tensor:
 
 
 @paddle.no_grad()
-def accuracy_and_loss(model: nn.Layer) -> tuple[float, float]:
+def held_out_loss(model: nn.Layer) -> float:
     images, labels = (each[:HELD_OUT] for each in _digits())
     model.eval()
     logits = model(paddle.to_tensor(images))
     model.train()
-    return float(np.mean(logits.argmax(1).numpy() == labels)), F.cross_entropy(logits, paddle.to_tensor(labels)).item()
+    return F.cross_entropy(logits, paddle.to_tensor(labels)).item()
 
 
 class ConvNet(nn.Layer):

@@ -1,4 +1,4 @@
-"""Pretrained models that a CPU can fine-tune in seconds: EleutherAI's Pythia-14M, and three stages of timm's ResNet-18."""
+"""Pretrained models that a CPU fine-tunes in seconds: EleutherAI's Pythia-14M, and most of timm's ResNet-18."""
 
 from __future__ import annotations
 

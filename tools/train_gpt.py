@@ -91,14 +91,20 @@ class GPT(nn.Layer):
 
 
 def make_optimizer(
-    model: nn.Layer, name: str, peak_lr: float, steps: int, warmup_share: float = 0.05, **muon_options: Any
+    model: nn.Layer,
+    name: str,
+    peak_lr: float,
+    steps: int,
+    warmup_share: float = 0.05,
+    decay: float = 0.1,
+    **muon_options: Any,
 ) -> Any:
     """Both optimizers get the same rate, schedule, decay and clip."""
     warmup = max(1, round(steps * warmup_share))
     schedule = paddle.optimizer.lr.LambdaDecay(peak_lr, lambda step: min((step + 1) / warmup, 1 - step / (steps + 1)))
     matrices = {param.name for param in model.parameters() if param.ndim >= 2}
     common = {
-        "weight_decay": 0.1,
+        "weight_decay": decay,
         "apply_decay_param_fun": matrices.__contains__,
         "grad_clip": nn.ClipGradByGlobalNorm(1.0),
     }

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +20,9 @@ from .names import find
 Listener = Callable[[str, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """It gets the operator's name, the operator and its arguments. It must call the operator, and return the result."""
 
-BACKWARD, GRAD, PYLAYER, COMPILED, CUSTOM = "backward", "grad", "pylayer", "compiled", "_run_custom_op"
+BACKWARD, GRAD, COMPILED, CUSTOM, LAYER = "backward", "grad", "compiled", "_run_custom_op", "layer"
+PYLAYER, PYLAYER_FORWARD = "pylayer", "pylayer_forward"
+"""A script may have kept a `PyLayer`'s `apply` from earlier. Then only its `forward` is heard."""
 
 _METHODS = {
     "__add__": "add",
@@ -45,6 +50,12 @@ _replaced: list[tuple[Any, str, Any, Any]] = []
 """The owner, the name, what it had, and what stands in for that."""
 _imported: dict[str, list[str]] = {}
 """For each module that has been searched, the operators that it has imported by name."""
+
+
+class Reference(weakref.ref[Any]):
+    """One through which no values are read. Overlap with the forward pass need not wait for its holder."""
+
+    __slots__ = ()
 
 
 class _Heard:
@@ -89,13 +100,16 @@ class _HeardMethod(_Heard):
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._operator.__reduce_ex__(protocol)
 
-def listen(listener: Listener) -> None:
+
+def listen(listener: Listener, *, only_layers: bool = False) -> None:
+    """With `only_layers` it hears of no operator, but of each call of a layer or of a `to_static` function."""
     global _listener
+    stop_listening()
     _listener = listener
-    if _replaced:
-        return
-    for owner, attribute, stand_in in list(_stand_ins()):
+    for owner, attribute, stand_in in [*_compiled(), *(_layers() if only_layers else _stand_ins())]:
         _replaced.append((owner, attribute, vars(owner).get(attribute, _ABSENT), stand_in))
         setattr(owner, attribute, stand_in)
 
@@ -114,6 +128,31 @@ def stop_listening() -> None:
             setattr(owner, attribute, original)
 
 
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """`to_static` must find Paddle's own operators."""
+    global _listener
+    listener, replaced = _listener, [entry for entry in _replaced if vars(entry[0]).get(entry[1]) is entry[3]]
+    stop_listening()
+    try:
+        yield
+    finally:
+        if _listener is None:
+            _listener, _replaced[:] = listener, replaced
+            for owner, attribute, _, stand_in in replaced:
+                setattr(owner, attribute, stand_in)
+
+
+def _layers() -> Iterator[tuple[Any, str, Any]]:
+    yield paddle.nn.Layer, "__call__", _HeardMethod(LAYER, vars(paddle.nn.Layer)["__call__"])
+
+
+def _compiled() -> Iterator[tuple[Any, str, Any]]:
+    for kind in find("StaticFunction").__subclasses__():
+        if "_perform_call" in vars(kind):
+            yield kind, "_perform_call", _HeardMethod(COMPILED, vars(kind)["_perform_call"])
+
+
 def _stand_ins() -> Iterator[tuple[Any, str, Any]]:
     for module in (paddle._C_ops, paddle._legacy_C_ops):
         for name, operator in vars(module).items():
@@ -127,9 +166,18 @@ def _stand_ins() -> Iterator[tuple[Any, str, Any]]:
     for attribute, name in (("run_backward", BACKWARD), ("run_partial_grad", GRAD), (CUSTOM, CUSTOM)):
         yield core.eager, attribute, _Heard(name, getattr(core.eager, attribute))
     yield paddle.autograd.PyLayer, "apply", classmethod(_Heard(PYLAYER, _apply))
-    for kind in find("StaticFunction").__subclasses__():
-        if "_perform_call" in vars(kind):
-            yield kind, "_perform_call", _HeardMethod(COMPILED, vars(kind)["_perform_call"])
+    for kind in _subclasses(paddle.autograd.PyLayer):
+        if isinstance(vars(kind).get("forward"), staticmethod):
+            yield kind, "forward", staticmethod(_heard_forward(kind, kind.forward))
+
+
+def _subclasses(kind: Any) -> list[Any]:
+    return list(dict.fromkeys(below for child in kind.__subclasses__() for below in (child, *_subclasses(child))))
+
+
+def _heard_forward(kind: type, forward: Callable[..., Any]) -> Callable[..., Any]:
+    heard = _Heard(PYLAYER_FORWARD, lambda _, /, *arguments, **options: forward(*arguments, **options))
+    return functools.wraps(forward)(lambda *arguments, **options: heard(kind, *arguments, **options))
 
 
 def _apply(kind: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -154,6 +202,15 @@ def _is_operator(value: Any) -> bool:
 def run_uncompiled(function: Any, /, *arguments: Any, **options: Any) -> Any:
     """Calls the Python code of what `to_static` has made."""
     return function._call_dygraph_function(*arguments, **options)
+
+
+def is_traced_once(function: Any) -> bool:
+    """With `full_graph=True` its Python code runs only while it is traced, and not at each call."""
+    return type(function).__name__ == "ASTStaticFunction"
+
+
+def is_training(function: Any) -> bool:
+    return function._is_train_mode()
 
 
 def is_parameter(tensor: Tensor) -> bool:

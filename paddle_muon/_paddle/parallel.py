@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import gc
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
+import paddle
 from paddle.base import core
 from paddle.distributed import fleet
 
@@ -45,3 +47,11 @@ def fleet_with(strategy: Any, hcg: Any) -> Iterator[None]:
     finally:
         vars(fleet.fleet).clear()
         vars(fleet.fleet).update(before)
+
+
+def data_parallel_group(params: Container[int]) -> Any:
+    """That of the `DataParallel` which holds one of these parameters, by their `id`. Else None."""
+    for thing in gc.get_objects() if paddle.distributed.get_world_size() > 1 else ():
+        if issubclass(type(thing), paddle.DataParallel) and any(id(param) in params for param in thing.parameters()):
+            return getattr(thing, "group", None)
+    return None

@@ -10,7 +10,7 @@ import contextlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from ..core.layout import BlockView, Layout
@@ -133,6 +133,15 @@ class Backend(ABC):
     def norms(self, x: Array) -> Array:
         """Each block's Frobenius norm, as [blocks, 1, 1]. It may overflow or underflow."""
 
+    @abstractmethod
+    def joined(self, arrays: Sequence[Array]) -> Array:
+        """Along their first axis. A single one is not copied."""
+
+    def overlaps(self, x: Array, update: Array) -> tuple[Array, Array]:
+        """For each block in fp32, the inner product of the two, and the norm of `update`."""
+        update = self.cast(update, "float32")
+        return self.sum(self.sum(self.cast(x, "float32") * update, (2,)), (1,)), self.norms(update)
+
     # Linear algebra on [blocks, rows, cols]. A block is *tall* if rows > cols, and n is its shorter side.
 
     @abstractmethod
@@ -187,6 +196,13 @@ class Backend(ABC):
         Returns their U as new fp32 blocks; a hint for `normalize`; and [blocks, 1, 1] numbers that are zero for the
         blocks whose gradient is all zero, or None if it knows that there are no such blocks.
         """
+
+    def norms_after_directions(
+        self, parts: Sequence[BlockOperands], x: Array, hint: Any, active: Array | None
+    ) -> tuple[Array, Array]:
+        """Of each block's direction and unscaled gradient, given what `directions` has just returned."""
+        gradients = self.weights([(replace(operands, weight=operands.grad), view) for operands, view in parts])
+        return self.norms(x), self.norms(gradients)
 
     @abstractmethod
     def weights(self, parts: Sequence[BlockOperands]) -> Array:

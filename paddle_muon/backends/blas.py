@@ -93,11 +93,15 @@ def _add_to_diagonals(z: np.ndarray, value: float) -> np.ndarray:
     return z
 
 
-def _squares(x: np.ndarray) -> np.ndarray:
+def _inner_products(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """In chunks: a longer fp32 sum drifts, and a block whose norm is left above 1 may diverge."""
-    rows = x.reshape(len(x), 1, -1)
-    chunks = (rows[..., lo : lo + _CHUNK] for lo in range(0, rows.shape[2], _CHUNK))
-    return functools.reduce(np.add, (each @ each.transpose(0, 2, 1) for each in chunks))
+    rows, columns = x.reshape(len(x), 1, -1), y.reshape(len(y), -1, 1)
+    starts = range(0, rows.shape[2], _CHUNK)
+    return functools.reduce(np.add, (rows[..., lo : lo + _CHUNK] @ columns[:, lo : lo + _CHUNK] for lo in starts))
+
+
+def _squares(x: np.ndarray) -> np.ndarray:
+    return _inner_products(x, x)
 
 
 class BlasBackend(Backend):
@@ -164,6 +168,13 @@ class BlasBackend(Backend):
     def norms(self, x: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):
             return np.sqrt(_squares(x))
+
+    def joined(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+    def overlaps(self, x: np.ndarray, update: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        update = self.cast(update, "float32")
+        return _inner_products(self.cast(x, "float32"), update), self.norms(update)
 
     def normalize(self, x: np.ndarray, dtype: str, norms: Any = None, mask: np.ndarray | None = None) -> np.ndarray:
         with np.errstate(all="ignore"):

@@ -57,10 +57,6 @@ def block_norms(x: Tensor, order: float) -> Tensor:
     )
 
 
-def largest_gradients(parts: Sequence[BlockOperands]) -> Tensor:
-    return memory.joined([block_norms(read_blocks(operands.grad, view), math.inf) for operands, view in parts])
-
-
 def _multiply_in_place(x: Tensor, factor: Coefficient) -> Tensor:
     return x.multiply_(factor) if isinstance(factor, Tensor) else x.scale_(factor)
 
@@ -111,6 +107,9 @@ class PaddleBackend(Backend):
 
     def norms(self, x: Tensor) -> Tensor:
         return block_norms(x, 2.0)
+
+    def joined(self, arrays: Sequence[Tensor]) -> Tensor:
+        return memory.joined(arrays)
 
     def normalize(self, x: Tensor, dtype: str, norms: Any = None, mask: Tensor | None = None) -> Tensor:
         # Dividing by the largest entry first keeps the squares inside fp32's range.

@@ -33,8 +33,9 @@ def record(choice: RuleChoice) -> dict[str, Any]:
 def _describe(choice: RuleChoice) -> str:
     if choice.rule == "adamw":
         return "AdamW"
+    size = ', update_size="like_adamw"' if choice.sized else ', update_size="fixed"'
     groups = f" in {choice.form.groups} groups" if choice.form.groups > 1 else ""
-    return f"Muon{groups} with {f'{choice.info!r}, mode {choice.mode}' if choice.info else 'no layout'}"
+    return f"Muon{groups} with {f'{choice.info!r}, mode {choice.mode}' if choice.info else 'no layout'}{size}"
 
 
 def saved_choice(name: str, saved: Mapping[str, Any], now: RuleChoice | None = None) -> RuleChoice:
@@ -49,6 +50,7 @@ def saved_choice(name: str, saved: Mapping[str, Any], now: RuleChoice | None = N
         raise ValueError(f"{name} was saved with a split_concat_func. Declare it in muon_param_info_map again.")
     info = (now.info if now else None) if kind == "split_concat_func" else _INFOS[kind](**fields) if kind else None
     found = {"rule": saved["rule"], "form": WeightFormat(**saved["form"]), "info": info, "mode": saved["mode"]}
+    found["sized"] = saved.get("update_size") == "like_adamw"
     return replace(now, **found) if now else RuleChoice(**found, reason="as saved")
 
 
@@ -59,14 +61,16 @@ def restore(spec: ParamSpec, saved: Mapping[str, Any]) -> ParamSpec | None:
     if choice == now:
         return None
     layout, split = lay_out(spec.name, spec.param, choice)
-    if (choice.rule, layout, split) == (now.rule, spec.layout, spec.split):
+    is_cut_alike = (choice.rule, layout, split) == (now.rule, spec.layout, spec.split)
+    if is_cut_alike and choice.sized == now.sized:
         return None
-    if now.rule_declared if choice.rule != now.rule else now.layout_declared:
+    if not is_cut_alike and (now.rule_declared if choice.rule != now.rule else now.layout_declared):
         raise ValueError(
             f"{spec.name} was saved as {_describe(choice)}, but is now declared as {_describe(now)} "
             f"({now.reason}). Declare it as it was saved, or load the model's weights alone."
         )
-    reason = f"as saved, {SEEN}" if saved.get("seen") else "as saved"
+    has_other_size = choice.rule == now.rule and choice.sized != now.sized
+    reason = f"as saved, {SEEN}" if saved.get("seen") and not has_other_size else "as saved"
     return replace(spec, choice=replace(choice, reason=reason, looks_fused=False), layout=layout, split=split)
 
 
@@ -75,6 +79,6 @@ def announce(as_saved: Sequence[ParamSpec]) -> None:
     if as_saved := [spec for spec in as_saved if not spec.choice.reason.endswith(SEEN)]:
         spec = as_saved[0]
         warn(
-            f"{len(as_saved)} parameters keep the rule or layout that they were saved with, not the one that this "
-            f"optimizer chose. For example {spec.name}: {_describe(spec.choice)}. See optimizer.summary()."
+            f"{len(as_saved)} parameters keep the rule, layout or update size that they were saved with, not the "
+            f"one that this optimizer chose. For example {spec.name}: {_describe(spec.choice)}."
         )

@@ -64,7 +64,7 @@ def as_saved(names: Mapping[ParamSpec, str], saved: Collection[str]) -> list[Par
 
 def _by_names(spec: ParamSpec, takes_muon: bool, is_from_5f048f8: bool) -> dict[str, Any]:
     """5f048f8 and 67b7904 saved no record. The slots show the rule, and names decided the layout."""
-    record = spec.choice.record() | {"rule": "muon" if takes_muon else "adamw"}
+    record = spec.choice.record() | {"rule": "muon" if takes_muon else "adamw", "update_size": "fixed"}
     if is_from_5f048f8 and _ADDED_SINCE_5F048F8.search(spec.choice.reason) and not spec.choice.layout_declared:
         record["layout"] = None
     if takes_muon and not spec.is_muon and len(spec.shape) > 3:

@@ -33,6 +33,7 @@ _UNSUPPORTED = (
     "sharded_model_from_ema",
     "enable_auto_parallel",
 )
+_ONLY_MUONS = re.compile(r"\.(neurons|norms|warmth)\d+_0$")
 _TRAINERS_NS_STEPS = 5  # Its default, whatever the coefficients.
 
 
@@ -253,6 +254,8 @@ def load_checkpoint(trainer: Any, stock: Callable[[str], None], resume_from_chec
         flex_choices.adopt(state, flex.names_in(state, model_state), saved)
         views = optimizer.sharded_state_dict(model_state)
         views = {k: view for k, view in views.items() if flex_choices.PREFIX not in k and (k != COUNTS or k in saved)}
+        if not flex_choices.is_muons(saved):  # The state that Adam lacks starts at zero.
+            views = {k: view for k, view in views.items() if not _ONLY_MUONS.search(k)}
         if not args.ignore_load_lr_and_optim and not args.aoa_config:
             _require_saved(path, saved, [key for key in views if not key.endswith(".w_0")])
         return views

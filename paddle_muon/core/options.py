@@ -22,6 +22,8 @@ MODES = {
     "split_qkv": "qkv_sep",
     "fused_qkv": "full",
 }
+UPDATE_SIZES = ("fixed", "like_adamw")
+_USUAL_SIZE = 0.2
 _MOST_BF16_MOMENTUM = 0.99
 _MOST_GROUP_BYTES = 4 * (2**31 - 1)  # Many GPU kernels index with 32 bits.
 
@@ -78,6 +80,7 @@ class Options:
     momentum_dtype: str = "float32"
     compact_master: bool = False
     amsgrad: bool = False
+    update_size: str = "fixed"
 
     def __post_init__(self) -> None:
         for name in ("adam_beta1", "adam_beta2"):
@@ -105,6 +108,7 @@ class Options:
         require_choice("momentum_dtype", self.momentum_dtype, ("float32", "bfloat16", "int8"))
         require_choice("compact_master", self.compact_master, (True, False))
         require_choice("amsgrad", self.amsgrad, (True, False))
+        require_choice("update_size", self.update_size, UPDATE_SIZES)
         if not callable(self.momentum):
             self.require_momentum_fits(self.momentum)
         self.qkv_mode = MODES[self.qkv_mode]
@@ -121,6 +125,9 @@ class Options:
     def max_elements(self) -> int:
         return max(1, self.max_group_bytes // 4)
 
-    def shape_scale(self, fan_in: int, fan_out: int) -> float:
+    def shape_scale(self, fan_in: int, fan_out: int, sized: bool = False) -> float:
+        """For a block that is `sized` like AdamW's, what its size multiplies."""
+        if sized:
+            return self.extra_scale / _USUAL_SIZE * max(fan_in, fan_out) ** 0.5
         square = {1: max(1, fan_out / fan_in), 2: fan_out / fan_in, 3: max(fan_in, fan_out)}[self.version]
         return self.extra_scale * square**0.5

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +17,7 @@ from ..backends.paddle_ops import read_blocks, write_blocks
 from ..core.layout import BlockView, Callback, Layout
 from ..params.specs import ParamSlice, ParamSpec
 from ..rules.base import Rule, Segment, Slot, Work
-from ..rules.muon import MuonRule
+from ..rules.muon import Job, MuonRule
 from .reshard import Deal
 from .tensor_parallel import normalize
 from .topology import Topology
@@ -82,6 +84,11 @@ def _block_numbers(layout: Layout) -> np.ndarray:
 
 def _row(matrix: Tensor, row: int) -> Tensor:
     return memory.span(memory.flat(matrix), row * matrix.shape[1], (row + 1) * matrix.shape[1])
+
+
+def _of_job(job: Job, by_view: list[Tensor]) -> Tensor:
+    parts = [memory.span(by_view[b.view_number], b.first, b.first + b.view.shape[0]) for b in job.ranges]
+    return memory.shaped(memory.joined(parts), [len(job.params), 1, 1])
 
 
 class FlatSliceRule(Rule):
@@ -153,45 +160,60 @@ class FlatSliceRule(Rule):
             squares = blocks.combine(blocks.norms(rows(stack), 2.0) ** 2)
             return for_each_element(self.ortho.backend.at_least(squares, TINY).sqrt())
 
+        norms = []
+        if spec.choice.sized:
+            squares = paddle.stack([blocks.norms(rows(stack), 2.0) for stack in (x, grad)]) ** 2
+            norms = blocks.combine(squares).sqrt().unbind()
         mask = self._rule.mask(normalize(rows(x), blocks.norms(rows(grad), math.inf), blocks))
         deal = self._deal(work, count, spec.size, spec.unit_size)
         whole = deal.gather(x, self.ortho.input_dtype)
-        # NorMuon's averages are tiny, and belong to whole columns, so they travel too.
-        averages = [slot for slot in self.slots(spec) if not slot.per_element]
-        deals = {slot.name: self._deal(work, count, math.prod(slot.shape), slot.unit_size) for slot in averages}
-        stored = {name: [segment.state[name] for segment in work.segments] for name in deals}
-        state = {name: deals[name].gather(memory.joined(stored[name]), "float32") for name in deals}
-        if deal.own:
-            own = slice(deal.own.start, deal.own.stop)
-            self._orthogonalize(work, specs[own], memory.flat(whole), mask[own], state)
-        for name in deals:
-            memory.scatter(memory.flat(deals[name].scatter(state[name], "float32")), stored[name])
+        with self._averages(work, count) as state:
+            if deal.own:
+                own = slice(deal.own.start, deal.own.stop)
+                self._orthogonalize(work, specs[own], memory.flat(whole), [each[own] for each in (mask, *norms)], state)
         update = memory.shaped(deal.scatter(whole, self.ortho.dtype), x.shape)
         if not spec.choice.hyperball:
             return update
         weights = self.ortho.backend.weights(parts)
         return self._rule.on_sphere(weights, memory.fp32(update), rate, whole_norms)
 
+    @contextlib.contextmanager
+    def _averages(self, work: Work, count: int) -> Iterator[dict[str, Tensor]]:
+        """The state that belongs to whole columns or blocks. It is tiny, so it travels too."""
+        slots = [slot for slot in self.slots(work.spec) if not slot.per_element]
+        deals = {slot.name: self._deal(work, count, math.prod(slot.shape), slot.unit_size) for slot in slots}
+        stored = {name: [segment.state[name] for segment in work.segments] for name in deals}
+        state = {name: deals[name].gather(memory.joined(stored[name]), "float32") for name in deals}
+        yield state
+        for name in deals:
+            memory.scatter(memory.flat(deals[name].scatter(state[name], "float32")), stored[name])
+
     def _orthogonalize(
-        self, work: Work, specs: list[ParamSpec], whole: Tensor, mask: Tensor, state: dict[str, Tensor]
+        self, work: Work, specs: list[ParamSpec], whole: Tensor, by_block: list[Tensor], state: dict[str, Tensor]
     ) -> None:
-        """Turns the directions of these parameters, which lie end to end in `whole`, into their scaled updates."""
+        """Turns the directions of these parameters, which lie end to end in `whole`, into their scaled updates.
+
+        `by_block` has the mask, and then any norms for `MuonRule.sizes`, each as [parameters, blocks].
+        """
         layout = work.spec.layout
         slices = [ParamSlice(spec, 0, layout.units) for spec in specs]
         flat_state = {name: memory.flat(values) for name, values in state.items()}
         work = replace(work, segments=[Segment(slices, len(slices) * layout.units, None, None, flat_state, None)])
-        by_unit = mask.reshape([len(slices) * layout.units, -1])
-        masks = [memory.flat(part) for part in paddle.split(by_unit, [view.shape[0] for view in layout.views], 1)]
+        counts, sized = [view.shape[0] for view in layout.views], work.spec.choice.sized
+        by_view = [
+            [memory.flat(part) for part in each.reshape([-1, sum(counts)]).split(counts, 1)] for each in by_block
+        ]
         for job in self._rule.jobs(work, self.options.max_elements):
             x = memory.joined([read_blocks(whole, blocks.view) for blocks in job.ranges])
-            own_masks = [memory.span(masks[b.view_number], b.first, b.first + b.view.shape[0]) for b in job.ranges]
-            own_mask = memory.shaped(memory.joined(own_masks), [len(job.params), 1, 1])
-            split = job.ranges[0].view.split
-            update = work.peers.orthogonalize(x, split, own_mask) if split else self.ortho(x, None, own_mask)
+            mask, *norms = (_of_job(job, values) for values in by_view)
+            split, scale = job.ranges[0].view.split, job.scale
+            if sized:
+                scale = self._rule.sizes(job, work, work.settings_of(job.params), *norms) * scale
+            update = work.peers.orthogonalize(x, split, mask, sized) if split else self.ortho.whole(x, mask, sized)
             update = self._rule.refine(update, job, work)
             if work.sample:
-                work.sample.add_block_updates(job.params, update, job.scale)
-            update = (memory.fp32(update) * job.scale).astype(whole.dtype)
+                work.sample.add_block_updates(job.params, update, scale)
+            update = (memory.fp32(update) * scale).astype(whole.dtype)
             for blocks, values in zip(job.ranges, paddle.split(update, [b.view.shape[0] for b in job.ranges])):
                 write_blocks(whole, blocks.view, values)
 
@@ -203,13 +225,15 @@ class FlatSliceRule(Rule):
         deal = self._deal(work, len(specs), spec.size, spec.unit_size)
         wanted = [x, grad, self.ortho.backend.weights(parts)] if spec.choice.hyperball else [x, grad]
         wholes = [deal.gather(stack, "float32") for stack in wanted]
-        for row, number in enumerate(deal.own):
-            direction, own_grad, *weight = (memory.shaped(_row(whole, row), [1, 1, spec.size]) for whole in wholes)
-            indices = np.array([specs[number].index])
-            update = rule.by_callback(direction, own_grad, cut)
-            if work.sample:
-                work.sample.add_block_updates(indices, update, 1.0)
-            if weight:
-                update = rule.slices_on_spheres(weight[0], update, work.settings_of(indices).rate, cut)
-            memory.write(direction, update)
+        with self._averages(work, len(specs)) as state:
+            for row, number in enumerate(deal.own):
+                direction, own_grad, *weight = (memory.shaped(_row(each, row), [1, 1, spec.size]) for each in wholes)
+                indices = np.array([specs[number].index])
+                settings = work.settings_of(indices)
+                update = rule.by_callback(direction, own_grad, work, settings, state, row)
+                if work.sample:
+                    work.sample.add_block_updates(indices, update, 1.0)
+                if weight:
+                    update = rule.slices_on_spheres(weight[0], update, settings.rate, cut)
+                memory.write(direction, update)
         return memory.shaped(deal.scatter(wholes[0], "float32"), x.shape)

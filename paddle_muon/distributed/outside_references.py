@@ -19,6 +19,7 @@ from typing import Any
 from paddle import Tensor, nn
 
 from .._paddle import memory, optimizers
+from .._paddle.operators import Reference
 from ..params.specs import ParamSpec
 
 # These read a weight only in a step, which waits for all of them first.
@@ -60,7 +61,8 @@ class OutsideReferences:
         held = set(self._viewed.values())
         for number, spec in enumerate(self._specs):
             count = sys.getrefcount(spec.param) - 1  # Less the argument.
-            if count > self._accounted[number] or weakref.getweakrefcount(spec.param):
+            weak = (type(reference) is not Reference for reference in weakref.getweakrefs(spec.param))
+            if count > self._accounted[number] or any(weak):
                 held.add(spec)
             self._accounted[number] = min(self._accounted[number], count)
         return held

@@ -73,13 +73,13 @@ class TensorPeers:
         active = normalize(tensor, backend.tensor(active), self)
         return backend.view(tensor), backend.view(active)
 
-    def orthogonalize(self, x: Array, split: Side, mask: Array) -> Array:
+    def orthogonalize(self, x: Array, split: Side, mask: Array, sized: bool) -> Array:
         ortho, backend = self._ortho, self._ortho.backend
         deal = self._deal(tuple(x.shape), 1 if split == "rows" else 2)
         blocks = deal.gather(backend.tensor(x), ortho.input_dtype)
         if deal.own:
             blocks = backend.view(memory.fp32(blocks))
-            blocks = backend.tensor(ortho(blocks, None, mask[deal.own.start : deal.own.stop]))
+            blocks = backend.tensor(ortho.whole(blocks, mask[deal.own.start : deal.own.stop], sized))
         return backend.view(deal.scatter(blocks, ortho.dtype))
 
     def _deal(self, shard_shape: tuple[int, ...], axis: int) -> Deal:

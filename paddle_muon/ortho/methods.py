@@ -13,6 +13,9 @@ from .cost import cheapest_method, method_cost
 from .schedules import Schedule, spectral_dtype
 
 METHODS = ("auto", "standard", "gram", "spectral", "mud")
+_SLOPE_OF_SIGNS = 0.8  # The cosine between a normally distributed matrix and its signs.
+_MOST_GAIN = 2.0  # Over AdamW's size. Beyond that, the faint directions would take large steps of noise.
+_IDLE = 1e-6  # A block's result is either zero, or has a norm near 1 or more.
 _MUD_FLOOR = 1e-5
 _MUD_FAINT = 1e-7  # Of the block's norm.
 
@@ -65,14 +68,45 @@ class Orthogonalizer:
 
         `mask` is 1 for each block, or 0 for one whose result is to be zero.
         """
-        backend, schedule = self.backend, self.schedule
+        return self._iterate(self._normalized(x, norms, mask))
+
+    def with_gains(self, x: Array, norms: Any = None, mask: Array | None = None) -> tuple[Array, Array]:
+        """The result, and for each block the factor that makes it descend as steeply as a step of signs would.
+
+        Both steps are taken at the same size, root mean square, for a block of full rank. The fewer directions
+        dominate a block, the less of an orthogonal step goes downhill, and the larger is the factor.
+        """
+        backend, shorter = self.backend, min(x.shape[1:])
+        x = self._normalized(x, norms, mask)
+        result = self._iterate(x)
+        slope, norm = backend.overlaps(backend.cast(x, "float32") if self._is_wide(x) else x, result)
+        steepest, largest = slope * (1 / _SLOPE_OF_SIGNS), norm * (1 / _MOST_GAIN)
+        return result, shorter**0.5 / backend.at_least(largest + backend.at_least(steepest - largest, 0.0), _IDLE)
+
+    def whole(self, x: Array, mask: Array, with_gains: bool) -> Array:
+        """For blocks that go back to other ranks, and so must take their gains along."""
+        if not with_gains:
+            return self(x, None, mask)
+        result, gains = self.with_gains(x, None, mask)
+        return self.backend.cast(result, "float32") * gains
+
+    def _dtype_for(self, x: Array) -> str:
+        method = self.method_for(x.shape[1], x.shape[2])
+        if method == "spectral":  # Without BLAS's blocked sums, an fp32 Gram matrix blurs a long block's spectrum.
+            return spectral_dtype(self.schedule) if self.backend.rates.polynomial else "float64"
+        return self.dtype
+
+    def _is_wide(self, x: Array) -> bool:
+        return self._dtype_for(x) == "float64"
+
+    def _normalized(self, x: Array, norms: Any, mask: Array | None) -> Array:
+        return self.backend.normalize(x, "float64" if self._is_wide(x) else self.input_dtype, norms, mask)
+
+    def _iterate(self, x: Array) -> Array:
+        backend, schedule, dtype = self.backend, self.schedule, self._dtype_for(x)
         method = self.method_for(x.shape[1], x.shape[2])
         if method == "mud":
-            return mud(backend, backend.normalize(x, "float32", norms, mask))
-        dtype = self.dtype
-        if method == "spectral":  # Without BLAS's blocked sums, an fp32 Gram matrix blurs a long block's spectrum.
-            dtype = spectral_dtype(schedule) if backend.rates.polynomial else "float64"
-        x = backend.normalize(x, dtype if dtype == "float64" else self.input_dtype, norms, mask)
+            return mud(backend, x)
         r = backend.gram(x)
         if schedule.preconditioned:
             x, r = (backend.cast(value, dtype) for value in precondition(backend, x, r))

@@ -10,14 +10,15 @@ import paddle
 from paddle import Tensor, nn
 
 from ..core.notices import warn
-from ..core.options import SCHEDULABLE, require_schedulable
+from ..core.options import SCHEDULABLE, UPDATE_SIZES, require_schedulable
 from ..core.validation import require_choice, require_epsilon, require_number
 
 Group = dict[str, Any]
 # Later edits to these would have an effect with AdamW, or look as if they should.
 _NOT_FOR_GROUPS = ("lr", "betas", "eps", "grad_clip", "lazy_mode", "nesterov", "lr_ratio", "amsgrad")
-_KEYS = ("params", "learning_rate", "weight_decay", "momentum", "use_muon", "beta1", "beta2", "epsilon", "name")
 _ADAM_KEYS = ("beta1", "beta2", "epsilon")
+_FIXED_KEYS = ("use_muon", "update_size")
+_KEYS = ("params", "learning_rate", "weight_decay", "momentum", *_FIXED_KEYS, *_ADAM_KEYS, "name")
 
 
 class _Group(dict[str, Any]):
@@ -97,6 +98,7 @@ def read_group(name: str, given: Group) -> Group:
     if "epsilon" in group:
         group["epsilon"] = require_epsilon(f'{name}["epsilon"]', group["epsilon"])
     require_choice(f'{name}["use_muon"]', group.get("use_muon"), (None, True, False))
+    require_choice(f'{name}["update_size"]', group.get("update_size"), (None, *UPDATE_SIZES))
     return group
 
 
@@ -117,12 +119,11 @@ class GroupWatch:
                 before[key] = None  # So that it warns once.
                 warn(f"{name} has the new key {key!r}, which Muon does not read.")
             now = read_group(name, {key: value for key, value in group.items() if key in (*_KEYS, *_NOT_FOR_GROUPS)})
-            if list(map(id, now["params"])) != list(map(id, before["params"])) or now.get("use_muon") != before.get(
-                "use_muon"
-            ):
+            has_other_params = list(map(id, now["params"])) != list(map(id, before["params"]))
+            if has_other_params or any(now.get(key) != before.get(key) for key in _FIXED_KEYS):
                 raise NotImplementedError(
-                    f'"params" or "use_muon" of {name} has changed, which Muon cannot follow. Add parameters with '
-                    "_add_param_group, and freeze them with stop_gradient."
+                    f'"update_size", "params" or "use_muon" of {name} has changed, which Muon cannot follow. Add '
+                    "parameters with _add_param_group, and freeze them with stop_gradient."
                 )
             for key in (group.keys() & _KEYS) - now.keys():  # None stands for the default, as it does at the start.
                 del group[key]

@@ -81,7 +81,7 @@ def register_model_type(name: str, layouts: Mapping[str, LayoutInfo | Callable[[
     """Gives layouts to every model whose `config.model_type` is `name`, in optimizers that are built from now on.
 
     These win over the forward pass. The built-in types do not: `llama`, `gemma3`, `ernie4_5`, `qwen2`, `qwen3`,
-    `qwen3_next`, `glm4_moe`, `phi3`, `gpt_oss`, `deepseek_v3`, and their MoE and vision variants, in PaddleFormers' orders.
+    `qwen3_next`, `glm4_moe`, `phi3`, `gpt_oss`, `deepseek_v3`, and their MoE and vision variants.
 
     Args:
         name: The model type. For one that is known, these layouts are added to its own, and win.

@@ -41,6 +41,8 @@ class RuleChoice:
     layout_declared: bool = False
     looks_fused: bool = False
     """By its name, though nobody has said how to cut it."""
+    sized: bool = False
+    """Whether it takes Muon with `update_size="like_adamw"`."""
 
     def record(self) -> dict[str, Any]:
         """As state dicts and checkpoints keep it, so the declarations' class and field names must stay."""
@@ -49,7 +51,8 @@ class RuleChoice:
             layout = {"type": "split_concat_func"}
         elif self.info is not None:
             layout = {"type": type(self.info).__name__, **dataclasses.asdict(self.info)}  # type: ignore[call-overload]
-        return {"rule": self.rule, "form": dataclasses.asdict(self.form), "layout": layout, "mode": self.mode}
+        record = {"rule": self.rule, "form": dataclasses.asdict(self.form), "layout": layout, "mode": self.mode}
+        return record | ({"update_size": "like_adamw"} if self.sized else {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -322,6 +325,9 @@ def _choice(
         layout = replace(layout, mode=mode)  # type: ignore[type-var]
     else:
         mode = "qkv_sep"
+    sized = use_muon and not info.use_hyperball and group.get("update_size", options.update_size) == "like_adamw"
+    if sized and options.version != 3:
+        raise ValueError(f'update_size="like_adamw" replaces the scale of muon_version={options.version}. Pass 3.')
     return RuleChoice(
         "muon" if use_muon else "adamw",
         WeightFormat("in_out", info.num_experts) if info.num_experts else found.form,
@@ -332,6 +338,7 @@ def _choice(
         rule_declared=value is not None or excluded is not None or "use_muon" in group,
         layout_declared=info.layout is not None or info.num_experts is not None,
         looks_fused=found.looks_fused and use_muon and value is None,
+        sized=sized,
     )
 
 

@@ -50,6 +50,7 @@ def _columns(spec: ParamSpec, options: Options) -> tuple[str, ...]:
     blocks = spec.layout.unit_blocks()
     listed = " + ".join(f"{count * spec.layout.units} of {rows}x{cols}" for (rows, cols), count in blocks.items())
     scales = ", ".join(f"{options.shape_scale(*block):.3g}" for block in blocks)
+    scales = "like AdamW's" if choice.sized else scales
     return shape, f"Muon{suffix}", listed, "" if choice.hyperball else scales, reason
 
 

@@ -75,8 +75,8 @@ class Peers(Protocol):
     def normalize(self, x: Array, active: Array) -> tuple[Array, Array]:
         """`x` with each block divided by its whole norm, and the largest of `active` on any rank."""
 
-    def orthogonalize(self, x: Array, split: Side, mask: Array) -> Array:
-        """`x` must be normalised, since it travels in the products' dtype."""
+    def orthogonalize(self, x: Array, split: Side, mask: Array, sized: bool) -> Array:
+        """`x` must be normalised, since it travels in the products' dtype. If `sized`, the result has its gains."""
 
     def total(self, x: Array) -> Array: ...
 
@@ -86,7 +86,7 @@ class UpdateSample(Protocol):
 
     def add_update(self, segment: Segment, update: Array) -> None: ...
 
-    def add_block_updates(self, indices: np.ndarray, update: Array, scale: float) -> None:
+    def add_block_updates(self, indices: np.ndarray, update: Array, scale: Coefficient) -> None:
         """`indices` has the `ParamSpec.index` of each block's parameter."""
 
 

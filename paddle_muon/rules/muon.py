@@ -12,6 +12,7 @@ import numpy as np
 from ..backends.base import TINY, Array, BlockOperands, Coefficient, Operands
 from ..core.layout import BlockView, Callback
 from ..params.specs import ParamSpec
+from . import sizing
 from .base import Rule, Settings, Slot, Work
 
 
@@ -47,7 +48,7 @@ class MuonRule(Rule):
         return spec.is_muon
 
     def slots(self, spec: ParamSpec) -> list[Slot]:
-        return [Slot.like(spec, "moment1")]
+        return [Slot.like(spec, "moment1"), *(sizing.slots(spec) if spec.choice.sized else ())]
 
     def cost(self, spec: ParamSpec) -> float:
         return sum(count * self.ortho.cost(*shape) for shape, count in spec.layout.unit_blocks().items())
@@ -71,30 +72,48 @@ class MuonRule(Rule):
         backend, callback = self.ortho.backend, work.spec.layout.callback
         parts = [(operands[blocks.segment], blocks.view) for blocks in job.ranges]
         x, hint, active = backend.directions(parts, settings.momentum, self.options.nesterov, settings.grad_scale)
-        split = job.ranges[0].view.split
+        split, sized, scale = job.ranges[0].view.split, work.spec.choice.sized, job.scale
+        if sized and not callback:
+            norms = backend.norms_after_directions(parts, x, hint, active)
+            if split:
+                both = work.peers.total(backend.joined(norms) ** 2.0) ** 0.5
+                norms = both[: len(job.params)], both[len(job.params) :]
+            scale = self.sizes(job, work, settings, *norms) * scale
         if callback:
-            whole, view = parts[0]
-            x = self.by_callback(x, whole.grad[view.offset : view.offset + view.size], callback)
+            (whole, view), blocks = parts[0], job.ranges[0]
+            grad = whole.grad[view.offset : view.offset + view.size]
+            x = self.by_callback(x, grad, work, settings, work.segments[blocks.segment].state, blocks.first)
         elif split:
             active = backend.per_block(np.ones(len(job.params))) if active is None else active
             x, active = work.peers.normalize(x, active)
-            x = work.peers.orthogonalize(x, split, self.mask(active))
+            x = work.peers.orthogonalize(x, split, self.mask(active), sized)
+        elif sized:
+            x, gains = self.ortho.with_gains(x, hint, None if active is None else self.mask(active))
+            scale = scale * gains
         else:
             x = self.ortho(x, hint, None if active is None else self.mask(active))
         x = self.refine(x, job, work)
         if work.sample:
-            work.sample.add_block_updates(job.params, x, job.scale)
+            work.sample.add_block_updates(job.params, x, scale)
         if work.spec.choice.hyperball:
             weights, x = backend.weights(parts), backend.cast(x, "float32")
             if callback:
                 x = self.slices_on_spheres(weights, x, settings.rate, callback)
             else:
-                norms = functools.partial(self._norms, total=work.peers.total if split else unshared)
-                x = self.on_sphere(weights, x, settings.rate, norms)
-        self.descend(parts, x, job.scale, settings, work.spec.choice.hyperball)
+                measure = functools.partial(self._norms, total=work.peers.total if split else unshared)
+                x = self.on_sphere(weights, x, settings.rate, measure)
+        self.descend(parts, x, scale, settings, work.spec.choice.hyperball)
+
+    def sizes(self, job: Job, work: Work, settings: Settings, direction: Array, gradient: Array) -> Array:
+        """Advances the averages of the job's blocks by these norms, and returns the size of AdamW's steps."""
+        state = [
+            sizing.Averages.of(work.segments[part.segment].state, part.view_number, part.first, part.view.shape[0])
+            for part in job.ranges
+        ]
+        return sizing.advance(self.ortho.backend, state, direction, gradient, settings, self.options.nesterov)
 
     def descend(
-        self, parts: Sequence[BlockOperands], update: Array, scale: float, settings: Settings, hyperball: bool
+        self, parts: Sequence[BlockOperands], update: Array, scale: Coefficient, settings: Settings, hyperball: bool
     ) -> None:
         """Steps the weights. Under Hyperball, `update` holds the new ones."""
         backend = self.ortho.backend
@@ -147,15 +166,30 @@ class MuonRule(Rule):
         self._sliced(callback, x * 1, keep)
         return found
 
-    def by_callback(self, direction: Array, grad: Array, callback: Callback) -> Array:
-        """The scaled update. The gradient is cut first, to show which blocks have none."""
-        backend = self.ortho.backend
-        grad = backend.cast(grad, "float32")
-        active = [backend.sum(abs(blocks), (1, 2)) for blocks in self._slices(callback, grad)]
+    def by_callback(
+        self, direction: Array, grad: Array, work: Work, settings: Settings, state: dict[str, Array], number: int
+    ) -> Array:
+        """The scaled update of the `number`-th tensor in `state`. The gradient is cut first, to measure its blocks."""
+        backend, callback, sized = self.ortho.backend, work.spec.layout.callback, work.spec.choice.sized
+        assert callback is not None
+        slices = self._slices(callback, backend.cast(grad, "float32"))
+        active = [backend.sum(abs(blocks), (1, 2)) for blocks in slices]
+        norms = [backend.norms(blocks) for blocks in slices if sized]
+        first = number * len(callback.blocks)
+        del slices
 
         def orthogonalized(blocks: Array) -> Array:
-            scale = self.options.shape_scale(*blocks.shape[1:])
-            return backend.cast(self.ortho(blocks, None, self.mask(active.pop(0))), "float32") * scale
+            nonlocal first
+            (count, rows, cols), mask = blocks.shape, self.mask(active.pop(0))
+            scale = self.options.shape_scale(rows, cols, sized)
+            if not sized:
+                return backend.cast(self.ortho(blocks, None, mask), "float32") * scale
+            averages, first = [sizing.Averages.of(state, 0, first, count)], first + count
+            size = sizing.advance(
+                backend, averages, backend.norms(blocks), norms.pop(0), settings, self.options.nesterov
+            )
+            update, gains = self.ortho.with_gains(blocks, None, mask)
+            return backend.cast(update, "float32") * (size * gains * scale)
 
         return self._sliced(callback, direction, orthogonalized)
 
@@ -171,7 +205,8 @@ class MuonRule(Rule):
             blocks, rows, cols = unit.shape
             key = (rows, cols, unit.split)
             room = 1 if layout.callback else max(layout.degree if unit.split else 1, limit // (rows * cols))
-            scale = 1.0 if layout.callback else self.options.shape_scale(*unit.block_shape(layout.degree))
+            fan_in, fan_out = unit.block_shape(layout.degree)
+            scale = 1.0 if layout.callback else self.options.shape_scale(fan_in, fan_out, work.spec.choice.sized)
             for position, segment in enumerate(work.segments):
                 params = np.repeat([s.spec.index for s in segment.slices], [s.units * blocks for s in segment.slices])
                 first = 0

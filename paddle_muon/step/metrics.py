@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from .._paddle import kernels, memory
-from ..backends.base import Array, Backend
+from ..backends.base import Array, Backend, Coefficient
 from ..distributed.distributor import Distributor
 from ..distributed.ownership import Ownership
 from ..params.specs import ParamSlice, ParamSpec
@@ -65,7 +65,7 @@ class TensorSample:
     def _add(self, kind: int, indices: Any, squares: Tensor, elements: int) -> None:
         self._parts.append((np.atleast_1d(indices) * _WIDTH + 2 * kind, memory.flat(squares), elements))
 
-    def add_block_updates(self, indices: np.ndarray, update: Array, scale: float) -> None:
+    def add_block_updates(self, indices: np.ndarray, update: Array, scale: Coefficient) -> None:
         backend = self._backend
         squares = backend.tensor((backend.norms(backend.cast(update, "float32")) * scale) ** 2)
         self._add(_UPDATE, indices, squares, update.shape[1] * update.shape[2])

@@ -54,7 +54,8 @@ class Node:
     """Those among its inputs."""
     matrices: list[Weight] = field(default_factory=list)
     """The weights that it multiplies by, or may."""
-    after_matrix: bool = False
+    depth: int = 0
+    """The most matrices on a way to it."""
     before_matrix: bool = False
 
     @property
@@ -117,7 +118,7 @@ class Graph:
                 node.made_of = [self.weights.setdefault(id(param), Weight(param, node))]
             elif node.kind != "unseen" and (node.inputs or node not in data):
                 _mark(node, node in data)
-            node.after_matrix = any(earlier.matrices or earlier.after_matrix for earlier in node.inputs)
+            node.depth = max((earlier.depth + bool(earlier.matrices) for earlier in node.inputs), default=0)
         for node in reversed(self.nodes):
             node.before_matrix = any(user.matrices or user.before_matrix for user in node.users)
         for weight in self.weights.values():  # A pass for the targets shows less than the one that is trained.

@@ -11,14 +11,18 @@ from paddle import Tensor
 
 from .._paddle import operators
 from .graph import calls_behind
+from .stand_ins import python_undone
 from .trace import Call, Trace, tensors_in
+
+_PATIENCE = 3  # After so many passes that train none of the waiters' weights, it waits for a layer that has one.
 
 
 class Waiter(Protocol):
     def has_parameter(self, key: int) -> bool:
         """By its `id`. It may be a plain tensor."""
 
-    def hear(self, calls: Sequence[Call], ends_in_loss: bool) -> None: ...
+    def hear(self, calls: Sequence[Call], ends_in_loss: bool) -> bool:
+        """Whether the pass trained one of its parameters."""
 
     def fail(self, error: Exception) -> None: ...
 
@@ -30,10 +34,27 @@ class _Listener:
         self._in_this_pass: set[int] = set()
         self._compiled: set[int] = set()
         """The `to_static` functions that have had their one pass in Python."""
+        self._idle_passes = 0
+        self._others: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Layers that hold no waiter's parameter."""
 
     def add(self, waiter: Waiter) -> None:
         self.waiters.add(waiter)
+        self._others.clear()
+        self._wake()
+
+    def _wake(self) -> None:
         self._compiled.clear()
+        self._idle_passes = 0
+        operators.listen(self)
+
+    def _wake_for(self, layer: Any) -> None:
+        if layer is None or layer in self._others:
+            return
+        if any(waiter.has_parameter(id(param)) for param in layer.parameters() for waiter in self.waiters):
+            self._wake()
+        else:
+            self._others.add(layer)
 
     def _is_parameter(self, tensor: Tensor) -> bool:
         return operators.is_parameter(tensor) or any(waiter.has_parameter(id(tensor)) for waiter in self.waiters)
@@ -44,37 +65,52 @@ class _Listener:
         if not self.waiters:  # The optimizer was dropped.
             _stop()
             return operator(*arguments, **options)
+        if name == operators.LAYER:
+            self._wake_for(arguments[0])
+            return operator(*arguments, **options)
         if name == operators.COMPILED:
             return self._call_compiled(operator, arguments, options)
         if name == operators.BACKWARD or (name == operators.GRAD and any(map(self._is_parameter, arguments[1]))):
             given = arguments[1 if name == operators.BACKWARD else 2]
-            is_open = any(length > 1 for tensor in tensors_in(given) for length in tensor.shape)
+            is_open = any(sum(length > 1 for length in tensor.shape) > 1 for tensor in tensors_in(given))
             self.trace.unrecorded(self._hand_over, (arguments[0], is_open), {})
             return self.trace.unrecorded(operator, arguments, options)
         return self.trace(name, operator, arguments, options)
 
     def _call_compiled(self, operator: Callable[..., Any], arguments: Any, options: Any) -> Any:
-        key = id(arguments[0])
-        if self.trace.has_gradient and key not in self._compiled:
-            self._in_this_pass.add(key)
+        function, *given = arguments
+        if self._idle_passes >= _PATIENCE:
+            self._wake_for(function.class_instance)
+        if self.trace.has_gradient and id(function) not in self._compiled and self._idle_passes < _PATIENCE:
+            self._in_this_pass.add(id(function))
             with contextlib.suppress(Exception):  # The compiled one may still work. If not, it raises for itself.
-                return operators.run_uncompiled(*arguments, **options)
-        with _paused():
+                if not operators.is_traced_once(function):
+                    return operators.run_uncompiled(*arguments, **options)
+                with python_undone(function.class_instance):
+                    result = operators.run_uncompiled(*arguments, **options)
+                with operators.paused():  # Its Python code takes effect here, once, as in any other run.
+                    function.get_concrete_program(*given, **options, is_train=operators.is_training(function))
+                return result
+        with operators.paused():
             return operator(*arguments, **options)
 
     def _hand_over(self, outputs: Sequence[Tensor], is_open: bool) -> None:
         """The outputs are open if their gradients come from elsewhere, as from a pipeline's next stage."""
         self._compiled |= self._in_this_pass
+        self._idle_passes += 1
         calls: Sequence[Call] | None = None
         for waiter in list(self.waiters):
             try:
                 if self.trace.failure:
                     raise self.trace.failure
                 calls = calls or calls_behind([self.trace.value(tensor) for tensor in outputs])
-                waiter.hear(calls, not is_open)
+                if waiter.hear(calls, not is_open):
+                    self._idle_passes = 0
             except Exception as error:
                 waiter.fail(error)
         self.trace.forget_constants()
+        if self.waiters and self._idle_passes >= _PATIENCE:
+            operators.listen(self, only_layers=True)
 
 
 _listener: _Listener | None = None
@@ -86,7 +122,6 @@ def wait_for_pass(waiter: Waiter) -> None:
         _stop()
         _listener = _Listener()
     _listener.add(waiter)
-    operators.listen(_listener)
 
 
 def stop_waiting(waiter: Waiter) -> None:
@@ -105,17 +140,6 @@ def _stop() -> None:
 
 
 @contextlib.contextmanager
-def _paused() -> Iterator[None]:
-    """`to_static` must find Paddle's own operators."""
-    operators.stop_listening()
-    try:
-        yield
-    finally:
-        if _listener is not None:
-            operators.listen(_listener)
-
-
-@contextlib.contextmanager
 def recording() -> Iterator[Trace]:
     """A trace of the block alone, of which no waiting optimizer hears."""
     trace = Trace()
@@ -125,7 +149,7 @@ def recording() -> Iterator[Trace]:
             return operators.run_uncompiled(*arguments, **options)
         return trace(name, operator, arguments, options)
 
-    with _paused():
+    with operators.paused():
         operators.listen(record)
         try:
             yield trace

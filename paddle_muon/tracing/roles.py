@@ -17,7 +17,9 @@ from .fitting import UntoldError
 from .graph import Flow, Graph, Node, Weight, comes_before, sources
 
 UNSEEN = "the pass did not multiply by it"
+HEAD = Finding(MuonParamInfo(False), "output head")
 
+_DEEPEST_BLOCK = 3  # Matrices in a row. A skip from the input around more spans a whole network, such as a denoiser.
 _CERTAIN = ("bias", "norm", "depthwise convolution", "recurrent, by gate")
 _BY_NAME = ("output head", "embedding", "not a linear map", "router")
 
@@ -56,7 +58,7 @@ class Roles:
         if self._routes(weight, flow):
             return Finding(MuonParamInfo(False), "router")
         if self._is_head(weight, flow):
-            return Finding(MuonParamInfo(False), "output head")
+            return HEAD
         if not (found.use_muon or found.reason in _BY_NAME) or max(param.shape) == math.prod(param.shape):
             return Finding()
         layout = self._columns.layout(weight)
@@ -73,21 +75,29 @@ class Roles:
     def _is_head(self, weight: Weight, flow: Flow) -> bool:
         """The last matrix before the loss, unless it is the only one, or adds to a residual stream."""
         last = weight.products[-1]
-        is_last = not (last.before_matrix or flow.residual_sums or self._columns.attention_fed_by(flow))
-        if not (is_last and self._ends_in_loss and (last.after_matrix or self._has_earlier_weights)):
+        if not (self._ends_in_loss and (last.depth or self._has_earlier_weights)):
             return False
-        if any(weight not in node.matrices for node in flow.next_matrices):
+        if self._columns.attention_fed_by(flow) or not all(_adds_to_input(node, last) for node in flow.residual_sums):
+            return False
+        if last.before_matrix and (flow.residual_sums or not _reaches_loss(flow)):
+            return False
+        later = [other for node in flow.next_matrices for other in node.matrices]
+        if not all(self._only_judges(other) or _comes_first(other, weight) for other in later):
             return False
         hiding = next((node.kind for node in flow.nodes if node.call.is_foreign), None)
         if self._graph.last_unseen > last.order or (hiding and not self._all_seen):
             raise UntoldError(f"{hiding or 'a part of the pass that could not be watched'} may hide later matrices")
-        return not flow.next_matrices
+        return bool(later) or not last.before_matrix
+
+    def _only_judges(self, weight: Weight) -> bool:
+        """Such as a perceptual loss's network."""
+        return weight.param.stop_gradient and not self._discovery.sites(weight.param)
 
     def _against_its_name(self, weight: Weight, flow: Flow, found: Discovered) -> Finding:
         if found.reason == "output head":
             later = (other.param for node in flow.next_matrices for other in node.matrices)
             is_hidden = any(map(self._discovery.sites, later))
-            if not is_hidden and not flow.residual_sums:
+            if (_reaches_loss(flow) and self._ends_in_loss) or not (is_hidden or flow.residual_sums):
                 return Finding()
             is_hidden &= not comes_before(weight.products[:1], weight.products[-1])
         else:
@@ -124,6 +134,21 @@ class Roles:
         if weights_rows and count > 1 and kinds - {"softmax"}:  # The batch need not reach all experts.
             return True
         return count >= max(2, self._columns.lineage(weight).count)
+
+
+def _reaches_loss(flow: Flow) -> bool:
+    """Through no further matrix."""
+    return any(not node.users for node in flow.nodes)
+
+
+def _comes_first(other: Weight, weight: Weight) -> bool:
+    """Then an output that goes into it is fed back, as in a rollout."""
+    return bool(other.products) and other.products[0].order < weight.products[0].order
+
+
+def _adds_to_input(residual: Node, product: Node) -> bool:
+    is_input = (not (node.depth or node.matrices) for node in residual.activations)
+    return product.depth >= _DEEPEST_BLOCK and any(is_input) and not residual.before_matrix
 
 
 def _chooses(node: Node) -> bool:

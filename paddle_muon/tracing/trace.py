@@ -105,11 +105,11 @@ class Trace:
 
     def __call__(self, name: str, operator: Callable[..., Any], arguments: Any, options: Any) -> Any:
         """An error of the operator's is the user's. One of the recording's is only kept."""
-        if self.thread.in_operator or self.failure:
+        if self.thread.in_operator or self.failure or (name == operators.PYLAYER_FORWARD and self.thread.in_pylayer):
             return operator(*arguments, **options)
         call = self._guarded(self._begin, name, arguments, options)
-        if call is not None and name == operators.PYLAYER:
-            result = self._run_pylayer(operator, arguments, options)
+        if call is not None and name in (operators.PYLAYER, operators.PYLAYER_FORWARD):
+            result = self._run_pylayer(operator, arguments, options, call.has_gradient)
             self._guarded(self._end_pylayer, call, arguments[0].__name__, result)
             return result
         result = self.unrecorded(operator, arguments, options)
@@ -144,7 +144,7 @@ class Trace:
 
     def _leaf(self, tensor: Tensor) -> Call:
         if self._is_parameter(tensor):
-            return Call("parameter", [tuple(tensor.shape)], reference=weakref.ref(tensor))
+            return Call("parameter", [tuple(tensor.shape)], reference=operators.Reference(tensor))
         return Call("data" if tensor.stop_gradient or tensor.is_leaf else "unseen", [tuple(tensor.shape)])
 
     def forget_constants(self) -> None:
@@ -156,7 +156,7 @@ class Trace:
 
     def _bind(self, tensor: Tensor, value: Value) -> Value:
         values, key = self._values, id(tensor)
-        values[key] = weakref.ref(tensor, lambda _: values.pop(key, None)), value
+        values[key] = operators.Reference(tensor, lambda _: values.pop(key, None)), value
         return value
 
     def clear(self) -> None:
@@ -165,14 +165,16 @@ class Trace:
     def _begin(self, name: str, arguments: Any, options: Any) -> Call | None:
         """Before the operator runs, since it may work in place."""
         inputs: list[Value] = []
-        cuts = not (self.thread.in_pylayer or paddle.is_grad_enabled())
+        has_gradient = self.has_gradient
+        if name == operators.PYLAYER_FORWARD:  # Paddle has turned gradients off already.
+            has_gradient = not all(tensor.stop_gradient for tensor in tensors_in(arguments))
 
         def described(argument: Any) -> Any:
             if isinstance(argument, Tensor):
                 if argument.dtype in _INTEGERS:
                     return _index(argument)
                 value = self.value(argument)
-                if value.had_gradient and not self.thread.in_pylayer and (cuts or argument.stop_gradient):
+                if value.had_gradient and not self.thread.in_pylayer and (argument.stop_gradient or not has_gradient):
                     value = Value(Call("data", [value.shape]), 0, False)
                 inputs.append(value)
                 return value
@@ -191,7 +193,6 @@ class Trace:
         options = {key: described(value) for key, value in options.items()} if options else None
         if not inputs:
             return None
-        has_gradient = self.has_gradient
         self._idle = 0 if has_gradient else self._idle + 1
         if self._idle > _IDLE_OPERATORS:
             self.forget_constants()
@@ -211,11 +212,10 @@ class Trace:
         tensors = [result] if isinstance(result, Tensor) else tensors_in(result)
         return [tensor for tensor in tensors if tensor.dtype not in _INTEGERS and not self._is_parameter(tensor)]
 
-    def _run_pylayer(self, operator: Callable[..., Any], arguments: Any, options: Any) -> Any:
+    def _run_pylayer(self, operator: Callable[..., Any], arguments: Any, options: Any, has_gradient: bool) -> Any:
         thread = self.thread
         before = thread.in_pylayer, thread.has_gradient
-        thread.has_gradient = self.has_gradient
-        thread.in_pylayer = True
+        thread.in_pylayer, thread.has_gradient = True, has_gradient
         try:
             return operator(*arguments, **options)
         finally:

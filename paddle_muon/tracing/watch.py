@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import paddle
 from paddle import nn
 
-from .._paddle import sublayers
+from .._paddle import parallel, sublayers
 from ..checkpoint.state_dict import some
 from ..core.notices import warn
 from ..distributed.distributor import Gradients
@@ -21,7 +20,7 @@ from ..state.rechoosing import is_blank, rechoose
 from . import listening
 from .fitting import UntoldError
 from .graph import Graph
-from .roles import UNSEEN, Roles, can_be_told
+from .roles import HEAD, UNSEEN, Roles, can_be_told
 from .siblings import from_siblings
 from .trace import Call
 
@@ -40,14 +39,13 @@ class LayoutWatch:
     def __init__(self, state: StateManager, model: nn.Layer | None, without_pass: Callable[[], None]) -> None:
         """`without_pass` is called if the step comes and no pass was seen."""
         self._state, self._model, self._without_pass = state, model, without_pass
-        self._replicas: Any = None
         self._begin()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in ("_state", "_model", "_without_pass")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _replicas=None)
+        vars(self).update(state)
         self._begin()
 
     def _begin(self) -> None:
@@ -78,26 +76,26 @@ class LayoutWatch:
 
     # Hearing of passes.
 
-    def hear(self, calls: Sequence[Call], ends_in_loss: bool) -> None:
+    def hear(self, calls: Sequence[Call], ends_in_loss: bool) -> bool:
         """It goes on waiting while a matrix that is trained has not been seen, as another micro-batch may reach it."""
         own = self._state.parameters.by_id
         used = {value.call for call in calls if call.has_gradient for value in call.inputs}
         leaves = [call for call in calls if call.parameter is not None and id(call.parameter) in own]
         if not any(call in used and not call.parameter.stop_gradient for call in leaves):  # type: ignore[union-attr]
-            return
+            return False
         self._has_heard = True
         for call in leaves:
             self._note_callers([layer for reference in call.callers if (layer := reference()) is not None])
-        new = [call.parameter for call in calls if call.parameter is not None and self._is_news(call.parameter)]
-        if new:
-            self._read(Graph(calls), new, ends_in_loss)
+        params = [call.parameter for call in calls if call.parameter is not None]
+        if new := list(filter(self._is_news, params)):
+            # An earlier pass may have ended in a hidden layer, as one for a penalty on features does.
+            heads = [param for param in params if self._findings.get(id(param)) == HEAD]
+            self._read(Graph(calls), new + heads, ends_in_loss)
         if not any(self._is_news(spec.param) and not spec.param.stop_gradient for spec in self._state.specs):
             listening.stop_waiting(self)
+        return True
 
     def _note_callers(self, layers: Sequence[nn.Layer]) -> None:
-        for layer in layers:
-            if isinstance(layer, paddle.DataParallel):
-                self._replicas = getattr(layer, "group", None)
         if layers:
             model = sublayers.unwrap(layers[0])
             self._layers[id(model)] = model
@@ -128,7 +126,9 @@ class LayoutWatch:
         """Gives the parameters their new specs, in `local` too. Every rank must call it."""
         listening.stop_waiting(self)
         state, discovery = self._state, self._discovery()
-        peers = state.topology.world if state.topology.world.size > 1 else Transport(self._replicas)
+        peers = state.topology.world
+        if peers.size == 1:
+            peers = Transport(parallel.data_parallel_group(state.parameters.by_id))
         findings, afresh = self._shared_with(peers)
         seen = findings.keys() | self._untold.keys()
         missed = (spec.param for spec in self._specs if id(spec.param) not in seen and len(spec.shape) > 1)

@@ -38,10 +38,11 @@ def launch_passes(kernels, dtype):
     given, state = array([2**33], dtype), array([2**33], "float32")
     half = dtype != "float32"
     parts = [(Operands(given, state, state, rounded=given if half else None), STACK)]
-    u, _ = kernels.directions(parts, 0.9, half, state if half else None)
+    u, _, _ = kernels.directions(parts, 0.9, half, state if half else None)
     kernels.descend(parts, kernels.normalize(u, dtype), 0.9, 0.1)
     each = array((STACK.shape[0], 1, 1), "float32")
     kernels.descend(parts, kernels.directions(parts, each, half, each)[0], each, each)
+    kernels.overlaps(array((2, 512, 512), dtype), array((2, 512, 512), dtype))
     kernels.add_identity(array((2, 512, 512), dtype), 3.0)
 
 

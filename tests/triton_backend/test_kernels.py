@@ -110,7 +110,7 @@ def test_directions_advance_only_their_blocks(backend, random, stack, dtype, nes
         moment[index] = 0.9 * moment[index] + fresh
         expected.append(0.9 * moment[index] + fresh if nesterov else moment[index])
     grad_scale = paddle.full([1], scale, "float32") if scale else None
-    u, norms = backend._fused.directions([(ops, stack) for ops in operands], 0.9, nesterov, grad_scale)
+    u, norms, _ = backend._fused.directions([(ops, stack) for ops in operands], 0.9, nesterov, grad_scale)
     assert_close(u, np.concatenate(expected))
     assert_close(backend.normalize(u, "float32", norms), unit(np.concatenate(expected)))
     for ops, moment in zip(operands, moments):

@@ -54,6 +54,7 @@ def test_odd_sizes_of_several_tiles_match_the_reference(shape, method, dtype):
         ({"ns_coeff_type": "aol"}, {"ortho": lambda x: newton_schulz(x, "aol")}),
         ({"ns_method": "spectral", "ns_steps": 7}, {"ortho": lambda x: newton_schulz(x, steps=7)}),
         ({"normuon_beta": 0.9}, {"normuon_beta": 0.9}),
+        ({"update_size": "like_adamw"}, {"sized": True}),
         ({"weight_decay_mode": "cautious"}, {"cautious": True}),
     ],
 )

@@ -54,9 +54,11 @@ def _compare_directions(
     grad, moment = _random(length, seed=0).astype(grad_dtype), _random(length, seed=1)
     ours, theirs = Operands(grad, None, moment.clone()), Operands(grad, None, moment)
     grad_scale = paddle.full([1], 0.5, "float32")
-    direction, norms = fused.directions([(ours, view)], 0.9, True, grad_scale)
+    direction, norms, grad_squares = fused.directions([(ours, view)], 0.9, True, grad_scale)
     expected, _, _ = plain.directions([(theirs, view)], 0.9, True, grad_scale)
     _require_close("directions (momentum)", ours.moment1, theirs.moment1)
+    grad_norms = plain.norms_after_directions([(theirs, view)], expected, None, None)[1]
+    _require_close("directions (gradient's norm)", memory.fp32(grad_squares.sum(1).sqrt()), memory.flat(grad_norms))
     del grad, moment, ours, theirs
     _require_close("directions", direction, expected)
 
@@ -76,6 +78,8 @@ def compare_products(fused: Primitives, plain: Backend, shape: tuple[int, int], 
     _require_close("apply", fused.apply(r, x, 2.0), plain.apply(exact_r, exact_x, 2.0))
     expected = plain.symmetric(exact_r, exact_r, 2.0, exact_r, 3.0)
     _require_close("symmetric", fused.symmetric(r, r, 2.0, r, 3.0), expected)
+    for ours, theirs in zip(fused.overlaps(x, x), (plain.overlaps(x, x)[0],) * 2):
+        _require_close("overlap", ours.sum(1), memory.flat(theirs))
     _require_close("add_identity", fused.add_identity(r, 3.0), plain.add_identity(exact_r, 3.0))
 
 

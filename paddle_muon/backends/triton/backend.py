@@ -12,7 +12,7 @@ from ..._paddle import memory
 from ...core.device import Device
 from ...core.layout import Layout
 from ..base import BlockOperands, Coefficient
-from ..paddle_ops import PaddleBackend, largest_gradients
+from ..paddle_ops import PaddleBackend
 from .agreement import Disagreement, compare_passes, compare_products
 from .framework import RATES
 from .launch import interpreting
@@ -45,6 +45,11 @@ class _Paddle:
 
     def synchronize(self) -> None:
         paddle.device.current_stream(self._device.place).synchronize()
+
+
+def _root_of_sums(squares: Tensor) -> Tensor:
+    """From [blocks, tiles] to fp32 [blocks, 1, 1]."""
+    return memory.shaped(memory.fp32(squares.sum(1).sqrt()), [squares.shape[0], 1, 1])
 
 
 class TritonBackend(PaddleBackend):
@@ -112,8 +117,17 @@ class TritonBackend(PaddleBackend):
     def directions(
         self, parts: Sequence[BlockOperands], momentum: Coefficient, nesterov: bool, grad_scale: Any
     ) -> tuple[Tensor, Any, Tensor | None]:
-        u, norms = self._fused.directions(parts, momentum, nesterov, grad_scale)
-        return u, norms, largest_gradients(parts)
+        u, squares, grad_squares = self._fused.directions(parts, momentum, nesterov, grad_scale)
+        return u, squares, _root_of_sums(grad_squares)
+
+    def norms_after_directions(
+        self, parts: Sequence[BlockOperands], x: Tensor, hint: Any, active: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        return _root_of_sums(hint), active
+
+    def overlaps(self, x: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+        products, squares = self._fused.overlaps(x, update)
+        return memory.shaped(products.sum(1), [x.shape[0], 1, 1]), _root_of_sums(squares)
 
     def descend(self, parts: Sequence[BlockOperands], update: Tensor, keep: Coefficient, rate: Coefficient) -> None:
         self._fused.descend(parts, update, keep, rate)

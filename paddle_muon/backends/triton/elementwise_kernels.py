@@ -55,6 +55,7 @@ def advance(
     moment: tl.tensor,
     direction: tl.tensor,
     squares: tl.tensor,
+    grad_squares: tl.tensor,
     grad_scale: tl.tensor,
     momenta: tl.tensor,
     momentum: tl.float32,
@@ -67,7 +68,7 @@ def advance(
     SHAPE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Advances the momentum, and writes the direction and each tile's sum of its squares.
+    """Advances the momentum, and writes the direction and each tile's sums of its and the gradient's squares.
 
     `complement` is 1 - momentum, subtracted before rounding to fp32. `momenta`, unless None, replaces both block by
     block. `grad_scale` may be None, and its SCALE_STRIDE is 0 if all blocks have one value.
@@ -78,7 +79,9 @@ def advance(
         complement = 1.0 - momentum
     if grad_scale is not None:
         complement *= tl.load(grad_scale + _block(SHAPE, TILE) * SCALE_STRIDE)
-    fresh = tl.load(grad + strided, inside, 0.0).to(tl.float32) * complement
+    gradient = tl.load(grad + strided, inside, 0.0).to(tl.float32)
+    tl.store(grad_squares + tl.program_id(0), _sum_of_squares(gradient))
+    fresh = gradient * complement
     # Explicit fma: left to itself, the compiler may fuse differently for different layouts.
     u = tl.fma(tl.load(moment + strided, inside, 0.0), momentum, fresh)
     tl.store(moment + strided, u, inside)
@@ -133,6 +136,17 @@ def measure(x: tl.tensor, squares: tl.tensor, size: tl.tensor, RUN: tl.constexpr
     """Each run's sum of squares, for blocks that did not come from `advance`."""
     block, index, inside = _run(size, RUN)
     tl.store(squares + tl.program_id(0), _sum_of_squares(tl.load(x + block * size + index, inside, 0.0)))
+
+
+@triton.jit
+def overlap(
+    x: tl.tensor, update: tl.tensor, products: tl.tensor, squares: tl.tensor, size: tl.tensor, RUN: tl.constexpr
+) -> None:
+    """Each run's inner product of the two, and its sum of the update's squares."""
+    block, index, inside = _run(size, RUN)
+    steps = tl.load(update + block * size + index, inside, 0.0).to(tl.float32)
+    tl.store(products + tl.program_id(0), tl.sum(tl.load(x + block * size + index, inside, 0.0).to(tl.float32) * steps))
+    tl.store(squares + tl.program_id(0), tl.sum(steps * steps))
 
 
 @triton.jit

@@ -87,14 +87,23 @@ class Primitives:
         launch(kernels.rescale, blocks * _runs(size), pointer(x), pointer(scales), pointer(out), size, _RUN)
         return out
 
+    def overlaps(self, x: Array, update: Array) -> tuple[Array, Array]:
+        """For each block and each run of its elements, the inner product and the sum of the update's squares."""
+        blocks, rows, cols = x.shape
+        sums = [self._framework.empty((blocks, _runs(rows * cols)), "float32") for _ in range(2)]
+        pointers = map(self._launch.pointer, (x.contiguous(), update.contiguous(), *sums))
+        self._launch(kernels.overlap, blocks * _runs(rows * cols), *pointers, rows * cols, _RUN)
+        return sums[0], sums[1]
+
     def directions(
         self, parts: Sequence[BlockOperands], momentum: Coefficient, nesterov: bool, grad_scale: Any
-    ) -> tuple[Array, Any]:
+    ) -> tuple[Array, Any, Array]:
+        """The direction, and for each tile the sums of its squares and of the gradient's."""
         pointer = self._launch.pointer
         _, rows, cols = parts[0][1].shape
         blocks, tiles = sum(_tiling(view)[0] for _, view in parts), _tiling(parts[0][1])[1]
         u = self._framework.empty((blocks, rows, cols), "float32")
-        squares = self._framework.empty((blocks, tiles), "float64")
+        squares, grad_squares = (self._framework.empty((blocks, tiles), "float64") for _ in range(2))
         first, scale_stride = 0, int(is_per_block(grad_scale))
         for operands, view in parts:
             count, _, layout = _tiling(view)
@@ -106,6 +115,7 @@ class Primitives:
                 pointer(operands.moment1, view.offset),
                 pointer(u, first * rows * cols),
                 pointer(squares, first * tiles),
+                pointer(grad_squares, first * tiles),
                 pointer(grad_scale, first * scale_stride),
                 momenta,
                 kept,
@@ -115,7 +125,7 @@ class Primitives:
                 *layout,
             )
             first += count
-        return u, squares
+        return u, squares, grad_squares
 
     def descend(self, parts: Sequence[BlockOperands], update: Array, keep: Coefficient, rate: Coefficient) -> None:
         pointer = self._launch.pointer
