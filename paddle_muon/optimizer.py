@@ -24,14 +24,14 @@ from .checkpoint.flex import require_plain_arrays, sharded_state_dict
 from .core import bounds
 from .core.notices import warn
 from .core.options import Options
-from .core.validation import require_choice, require_number
+from .core.validation import as_choice, require_choice, require_number
 from .distributed.distributor import Distributor, require_not_sent
 from .distributed.topology import Topology
 from .ortho.schedules import make_schedule
 from .params.groups import Group, read_groups
 from .params.models import OneOrMoreModels, as_model
 from .params.specs import ParamSpec, make_specs
-from .params.summary import PROVISIONAL, summarize
+from .params.summary import PROVISIONAL, summarize, summarize_briefly
 from .state import limits
 from .state.manager import DeviceOptions, StateManager
 from .step.clipping import FiniteCheck
@@ -62,7 +62,7 @@ class Muon(OptimizerProtocol):
         momentum: The factor of Muon's moving average of gradients. It may be a function that takes the number of
             updates made so far, from 0. So may `weight_decay`, `adam_weight_decay`, and a group's settings of them.
         nesterov: Whether to orthogonalise Nesterov's look-ahead U, or the momentum M itself.
-        weight_decay: Decoupled, as in AdamW. An `L2Decay` stands for its coefficient.
+        weight_decay: Decoupled, as in AdamW. An `L2Decay` stands for its coefficient, and None for 0.
         apply_decay_param_fun: Takes a `param.name`, and says whether that parameter decays.
         lr_ratio: Takes a parameter, and returns a multiplier for its rate.
         grad_clip: `ClipGradByGlobalNorm`, `ClipGradByNorm` or `ClipGradByValue`. With no sharding and no model
@@ -115,6 +115,7 @@ class Muon(OptimizerProtocol):
         update_size: "fixed" is the published recipe, whose scale depends on a block's shape alone. "like_adamw" sizes
             each block's update at every step to do what AdamW's would, so that AdamW's rate carries over. A resumed
             run keeps the one that it was saved with.
+        beta1, beta2, epsilon: AdamW's own spellings of `adam_beta1`, `adam_beta2` and `adam_epsilon`.
 
     Examples:
         >>> import paddle
@@ -135,7 +136,7 @@ class Muon(OptimizerProtocol):
         model: OneOrMoreModels | None = None,
         momentum: float | Callable[[int], float] = 0.95,
         nesterov: bool = True,
-        weight_decay: float | L2Decay | Callable[[int], float] = 0.01,
+        weight_decay: float | L2Decay | Callable[[int], float] | None = 0.01,
         apply_decay_param_fun: Callable[[str], bool] | None = None,
         lr_ratio: Callable[[Tensor], float] | None = None,
         grad_clip: Any = None,
@@ -171,6 +172,9 @@ class Muon(OptimizerProtocol):
         amsgrad: bool = False,
         infer_layouts: bool = True,
         update_size: Literal["fixed", "like_adamw"] = "fixed",
+        beta1: float | None = None,
+        beta2: float | None = None,
+        epsilon: float | None = None,
     ) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("Muon runs in dynamic mode only. Call paddle.disable_static() first.")
@@ -187,31 +191,32 @@ class Muon(OptimizerProtocol):
         options = Options(
             momentum=momentum,
             nesterov=nesterov,
-            weight_decay=weight_decay,
+            weight_decay=0.0 if weight_decay is None else weight_decay,
             apply_decay_param_fun=apply_decay_param_fun,
             lr_ratio=lr_ratio,
-            adam_beta1=adam_beta1,
-            adam_beta2=adam_beta2,
-            adam_epsilon=adam_epsilon,
+            adam_beta1=_either("beta1", beta1, adam_beta1, 0.9),
+            adam_beta2=_either("beta2", beta2, adam_beta2, 0.95),
+            adam_epsilon=_either("epsilon", epsilon, adam_epsilon, 1e-8),
             adam_lr_ratio=adam_lr_ratio,
             adam_weight_decay=adam_weight_decay,
             version=muon_version,
             extra_scale=muon_extra_scale_factor,
-            qkv_mode=muon_qkv_update_mode,
+            qkv_mode=as_choice(muon_qkv_update_mode),
             ffn_split=muon_ffn_split,
             max_group_bytes=1 if muon_max_group_bytes is None else muon_max_group_bytes,  # The device decides.
-            weight_decay_mode=weight_decay_mode,
+            weight_decay_mode=as_choice(weight_decay_mode),
             normuon_beta=normuon_beta,
-            on_nonfinite=on_nonfinite,
+            on_nonfinite=as_choice(on_nonfinite),
             max_skipped_steps=max_skipped_steps,
             metrics_every=metrics_every,
-            momentum_dtype=memory.dtype_name(momentum_dtype),
+            momentum_dtype=memory.dtype_name(as_choice(momentum_dtype)),
             compact_master=compact_master,
             amsgrad=amsgrad,
-            update_size=update_size,
+            update_size=as_choice(update_size),
         )
-        schedule = make_schedule(ns_coeff_type, ns_coeffs, ns_steps)
-        dtype = None if ns_matmul_dtype is None else memory.dtype_name(ns_matmul_dtype)
+        schedule = make_schedule(as_choice(ns_coeff_type), ns_coeffs, ns_steps)
+        dtype = None if as_choice(ns_matmul_dtype) is None else memory.dtype_name(as_choice(ns_matmul_dtype))
+        backend, ns_method, offload = map(as_choice, (backend, ns_method, offload))
         device_options = DeviceOptions(backend, schedule, ns_method, dtype, offload, offload_dir, muon_max_group_bytes)
         patterns = muon_exclude_patterns
         if isinstance(patterns, Iterable) and not isinstance(patterns, str):
@@ -245,14 +250,20 @@ class Muon(OptimizerProtocol):
         elif state.watch is None:
             state.watch = LayoutWatch(state, self._model, functools.partial(_warn_of_guesses, specs, self._knows_heads))
 
-    def summary(self) -> str:
+    def summary(self, *, brief: bool = False) -> str:
         """A table of each parameter's rule, blocks and scale, with the reason; the backend; and each rank's load.
 
         Until the first step it is provisional, and says so.
+
+        Args:
+            brief: Gives the settings in effect and one line for each kind of weight, as the trainers log it.
         """
         state = self.muon_state
         loads = [(load.state_bytes, load.cost) for load in state.distributor.ownership.loads]
-        table = summarize(state.specs, state.options, loads, state.ortho.backend)
+        if brief:
+            table = summarize_briefly(state.specs, state.options, self.get_lr(), state.ortho.backend)
+        else:
+            table = summarize(state.specs, state.options, loads, state.ortho.backend)
         return f"{table}\n{PROVISIONAL}" if state.is_provisional else table
 
     def step(self) -> None:
@@ -449,6 +460,12 @@ class Muon(OptimizerProtocol):
             raise ValueError("This Muon has state already. Load state after fleet.distributed_optimizer, not before.")
         self.muon_state.join(Distributor(Topology.of(hcg)))
         return None
+
+
+def _either(name: str, value: float | None, adams: float, default: float) -> float:
+    if value is not None and adams not in (default, value):
+        raise TypeError(f"{name}={value} and adam_{name}={adams} are one setting. Give one of them.")
+    return adams if value is None else value
 
 
 def _warn_of_guesses(specs: Sequence[ParamSpec], knows_heads: bool) -> None:

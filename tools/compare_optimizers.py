@@ -2,7 +2,7 @@
 
 The GPT sweeps the rate on one seed, and repeats each winner on three. AdamW gets a second sweep with a long warm-up,
 which lets it take higher rates. The winners also run shorter schedules, which shows how few tokens reach AdamW's loss.
-The other tasks, and the GPT with --by-rate, run every rate on three seeds, which shows whether AdamW's rate carries over.
+The other tasks, and the GPT with --by-rate, run every rate on three seeds, to see if AdamW's rate carries over.
 
 python tools/compare_optimizers.py --jobs 2 --plot comparison.png
 python tools/compare_optimizers.py --jobs 2 --task lora

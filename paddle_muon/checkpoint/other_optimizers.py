@@ -66,6 +66,12 @@ class _Saved:
         manager.restore(StateSource(indices, fill, self._powers, step, load_scheduler=load_scheduler), world)
 
 
+def is_adams(state: Mapping[str, Any]) -> bool:
+    """Whether every parameter in it has a second moment."""
+    kinds = _Saved(state).keys.values()
+    return bool(kinds) and all("moment2" in keys for keys in kinds)
+
+
 def load_upstream_muon(manager: StateManager, state: Mapping[str, Any], scheduler: LRScheduler | None) -> None:
     load_scheduler = schedulers.loader_from(scheduler, state)
     if manager.options.normuon_beta is not None:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
+import sys
 import weakref
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
+
+import paddle
 
 from .._paddle import parallel
 from ..sharded_optimizer import MuonShardingOptimizer
@@ -31,12 +35,29 @@ def install(patches: Patches, stock_sharder: Any) -> None:
     def bind_sharder(module: ModuleType) -> None:
         patches.set(module, "MuonShardingOptimizer", MuonShardingOptimizer, original=stock_sharder)
 
+    patches.when_imported("paddleformers.cli.cli", functools.partial(_prepare_launch, patches))
     for home in ("paddleformers", "paddlefleet"):
         for name in _SHARDER_IMPORTERS:
             patches.when_imported(f"{home}.{name}", bind_sharder)
         patches.when_imported(f"{home}.trainer.training_args", functools.partial(_patch_arguments, patches))
         patches.when_imported(f"{home}.trainer.trainer", functools.partial(_patch_trainer, patches))
         patches.when_imported(f"{home}.{_ERNIE_TRAINER}", functools.partial(_patch_ernie_trainer, patches))
+
+
+def _prepare_launch(patches: Patches, _: ModuleType) -> None:
+    """Its command starts whichever `python` is first on the path, and takes every machine for one with GPUs."""
+    variables = {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])}
+    if paddle.get_device() == "cpu":
+        for_cpu = {"CUDA_VISIBLE_DEVICES": "0", "PADDLE_DISTRI_BACKEND": "gloo", "FLAGS_selected_cpus": "0"}
+        variables |= {name: value for name, value in for_cpu.items() if not os.environ.get(name)}
+    for name, value in variables.items():
+        patches.set_item(os.environ, name, value)
+
+
+def _unless_on_cpu(synchronize: Any, /, *arguments: Any, **options: Any) -> None:
+    """The Trainer waits for the device between micro-batches, which Paddle refuses on a CPU."""
+    if paddle.get_device() != "cpu":
+        synchronize(*arguments, **options)
 
 
 def _family(kind: Any) -> Iterator[Any]:
@@ -121,6 +142,7 @@ def _patch_trainer(patches: Patches, module: ModuleType) -> None:
 
         return method
 
+    patches.set(paddle.device, "synchronize", functools.partial(_unless_on_cpu, paddle.device.synchronize))
     patches.set(owner, "__init__", remember)
     patches.set(owner, "create_optimizer", create_optimizer)
     patches.set(owner, "get_optimizer_cls_and_kwargs", staticmethod(get_optimizer_cls_and_kwargs))

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -26,7 +26,7 @@ class Patches:
         setattr(owner, name, value)
         self._undo.callback(lambda: delattr(owner, name) if original is _ABSENT else setattr(owner, name, original))
 
-    def set_item(self, owner: dict[str, Any], key: str, value: Any) -> None:
+    def set_item(self, owner: MutableMapping[str, Any], key: str, value: Any) -> None:
         original, owner[key] = owner.get(key, _ABSENT), value
         self._undo.callback(lambda: owner.pop(key) if original is _ABSENT else owner.update({key: original}))
 

@@ -1,59 +1,43 @@
-"""Makes `Muon` an optimizer name in PaddleDetection, PaddleSeg, PaddleScience, PaddleOCR and PaddleClas."""
+"""Makes `Muon` an optimizer name in PaddleDetection, PaddleSeg, PaddleScience, PaddleOCR, PaddleClas and PaddleX."""
 
 from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Mapping
+import inspect
+import os
+from collections.abc import Callable, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import paddle
-from paddle import Tensor, nn
+from paddle import Tensor
+from paddle.regularizer import WeightDecayRegularizer
 
-from ..checkpoint.state_dict import HEADER
-from ..core.notices import warn
-from ..core.validation import require_choice
 from ..optimizer import Muon
-from ..tracing.watch import when_settled
-from .config import group_values, muon_keywords, number
+from .config import group_values, number
 from .patching import Patches
+from .suite_optimizer import Suite, build, is_sgds_l2
 
-_DECAY_SETTINGS = ("no_weight_decay_name", "one_dim_param_no_weight_decay")
-
-
-def _build(kind: type[Muon], rate: Any, parameters: Any, models: list[Any], settings: Mapping[str, Any]) -> Muon:
-    """The suites pass None for what a config leaves out."""
-    keywords = muon_keywords({key: value for key, value in settings.items() if value is not None}, _DECAY_SETTINGS)
-    words, vectors = (keywords.pop(key, None) for key in _DECAY_SETTINGS)
-    layers = [model for model in models if isinstance(model, nn.Layer)]  # PaddleScience also lists equations.
-    require_choice("one_dim_param_no_weight_decay", vectors, (True, False, None))
-    if words or vectors:
-        exempt = _named_by(words or [], layers)
-        exempt |= {param.name for model in models for param in model.parameters() if vectors and param.ndim <= 1}
-        chosen = keywords.get("apply_decay_param_fun", bool)
-        keywords["apply_decay_param_fun"] = lambda name: name not in exempt and chosen(name)
-    optimizer = kind(number(rate), parameters, model=layers[0] if len(layers) == 1 else layers or None, **keywords)
-    if paddle.distributed.get_rank() == 0:  # A config has no other way to ask for it.
-        when_settled(optimizer, lambda: print(optimizer.summary()))
-    return optimizer
-
-
-def _named_by(words: Any, layers: list[nn.Layer]) -> set[str]:
-    found: set[str] = set()
-    for word in words.replace(",", " ").split() if isinstance(words, str) else words:
-        named = {param.name for layer in layers for name, param in layer.named_parameters() if word in name}
-        if not named:
-            warn(f"no_weight_decay_name has {word!r}, which is in no parameter's name.")
-        found |= named
-    return found
+_NAMES = ("Muon", "muon")
+_BASE = "_BASE_"
+_DETECTION = Suite(0.01, "ppdet.engine.trainer", lambda module: module.logger)
+_SEGMENTATION = Suite(0.0, "paddleseg.utils.logger", lambda module: module)
+_SCIENCE = Suite(0.001, "ppsci.utils.logger", lambda module: module)
+_OCR = Suite(0.01, "ppocr.utils.logging", lambda module: module.get_logger())
+_CLASSIFICATION = Suite(0.0, "ppcls.utils.logger", lambda module: module)
 
 
 class MuonFactory:
     """The suites' usual form of an optimizer: built from the config, and then called with the models."""
 
-    def __init__(self, learning_rate: Any = 1e-3, **settings: Any) -> None:
-        self._rate, self._settings = learning_rate, settings
+    def __init__(self, suite: Suite, /, learning_rate: Any = 1e-3, **settings: Any) -> None:
+        """PaddleOCR and PaddleClas pass what a `regularizer` section gives as `weight_decay`."""
+        decay = settings.get("weight_decay")
+        is_section = settings.pop("from_regularizer", False) or isinstance(decay, WeightDecayRegularizer)
+        if is_section or (suite is _CLASSIFICATION and is_sgds_l2(settings)):
+            settings["regularizer"] = settings.pop("weight_decay")
+        self._suite, self._rate, self._settings = suite, learning_rate, settings
 
     def __call__(self, model_list: Any) -> Muon:
         models = list(model_list) if isinstance(model_list, (list, tuple)) else [model_list]
@@ -63,30 +47,68 @@ class MuonFactory:
                 "Check the optimizer's scope, or upgrade the suite."
             )
         params = {id(param): param for model in models for param in model.parameters()}
-        return _build(Muon, self._rate, list(params.values()), models, self._settings)
+        return build(self._suite, self._rate, list(params.values()), models, self._settings)
 
 
-class _DetectionMuon(Muon):
-    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """PaddleDetection fills the keys that a file lacks from this optimizer, so another's would load as zeros."""
-        own = self.state_dict()
-        if state_dict.get(HEADER) == own[HEADER] and any(
-            isinstance(state_dict[k], Tensor) for k in state_dict.keys() - own
-        ):
-            raise ValueError(
-                "The .pdopt file is another optimizer's, so Muon would go on with no momentum. Resume with that "
-                "optimizer, or give the weights as pretrain_weights."
-            )
-        super().set_state_dict(state_dict)
+def _add_factory(patches: Patches, suite: Suite, module: ModuleType) -> None:
+    for name in _NAMES:
+        patches.set(module, name, functools.partial(MuonFactory, suite))
+
+
+def _patch_builder(patches: Patches, module: ModuleType) -> None:
+    """PaddleOCR's and PaddleClas's. A `weight_decay` that the user has added wins over the stock `regularizer`."""
+    stock = getattr(module, "build_optimizer", None)
+    if stock is None:
+        return
+
+    @functools.wraps(stock)
+    def build_optimizer(config: Any, *arguments: Any, **options: Any) -> Any:
+        if isinstance(config, Mapping) and config.get("name") in _NAMES:
+            config = copy.deepcopy(config)
+            if "weight_decay" in config or config.get("regularizer") is None:
+                config.pop("regularizer", None)
+            if "weight_decay" not in config and module.__name__.startswith("ppocr"):
+                config["from_regularizer"] = True
+        return stock(config, *arguments, **options)
+
+    patches.set(module, "build_optimizer", build_optimizer)
+
+
+def _patch_loader(patches: Patches, name: str, module: ModuleType) -> None:
+    """PaddleOCR and PaddleClas have no way to override a config from a file. This gives them PaddleDetection's."""
+    stock: Callable[[str], Any] | None = getattr(module, name, None)
+    if stock is None:  # Another project's module of that name.
+        return
+
+    @functools.wraps(stock)
+    def load(path: str, *, within: tuple[str, ...] = ()) -> Any:
+        if os.path.realpath(path) in within:
+            raise ValueError(f"{path} is its own {_BASE}. Name the stock config there.")
+        config = stock(path)
+        bases = config.pop(_BASE, []) if isinstance(config, dict) else []
+        for base in reversed([bases] if isinstance(bases, str) else bases):
+            inherited = load(os.path.join(os.path.dirname(path), base), within=(*within, os.path.realpath(path)))
+            config = _overridden(inherited, config)
+        return config
+
+    patches.set(module, name, load)
+
+
+def _overridden(base: Any, changes: Mapping[str, Any]) -> Any:
+    for key, value in changes.items():
+        is_section = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        base[key] = _overridden(base[key], value) if is_section else value
+    return base
 
 
 def _patch_detection(patches: Patches, module: ModuleType) -> None:
     stock = module.OptimizerBuilder.__call__
+    default = inspect.signature(module.OptimizerBuilder.__init__).parameters["regularizer"].default
 
     @functools.wraps(stock)
-    def build(self: Any, learning_rate: Any, model: Any = None) -> Any:
+    def build_optimizer(self: Any, learning_rate: Any, model: Any = None) -> Any:
         """It takes AdamW's path, the only one on which `regularizer` does not replace `weight_decay`."""
-        if self.optimizer["type"] not in ("Muon", "muon"):
+        if self.optimizer["type"] not in _NAMES:
             return stock(self, learning_rate, model)
         if "grad_clip" in self.optimizer:
             raise ValueError(
@@ -94,9 +116,13 @@ def _patch_detection(patches: Patches, module: ModuleType) -> None:
             )
 
         def muon(learning_rate: Any, parameters: Any, **settings: Any) -> Muon:
-            for group in (each for each in parameters if isinstance(each, dict)):
+            for group in (item for item in parameters if isinstance(item, dict)):
                 group.update(group_values(group))
-            return _build(_DetectionMuon, learning_rate, parameters, [model], settings)
+            section = self.regularizer
+            if isinstance(section, Mapping) and (section is not default or "momentum" in settings):
+                kind = getattr(paddle.regularizer, f"{section['type']}Decay")
+                settings["regularizer"] = kind(number(section["factor"]))
+            return build(_DETECTION, learning_rate, parameters, [model], settings)
 
         builder = copy.copy(self)
         builder.optimizer = {**self.optimizer, "type": "AdamW"}
@@ -104,29 +130,63 @@ def _patch_detection(patches: Patches, module: ModuleType) -> None:
             meanwhile.set(module, "optimizer", SimpleNamespace(AdamW=muon))
             return stock(builder, learning_rate, model)
 
-    patches.set(module.OptimizerBuilder, "__call__", build)
+    patches.set(module.OptimizerBuilder, "__call__", build_optimizer)
 
 
 def _patch_segmentation(patches: Patches, module: ModuleType) -> None:
-    def factory(weight_decay: Any = None, grad_clip_cfg: Any = None, custom_cfg: Any = None, **settings: Any) -> Any:
-        decay = number(0.01 if weight_decay is None else weight_decay)
+    def factory(grad_clip_cfg: Any = None, custom_cfg: Any = None, **settings: Any) -> Any:
+        decay = number(settings.get("weight_decay"))
         settings.pop("_inherited_", None)  # PaddleSeg removes it only if a base file has an optimizer.
-        custom_cfg = custom_cfg and [{**each, **group_values(each)} for each in custom_cfg]
-        if isinstance(decay, str) and any("weight_decay_mult" in each for each in custom_cfg or ()):
+        custom_cfg = custom_cfg and [{**group, **group_values(group)} for group in custom_cfg]
+        if isinstance(decay, str) and any("weight_decay_mult" in group for group in custom_cfg or ()):
             raise ValueError(f"weight_decay_mult cannot scale the function {decay!r}. Give weight_decay a number.")
         # It scales the decay for custom_cfg's groups, and takes only a float.
         base = module.BaseOptimizer(
             float(decay) if isinstance(decay, (int, float)) else None, grad_clip_cfg, custom_cfg
         )
-        settings = {**base.args, "weight_decay": decay, **settings}
-        return lambda model, lr: _build(Muon, lr, base._collect_params(model), [model], settings)
+        settings = {"grad_clip": base.args.get("grad_clip"), **settings}
+        if is_sgds_l2(settings):
+            settings["regularizer"] = settings.pop("weight_decay")
+        return lambda model, lr: build(_SEGMENTATION, lr, base._collect_params(model), [model], settings)
 
     factory.__name__ = "Muon"
-    patches.set_item(module.manager.OPTIMIZERS.components_dict, "Muon", factory)
+    for name in _NAMES:
+        patches.set_item(module.manager.OPTIMIZERS.components_dict, name, factory)
+
+
+def _patch_paddlex(patches: Patches, module: ModuleType) -> None:
+    """PaddleX takes any section in its own config, and passes only its own few settings on to the suite."""
+    stock = module.BaseTrainer.__init__
+
+    @functools.wraps(stock)
+    def init(self: Any, config: Any, *arguments: Any, **options: Any) -> None:
+        if _names_muon(config):
+            raise ValueError(
+                "PaddleX does not pass an optimizer on from its own config or from -o, so it would not train with "
+                "Muon. Name Muon in a copy of the suite's config, and pass -o Train.basic_config_path=<that file>."
+            )
+        stock(self, config, *arguments, **options)
+
+    patches.set(module.BaseTrainer, "__init__", init)
+
+
+def _names_muon(section: Mapping[str, Any]) -> bool:
+    sections = (value for value in section.values() if isinstance(value, Mapping))
+    return any(section.get(key) in _NAMES for key in ("name", "type", "optimizer")) or any(map(_names_muon, sections))
 
 
 def install(patches: Patches) -> None:
-    patches.when_imported("ppdet.optimizer.optimizer", functools.partial(_patch_detection, patches))
-    patches.when_imported("paddleseg.optimizers.optimizer", functools.partial(_patch_segmentation, patches))
-    for name in ("ppsci.optimizer", "ppocr.optimizer.optimizer", "ppcls.optimizer.optimizer"):
-        patches.when_imported(name, lambda module: patches.set(module, "Muon", MuonFactory))
+    partial = functools.partial
+    for name, patch in {
+        "ppdet.optimizer.optimizer": partial(_patch_detection, patches),
+        "paddleseg.optimizers.optimizer": partial(_patch_segmentation, patches),
+        "ppsci.optimizer": partial(_add_factory, patches, _SCIENCE),
+        "ppocr.optimizer.optimizer": partial(_add_factory, patches, _OCR),
+        "ppcls.optimizer.optimizer": partial(_add_factory, patches, _CLASSIFICATION),
+        "ppocr.optimizer": partial(_patch_builder, patches),
+        "ppcls.optimizer": partial(_patch_builder, patches),
+        "tools.program": partial(_patch_loader, patches, "load_config"),
+        "ppcls.utils.config": partial(_patch_loader, patches, "parse_config"),
+        "paddlex.modules.base.trainer": partial(_patch_paddlex, patches),
+    }.items():
+        patches.when_imported(name, patch)

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from ..tracing.watch import when_settled
+from .suite_optimizer import show_summary
 
 
 class MuonLog:
@@ -17,11 +18,9 @@ class MuonLog:
         self._logged: dict[str, float] = {}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        def show() -> None:
-            self._logger.info(f"Muon's parameters:\n{self._trainer.optimizer.summary()}")
-
+        optimizer = self._trainer.optimizer
         if state.is_local_process_zero:
-            when_settled(self._trainer.optimizer, show)
+            when_settled(optimizer, lambda: show_summary(optimizer, self._logger.info))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """Reading the metrics may wait for the device, so only a step that is logged does."""

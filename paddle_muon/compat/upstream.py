@@ -19,7 +19,7 @@ from ..params.groups import read_groups
 from ..params.infos import MLAInfo, MuonParamInfo, QKVInfo
 from ..params.models import OneOrMoreModels, as_model
 from ..sharded_optimizer import MuonShardingOptimizer
-from .config import number
+from .config import number, patterns
 from .patching import Patches
 
 SHARDER_MODULE = "paddle.distributed.fleet.meta_optimizers.muon_sharding_optimizer"
@@ -39,11 +39,26 @@ _USUAL_EXCLUSIONS = ("embed", "bias", "lm_head", "mlp.gate")
 _ROUTER = r"mlp\.(gate(?!\w*proj)|router)"
 
 
+class _Substring(str):
+    """The regular expression for a substring. Messages show the substring."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return repr(self.text)
+
+
+def _regex(text: str) -> _Substring:
+    regex = _Substring("(?i)" + (_ROUTER if text.lower() == "mlp.gate" else re.escape(text)))
+    regex.text = text
+    return regex
+
+
 def _regexes(substrings: Iterable[str]) -> dict[str, str]:
     listed = list(substrings)
     if isinstance(substrings, str) or not all(isinstance(text, str) and text for text in listed):
         raise TypeError(f'muon_exclude_patterns must be a list of substrings, such as ["embed"], not {substrings!r}.')
-    return {text: "(?i)" + (_ROUTER if text.lower() == "mlp.gate" else re.escape(text)) for text in listed}
+    return {text: _regex(text) for text in patterns(listed)}
 
 
 def should_use_muon(name: str, shape: Sequence[int], exclude_patterns: Iterable[str] | None) -> bool:
@@ -109,7 +124,7 @@ class Muon(optimizer.Muon):
         if muon_epsilon is not None and require_number("muon_epsilon", number(muon_epsilon)) > _HARMLESS_EPSILON:
             raise NotImplementedError(
                 f"muon_epsilon={muon_epsilon} would damp small gradients. Here a block that has a gradient is always "
-                f"normalised in full. Leave it out."
+                "normalised in full. Leave it out."
             )
         model = None if model is None else as_model(model)
         super().__init__(

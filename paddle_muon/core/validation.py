@@ -12,13 +12,26 @@ import numpy as np
 
 from . import bounds
 
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "none": None, "null": None}
+
 
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if not any(value == choice and isinstance(value, bool) == isinstance(choice, bool) for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {reprlib.repr(value)}.")
 
 
+def as_choice(value: Any) -> Any:
+    """A word as people type it: in any case, and with the usual short names."""
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower().replace("-", "_")
+    return _SHORT_NAMES.get(word, word)
+
+
 def require_count(name: str, value: Any) -> int:
+    """It may be written as 1e8."""
+    if isinstance(value, float) and value.is_integer() and value >= 1:
+        return int(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
         raise ValueError(f"{name} must be a positive integer, not {reprlib.repr(value)}.")
     return int(value)

@@ -312,7 +312,7 @@ def _choice(
     elif "use_muon" in group and not (group["use_muon"] and value):
         use_muon, reason = group["use_muon"], f"its group has use_muon={group['use_muon']}"
     elif excluded is not None and "use_muon" not in group:
-        use_muon, reason = False, f"excluded by {excluded!r}"
+        use_muon, reason = False, f"excluded by {excluded!r}" if use_muon else reason
     elif value is not None:
         use_muon, reason = True, f"declared by {key!r}"
     if found.problem and use_muon and info.layout is None:

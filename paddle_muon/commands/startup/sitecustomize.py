@@ -12,7 +12,7 @@ _HERE = os.path.dirname(__file__)
 def _install(module: ModuleType) -> None:
     # If it is paddle_muon that imports Paddle, it must finish first.
     if module.__name__ == "paddle_muon" or "paddle_muon" not in sys.modules:
-        if module.__name__ == "paddle" and importlib.util.find_spec("paddle_muon") is None:
+        if module.__name__ != "paddle_muon" and importlib.util.find_spec("paddle_muon") is None:
             raise ImportError(
                 f"python -m paddle_muon run has started {sys.executable}, which lacks paddle_muon. Install it there, "
                 "or put the environment that has it first on PATH."
@@ -33,6 +33,6 @@ if __name__ == "sitecustomize":
     _patching = ModuleType("patching")  # By its path, since importing its package would import Paddle.
     importlib.machinery.SourceFileLoader("patching", _source).exec_module(_patching)
     _patches = _patching.Patches()
-    for _name in ("paddle", "paddle_muon"):
+    for _name in ("paddle", "paddle_muon", "paddlex.engine"):  # PaddleX reads its config before it imports Paddle.
         _patches.when_imported(_name, _install)
     _run_the_one_that_this_hides()
