@@ -8,13 +8,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from paddle import nn
 
 from paddle_muon import FFNInfo, Muon, MuonParamInfo, QKVInfo
 from paddle_muon.compat.config import muon_keywords
 
+KEYWORDS = dict(list(inspect.signature(Muon).parameters.items())[3:])
 EVERY_KEYWORD = {
-    **{name: each.default for name, each in list(inspect.signature(Muon).parameters.items())[3:]},
+    **{name: each.default for name, each in KEYWORDS.items() if f"adam_{name}" not in KEYWORDS},
     "momentum": "math:tanh",
     "lr_ratio": "builtins:len",
     "adam_epsilon": "1e-6",
@@ -46,6 +48,40 @@ def test_only_what_must_be_a_number_becomes_one(settings, keywords):
 
 
 @pytest.mark.parametrize(
+    ("typed", "clean"),
+    [
+        ("{ns_coeff_type: Quintic, offload: none}", {"ns_coeff_type": "quintic"}),
+        ("{momentum_dtype: bf16, ns_matmul_dtype: FP32}", {"momentum_dtype": "bfloat16", "ns_matmul_dtype": "float32"}),
+        ("{muon_max_group_bytes: 1e8, offload: None}", {"muon_max_group_bytes": 10**8}),
+        ("{update_size: like-AdamW, weight_decay: none}", {"update_size": "like_adamw", "weight_decay": 0}),
+        ("muon_exclude_patterns: first, second", {"muon_exclude_patterns": ["first", "second"]}),
+        ("muon_exclude_patterns: s{1,2}t", {"muon_exclude_patterns": ["first"]}),
+        ('muon_exclude_patterns: [r"^first"]', {"muon_exclude_patterns": ["first"]}),
+        *(
+            (f"muon_param_info_map:{pasted}", {"muon_param_info_map": {"first": QKVInfo(2, order="concatenated")}})
+            for line in [r"""r"^first\.weight$": QKVInfo(2, order="concatenated"),"""]
+            for pasted in (f"\n  {line}", f" {{\n    {line}\n  }}", f" |\n  {{\n    {line}\n  }}")
+        ),
+    ],
+)
+def test_what_people_type_means_what_the_clean_spelling_does(typed, clean):
+    def built(keywords):
+        optimizer = Muon(model=nn.Sequential(("first", nn.Linear(8, 12)), ("second", nn.Linear(12, 8))), **keywords)
+        state = optimizer.muon_state
+        choices = [(spec.choice.rule, spec.choice.info) for spec in state.specs]
+        return choices, state.options.max_group_bytes, state.options.weight_decay, state.options.momentum_dtype
+
+    assert built(muon_keywords(yaml.safe_load(typed))) == built(clean)
+
+
+def test_python_takes_adamws_spellings():
+    options = Muon(model=nn.Linear(2, 2), beta1=0.8, beta2=0.9, epsilon=1e-6, weight_decay=None).muon_state.options
+    assert (options.adam_beta1, options.adam_beta2, options.adam_epsilon, options.weight_decay) == (0.8, 0.9, 1e-6, 0)
+    with pytest.raises(TypeError, match="one setting"):
+        Muon(model=nn.Linear(2, 2), beta1=0.8, adam_beta1=0.7)
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"momentun": 0.9}, "no setting 'momentun'. Did you mean momentum"),
@@ -57,7 +93,7 @@ def test_only_what_must_be_a_number_becomes_one(settings, keywords):
         ({"muon_param_info_map": {"qkv": "QKVInfo(2"}}, r"\['qkv'\]"),
         ({"muon_param_info_map": {"qkv": "QKVInfo(heads=2)"}}, "heads"),
         ({"muon_param_info_map": {"qkv": "MuonParamInfo(use_muon=false)"}}, "false is no value"),
-        ({"offload": "None"}, "write null"),
+        ({"muon_param_info_map": {"a": "QKVInfo(2", "b": "QKVInfo(2", "4)": None}}, "Delete those two braces"),
         ({"grad_clip": 1.0}, "ClipGradByGlobalNorm"),
         ({"grad_clip": "print(1)"}, "print is not one of"),
     ],

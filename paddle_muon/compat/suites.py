@@ -36,7 +36,7 @@ class MuonFactory:
         decay = settings.get("weight_decay")
         is_section = settings.pop("from_regularizer", False) or isinstance(decay, WeightDecayRegularizer)
         if is_section or (suite is _CLASSIFICATION and is_sgds_l2(settings)):
-            settings["regularizer"] = settings.pop("weight_decay")
+            settings["regularizer"] = settings.pop("weight_decay", None)
         self._suite, self._rate, self._settings = suite, learning_rate, settings
 
     def __call__(self, model_list: Any) -> Muon:

@@ -1,7 +1,8 @@
-"""`python -m paddle_muon run paddleformers-cli train sft.yaml`, on one rank and on two."""
+"""`python -m paddle_muon run paddleformers-cli train sft.yaml`, and the recipes for it."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,13 +17,11 @@ from launching import PATHS, free_ports
 from safetensors.numpy import load_file
 from tiny import WORDS, make_model
 
-# What PaddleFormers needs on a CPU under any optimizer. It imports this file on every rank.
-CPU_SUPPORT = """
-import gloo_support, paddle
-gloo_support.allow_model_parallel_layers()
-paddle.device.synchronize = lambda *_: None
-"""
-CONFIG = """
+ROOT = Path(__file__).parents[2]
+# What PaddleFormers needs for several ranks on a CPU, under any optimizer. It imports this file on each.
+CPU_SUPPORT = "import gloo_support; gloo_support.allow_model_parallel_layers()"
+ON_CPU = re.search(r"```yaml\n(device: cpu\n.*?)```", (ROOT / "docs/paddleformers.md").read_text(), re.DOTALL)[1]
+CONFIG = f"""
 stage: SFT
 fine_tuning: full
 model_name_or_path: model
@@ -35,12 +34,7 @@ template_backend: jinja
 max_seq_len: 32
 random_shuffle: false
 mix_strategy: concat
-_attn_implementation: eager
-use_attn_mask_startend_row_indices: false
-device: cpu
-fp16_opt_level: O1
-compute_type: float32
-amp_master_grad: false
+{ON_CPU}
 report_to: none
 do_train: true
 max_steps: 4
@@ -81,11 +75,10 @@ def folder(tmp_path_factory):
 
 def train(folder, name, ranks=1, config=CONFIG):
     (folder / f"{name}.yaml").write_text(f"{config}output_dir: {name}\n")
-    variables = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(ranks))), "MASTER_PORT": str(free_ports())}
+    variables = {"MASTER_PORT": str(free_ports())} | ({"CUDA_VISIBLE_DEVICES": "0,1"} if ranks > 1 else {})
     variables |= {"POD_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": PATHS}
-    variables |= {"PADDLE_DISTRI_BACKEND": "gloo", "FLAGS_selected_cpus": "0"}
-    variables["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    command = [sys.executable, "-m", "paddle_muon", "run", "paddleformers-cli", "train", f"{name}.yaml"]
+    program = str(Path(sys.executable).with_name("paddleformers-cli"))
+    command = [sys.executable, "-m", "paddle_muon", "run", program, "train", f"{name}.yaml"]
     result = subprocess.run(
         command, cwd=folder, env=os.environ | variables, capture_output=True, text=True, timeout=300
     )
@@ -96,14 +89,12 @@ def weights(directory):
     return {name: value for file in directory.glob("*.safetensors") for name, value in load_file(file).items()}
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_it_fine_tunes_with_muon_saves_and_resumes_bit_for_bit(folder, ranks):
-    whole, rest = f"whole{ranks}", f"rest{ranks}"
-    config = CONFIG + "  shard_gradients: true\nsharding: stage1\nsplit_param: false\n" * (ranks > 1)
+def test_it_fine_tunes_on_two_ranks_saves_and_resumes_bit_for_bit(folder):
+    whole, rest, ranks = "whole", "rest", 2
+    config = CONFIG + "  shard_gradients: true\nsharding: stage1\nsplit_param: false\n"
     code, output = train(folder, whole, ranks, config)
     assert code == 0, output[-5000:]
-    assert "2 of 32x16" in output
-    assert ("sharding rank" in output) == (ranks > 1)
+    assert "declared, in 2 blocks" in output
     shutil.copytree(folder / whole / "checkpoint-2", folder / rest / "checkpoint-2")
     code, output = train(folder, rest, ranks, config)
     assert code == 0, output[-5000:]
@@ -113,6 +104,24 @@ def test_it_fine_tunes_with_muon_saves_and_resumes_bit_for_bit(folder, ranks):
     # In four steps AdamW would move no weight by more than about 0.04, and nearly all by over 0.01.
     change = np.abs(end[name := "model.layers.0.mlp.up_proj.weight"] - start[name])
     assert 0.001 < np.median(change) < 0.006
+
+
+@pytest.mark.parametrize("recipe", ["pretrain", "sft", "lora"])
+def test_a_recipe_trains_saves_and_resumes(folder, recipe, installed, monkeypatch):
+    """It calls what the command starts on each rank."""
+    from paddleformers.cli.train.tuner import run_tuner
+
+    monkeypatch.chdir(folder)
+    config = yaml.safe_load((ROOT / f"tools/recipes/formers_{recipe}.yaml").read_text()) | yaml.safe_load(ON_CPU)
+    config |= {"model_name_or_path": "model", "max_steps": 2, "save_steps": 1, "max_seq_len": 32, "warmup_steps": 0}
+    config |= {"gradient_accumulation_steps": 2, "random_shuffle": False, "lora_dropout": 0}
+    whole, rest = folder / config["output_dir"], folder / f"{recipe}_rest"
+    run_tuner(dict(config))
+    shutil.copytree(whole / "checkpoint-1", rest / "checkpoint-1")
+    run_tuner(config | {"output_dir": str(rest)})
+    assert weights(whole)
+    assert_same(weights(rest), weights(whole))
+    assert "norms0" in (rest / "checkpoint-2/optimizer_state/0.metadata").read_text("latin-1")
 
 
 def test_a_typo_stops_it_with_an_error(folder):

@@ -93,7 +93,7 @@ def test_the_trainer_logs_the_metrics_and_the_summary_once(installed, tmp_path):
     logged = []
     with mock.patch("paddleformers.trainer.trainer.logger.info") as info:
         train(make_model(), tmp_path, Sampling, optim="adamw")
-    assert len([call for call in info.call_args_list if "blocks (in x out)" in str(call)]) == 1
+    assert len([call for call in info.call_args_list if "Decoupled weight decay" in str(call)]) == 1
     steps = [logs for logs in logged if "interval_runtime" in logs]  # It logs once more as an epoch ends.
     assert [(logs["step"], logs["skipped_steps"]) for logs in steps] == [(n + 1, 0) for n in range(tiny.STEPS)]
     assert all(logs["step_ms"] > 0 and logs["grad_norm"] == logs["global_norm"] for logs in steps)
@@ -125,10 +125,19 @@ def test_resuming_with_state_that_was_never_saved_is_refused(installed, tmp_path
         train(make_model(), tmp_path / "rest", resume=tmp_path / HALFWAY, muon_exclude_patterns=["o_proj"])
 
 
-def test_adamw_is_not_taken_for_muon(installed, tmp_path):
-    train(make_model(), tmp_path, optim="adamw", **SAVING)
-    with pytest.raises(ValueError, match="trained with AdamW"):
-        train(make_model(), tmp_path / "rest", resume=tmp_path / HALFWAY)
+def test_a_run_saved_under_adamw_goes_on_from_its_step_and_moments(installed, tmp_path):
+    """With every weight left to AdamW, it must end as AdamW's own run does."""
+    whole = train(make_model(), tmp_path, optim="adamw", **SAVING)
+    start = {"resume": tmp_path / HALFWAY}
+    same = train(scrambled(make_model()), tmp_path / "same", **start, muon_exclude_patterns=["proj"])
+    muon = train(scrambled(make_model()), tmp_path / "muon", **start)
+    assert find_state(muon.optimizer).counts.updates == tiny.STEPS
+    for name, expected in weights_of(whole.model).items():
+        np.testing.assert_allclose(weights_of(same.model)[name], expected, atol=1e-5)
+        assert "proj" not in name or not np.allclose(weights_of(muon.model)[name], expected, atol=1e-5)
+
+
+def test_an_adamw_that_is_handed_over_is_not_taken_for_muon(installed, tmp_path):
     trainer = make_trainer(make_model(), tmp_path / "given")
     trainer.optimizer = paddle.optimizer.AdamW(parameters=trainer.model.parameters())
     with pytest.raises(ValueError, match="gave it a AdamW"):
