@@ -106,7 +106,7 @@ def read_vector(state: Mapping[str, Any], key: str, name: str, length: int) -> T
 def require_slots(spec: ParamSpec, saved: Iterable[str], needed: Iterable[str]) -> None:
     if differing := set(saved) ^ set(needed):
         causes = {"_int8": "momentum_dtype", "_remainder": "compact_master", MASTER: "dtype or multi_precision"}
-        causes |= {"moment2_max": "amsgrad"}
+        causes |= {"moment2_max": "amsgrad", "warmth": "update_size"}
         cause = next((causes[mark] for mark in causes if any(mark in slot for slot in differing)), "normuon_beta")
         other_way = " A checkpoint loads with any." * (cause in ("momentum_dtype", "compact_master"))
         raise ValueError(
