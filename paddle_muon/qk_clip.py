@@ -170,12 +170,13 @@ class QKClip:
 def _scale_columns(scales: Tensor, owned: ParamSlice, master: Tensor | None) -> None:
     weight, columns = owned.weight(), scales.shape[0]
     values = weight.astype("float32") if master is None else master
-    if owned.spec.is_muon and not owned.spec.flat_slice:
+    if owned.spec.is_muon and not owned.spec.state_slice:
         scaled = values.reshape([-1, columns]) * scales
     else:  # A range of elements may begin and end within a row.
         scaled = values * paddle.gather(scales, paddle.arange(*owned.elements) % columns)
     for target in (weight,) if master is None else (master, weight):
         memory.write(target, scaled)
+    owned.put_back(weight)
 
 
 Scaled = list[tuple[np.ndarray, float]]

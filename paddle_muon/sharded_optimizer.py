@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import paddle
 from paddle import Tensor
@@ -14,13 +14,14 @@ from paddle import Tensor
 from ._paddle import memory, optimizers, parallel
 from ._paddle.adapters import patches
 from ._paddle.adapters.sharder import SharderProtocol, without_mix_precision
-from .core.validation import require_choice, require_count, require_number
+from .core.validation import as_choice, require_choice, require_count, require_number
 from .distributed.agreement import require_agreement
 from .distributed.colors import by_color, color_key
 from .distributed.gradients import ExchangeSettings
 from .distributed.mesh_distributor import BUILD_IT_LAST
 from .distributed.ownership import FlatGroup
 from .distributed.sharded_distributor import ShardedDistributor
+from .distributed.state_layout import is_even_faster, laid_out
 from .distributed.topology import Topology
 from .optimizer import Muon
 from .params.hyperparameters import Hyperparameters
@@ -34,8 +35,7 @@ from .state.slices import slices_of
 class MuonShardingOptimizer(SharderProtocol):
     """Shards a `Muon`'s state and work over fleet's sharding group.
 
-    Each matrix goes whole to one rank. AdamW's parameters are split by element, so that every rank holds the same
-    number of bytes. Every rank must build it, after `fleet.init`, and call its methods, which are those of `Muon`.
+    Every rank must build it, after `fleet.init`, and call its methods, which are those of `Muon`.
     It reads `comm_overlap`, `accumulate_steps` and `comm_buffer_size_MB` from the strategy's `sharding_configs`.
 
     Args:
@@ -43,6 +43,10 @@ class MuonShardingOptimizer(SharderProtocol):
         hcg: Fleet's hybrid communicate group. By default the one that `fleet.init` made.
         shard_gradients: Each rank keeps only the gradients that it owns, as in ZeRO-2. Every backward pass sends the
             others away and frees them, so `param.grad` and `param.main_grad` are None.
+        state_layout: "whole" gives each matrix to one rank, and splits AdamW's parameters by element so that the ranks
+            hold equally many bytes. "even" splits everything by element, and sends blocks to the ranks that
+            orthogonalise them. "auto" is "even" for large matrices on several machines. A state dict that is loaded
+            keeps the layout that it was saved in.
 
     Examples:
         >>> import paddle
@@ -54,7 +58,14 @@ class MuonShardingOptimizer(SharderProtocol):
         ...     optimizer = fleet.distributed_optimizer(optimizer)
     """
 
-    def __init__(self, optimizer: Any, hcg: Any = None, *, shard_gradients: bool = False) -> None:
+    def __init__(
+        self,
+        optimizer: Any,
+        hcg: Any = None,
+        *,
+        shard_gradients: bool = False,
+        state_layout: Literal["auto", "whole", "even"] = "auto",
+    ) -> None:
         muon = without_mix_precision(optimizer)
         if not isinstance(muon, Muon):
             raise TypeError(
@@ -75,6 +86,8 @@ class MuonShardingOptimizer(SharderProtocol):
         with topology.world.together(), state.working():
             limits.require_reachable(state.device, topology)
             require_choice("shard_gradients", shard_gradients, (True, False))
+            layout = as_choice(state_layout)
+            require_choice("state_layout", layout, ("auto", "whole", "even"))
             strategy = parallel.strategy()
             # A rank that is alone in its group owns every gradient anyway.
             settings = _read_settings(strategy, topology, shard_gradients and topology.sharding.size > 1)
@@ -85,14 +98,18 @@ class MuonShardingOptimizer(SharderProtocol):
             colors = by_color(trainable, topology)
             limits.require_clip_fits(clip, topology, topology.world.size > 1)
             limits.require_ties_known(None, trainable, topology, settings.during_backward)
-        facts = _describe_settings(state, clip, learning_rate=muon.get_lr(), **dataclasses.asdict(settings))
+        facts = _describe_settings(
+            state, clip, learning_rate=muon.get_lr(), state_layout=layout, **dataclasses.asdict(settings)
+        )
         require_agreement(topology, facts, colors, functools.partial(_describe_parameter, state))
         distributor = ShardedDistributor(topology, settings, weakref.ref(muon))
         self._released: dict[Hashable, list[FlatGroup]] = {}
         super().__init__(muon, hcg, distributor)
         with state.working():
             state.join(distributor)
-            state.assign(trainable)
+            if layout == "even" or (layout == "auto" and is_even_faster(trainable, topology)):
+                state.replace_specs([laid_out(spec, topology, True) for spec in state.specs])
+            state.assign(state.parameters.trainable())
             distributor.gradients.prepare()
 
     def step(self) -> None:

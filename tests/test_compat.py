@@ -171,7 +171,7 @@ def test_patterns_are_substrings_and_only_the_users_own_warn_when_unmatched(upst
         patterns = [*USUAL, "up(2)", "down.proj"]
         optimizer = upstream.Muon(parameters=iter(model.parameters()), model=model, muon_exclude_patterns=patterns)
     assert [spec.choice.rule for spec in optimizer.muon_state.specs] == ["muon", "adamw", "muon"]
-    assert [message.split()[1] for message in caught] == [repr(r"(?i)down\.proj")]
+    assert [message.split()[1] for message in caught] == ["'down.proj'"]
 
 
 def test_a_model_that_paddlefleet_builds_is_known_by_its_saved_config():

@@ -11,6 +11,8 @@ import paddle
 from paddle.base import core
 from paddle.distributed import fleet
 
+PLUG_INS_SPLIT_UNEQUALLY = (int(paddle.version.major), int(paddle.version.minor)) >= (3, 3)
+
 
 @contextlib.contextmanager
 def grouped_collectives(group: Any, tasks: Callable[[], list[Any]]) -> Iterator[None]:

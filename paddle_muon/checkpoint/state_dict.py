@@ -14,6 +14,7 @@ from paddle import Tensor
 
 from .._paddle import memory, optimizers
 from ..core.notices import warn
+from ..distributed.state_layout import laid_out
 from ..distributed.topology import Topology
 from ..params.specs import ParamSpec
 from ..state.encodings import MASTER
@@ -69,6 +70,7 @@ def export(muon: Any) -> dict[str, Any]:
             if spec not in manager.params and (spec.param.stop_gradient or manager.distributor.gradients)
         ],
         "position": _position(topology),
+        **({"state_layout": "even"} if manager.is_even else {}),
         "plan": manager.distributor.record_owners(keys),
         "parameters": {
             keys[spec]: {
@@ -153,16 +155,19 @@ def load(muon: Any, saved_state: Mapping[str, Any], frozen: Container[str]) -> N
         needed = [spec for spec in manager.parameters.trainable() if keys[spec] not in was_frozen]
         specs = match(header["parameters"], needed, keys, () if is_sharded else frozen)
         saved = {spec: header["parameters"][keys[spec]] for spec in specs}
-        as_saved, vectors = [], {}
+        as_saved, vectors, even = [], {}, header.get("state_layout") == "even"
         for spec, about in saved.items():
             if about["shape"] != spec.shape:
                 raise ValueError(f"{spec.name} has shape {spec.shape}, but was saved with {about['shape']}.")
             if changed := choices.restore(spec, about):
                 as_saved.append(changed)
-            require_slots(spec, about["slots"], manager.describe(changed or spec).stored)
+            as_loaded = laid_out(changed or spec, manager.topology, even)
+            require_slots(spec, about["slots"], manager.describe(as_loaded).stored)
             for slot, length in about["numbers"].items():
                 vectors[spec.index, slot] = read_vector(saved_state, f"{keys[spec]}.{suffix(slot)}", spec.name, length)
         owners = manager.distributor.read_owners(header["plan"], keys) if is_sharded else None
+        by_index = {spec.index: spec for spec in (*manager.specs, *as_saved)}
+        laid = [laid_out(spec, manager.topology, even) for spec in by_index.values()]
         check_at_first_step = identity.require_same_parameters(saved, keys)
     updates = header.get("step")
     if updates is None:
@@ -175,7 +180,7 @@ def load(muon: Any, saved_state: Mapping[str, Any], frozen: Container[str]) -> N
         updates,
         header.get("skipped_steps", 0),
         encoded=True,
-        as_saved=as_saved,
+        as_saved=[new for new, old in zip(laid, manager.specs) if new is not old],
         owners=owners,
         has_other_owners=header["plan"] != manager.distributor.record_owners(keys),
         load_scheduler=load_scheduler,

@@ -94,6 +94,15 @@ class Layout:
     def unit_size(self) -> int:
         return sum(view.size for view in self.views)
 
+    def cell_width(self, length: int) -> int:
+        """Cut into cells of so many elements, the flattened tensor's slices of `length` have no cell in two blocks."""
+        numbers = [length, self.unit_size]
+        for view in self.views:
+            inner = [axis for axis in view.rows + view.cols if axis[0] > 1]
+            numbers.append(next((size for size, stride in inner if stride == 1), 1))
+            numbers += [view.offset, *(stride for size, stride in (*view.batch, *inner) if size > 1 and stride > 1)]
+        return math.gcd(*numbers)
+
     def unit_blocks(self) -> Counter[tuple[int, int]]:
         """How many whole blocks of each (fan-in, fan-out) one unit has."""
         if self.callback:

@@ -1,6 +1,6 @@
 """Decides which rank owns what. It is pure: shapes in, owners out, the same on every rank.
 
-Matrices go whole to one rank each, the most expensive first, to the rank with the least work. AdamW parameters are then
+Under the whole layout, matrices go whole to one rank each, the most expensive first, to the rank with the least work. AdamW parameters are then
 split by element, so that every rank holds the same number of bytes. Nothing is padded. Where the ranks' shares must
 still differ, the large ones go to different machines.
 
@@ -63,6 +63,33 @@ class Assignment:
 
     members: tuple[int, ...]
     ranges: tuple[OwnedRange, ...]
+    is_even: bool = False
+    """If set, it has one range, of equal parts. That may reach past the last item, and always travels whole."""
+
+
+def even_length(size: int, ranks: int) -> int:
+    """Of each rank's part. If it must be padded anyway, it ends where a GPU's vector loads can start."""
+    grain = min(_ALIGNMENT, 1 << (size // (ranks * 256)).bit_length()) if size % ranks else 1
+    return -(-size // (ranks * grain)) * grain
+
+
+def assign_evenly(items: Sequence[Item], ranks: int, bucket_elements: int, alone_from: int) -> list[Assignment]:
+    """Each of Muon's tensors has a buffer of its own. AdamW's share theirs, if smaller than `alone_from`."""
+    runs: list[list[int]] = []
+    filling: dict[Hashable, tuple[list[int], int]] = {}
+    for index, item in enumerate(items):
+        key = index if item.unit_cost or item.size >= alone_from else (item.kind, item.unit_bytes)
+        run, length = filling.get(key, ([], 0))
+        if not run or length + item.size > bucket_elements:
+            run, length = [], 0
+            runs.append(run)
+        run.append(index)
+        filling[key] = run, length + item.size
+    lengths = (even_length(sum(items[index].size for index in run), ranks) for run in runs)
+    return [
+        Assignment(tuple(_aligned(items, run)), (OwnedRange(0, length * ranks, None),), is_even=True)
+        for run, length in zip(runs, lengths)
+    ]
 
 
 def assign(
@@ -269,8 +296,11 @@ def owned_parts(sizes: Sequence[int], ranges: Sequence[OwnedRange], ranks: int) 
 def overlaps(sizes: Sequence[int], ranges: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int, int, int]]:
     """Where ascending ranges of a buffer meet its members: (range, member, start, stop within the member)."""
     member = offset = 0
+    total = sum(sizes)
     for number, (start, stop) in enumerate(ranges):
         while start < stop:
+            if start >= total:  # The rest is padding.
+                break
             while offset + sizes[member] <= start:
                 offset += sizes[member]
                 member += 1

@@ -19,7 +19,7 @@ _MOST_MESSAGES = 1024  # Older NCCLs bound the size of a group.
 
 
 class Part(NamedTuple):
-    """Elements `start` to `stop` of one member of a group."""
+    """Elements `start` to `stop` of one member of a group. Those past its end are padding."""
 
     member: Any
     start: int
@@ -57,9 +57,14 @@ def overlapped_elements(buffer_elements: int, ranks: int) -> int:
     return buffer_elements * max(ranks, _RANKS_FOR_EACH_BUFFER) // _RANKS_FOR_EACH_BUFFER
 
 
+def in_place_from(ranks: int) -> int:
+    """The elements from which a weight is worth a message of its own."""
+    return _IN_PLACE_FOR_EACH_RANK * ranks
+
+
 def weight_staging(buffer_elements: int, ranks: int) -> Staging:
     """Large weights travel in their own memory, and small ones share a staging buffer."""
-    return Staging(overlapped_elements(buffer_elements, ranks), _IN_PLACE_FOR_EACH_RANK * ranks)
+    return Staging(overlapped_elements(buffer_elements, ranks), in_place_from(ranks))
 
 
 def cut_buckets(
@@ -73,7 +78,7 @@ def cut_buckets(
     """In the order of a forward pass. A backward pass takes them in reverse.
 
     Args:
-        groups: Each has `members`, and the `ranges` of their elements that ranks own.
+        groups: Each has `members`, the `ranges` of their elements that ranks own, and `is_even`.
         sizes: Each member's elements, in the order in which a forward pass needs them.
         machines: Each rank's.
         limit: The most elements in a bucket of several members. None makes one bucket.
@@ -85,8 +90,11 @@ def cut_buckets(
         members = list(run)
         for member, turn in zip(members, fill([sizes[member] for member in members], limit)):
             turns[member] = is_apart, turn
-    if staging is None or staging.in_place_from:  # Otherwise a bucket's tensors are held only until it leaves.
-        for group in groups:
+    order = {member: number for number, member in enumerate(sizes)}
+    for group in groups:
+        if group.is_even:
+            turns |= dict.fromkeys(group.members, turns[min(group.members, key=order.__getitem__)])
+        elif staging is None or staging.in_place_from:  # Otherwise a bucket's tensors are held only until it leaves.
             turns |= _kept_together(group, turns, len(machines))
     members_of: dict[Hashable, list[Any]] = {}
     for member in sizes:
@@ -134,7 +142,7 @@ def _messages(
 ) -> Iterator[Message]:
     """A range travels whole if it can. Otherwise each owner's share is cut into messages of that owner's own."""
     lengths = [sizes[member] for member in group.members]
-    in_place_from = staging and staging.in_place_from
+    alone_from = staging and staging.in_place_from
 
     def parts_of(ranges: list[tuple[int, int]]) -> list[list[Part]]:
         parts: list[list[Part]] = [[] for _ in ranges]
@@ -144,11 +152,11 @@ def _messages(
 
     def company(part: Part) -> Hashable:
         """Parts may share a message if this is equal."""
-        alone = in_place_from and sizes[part.member] >= in_place_from
+        alone = alone_from and sizes[part.member] >= alone_from
         return turns[part.member], part.member if alone else None
 
     def together(parts: list[Part]) -> list[list[Part]]:
-        if not in_place_from:  # A message is then a range of a buffer.
+        if not alone_from:  # A message is then a range of a buffer.
             return [list(neighbours) for _, neighbours in itertools.groupby(parts, company)]
         by_company: dict[Hashable, list[Part]] = {}
         for part in parts:
@@ -157,12 +165,20 @@ def _messages(
 
     def message(start: int, owner: int | None, parts: list[Part]) -> Message:
         size = sum(part.stop - part.start for part in parts)
-        in_place = staging is None or (in_place_from and len(parts) == 1)
+        in_place = staging is None or (alone_from and len(parts) == 1)
         return Message(group, OwnedRange(start, start + size, owner), parts, 0 if in_place else size)
 
     def fits(whole: Message) -> bool:
         return len(set(map(company, whole.parts))) == 1 and (staging is None or whole.staged <= staging.room)
 
+    if group.is_even:
+        parts, padding = (
+            [Part(member, 0, sizes[member]) for member in group.members],
+            group.ranges[0].stop - sum(lengths),
+        )
+        whole = message(0, None, [*parts[:-1], parts[-1]._replace(stop=lengths[-1] + padding)])
+        yield whole._replace(staged=whole.range.stop) if padding and staging else whole
+        return
     for owned, parts in zip(group.ranges, parts_of([(each.start, each.stop) for each in group.ranges])):
         if fits(whole := message(owned.start, owned.owner, parts)):
             yield whole

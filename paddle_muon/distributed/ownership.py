@@ -25,6 +25,10 @@ class FlatGroup:
     transport: Transport
     color: Hashable
 
+    @property
+    def is_even(self) -> bool:
+        return self.members[0].even_slice is not None
+
     @functools.cached_property
     def own_ranges(self) -> list[tuple[int, int]]:
         ranges = (each.owned(self.transport.rank, self.transport.size) for each in self.ranges)
@@ -33,6 +37,8 @@ class FlatGroup:
     @functools.cached_property
     def slices(self) -> list[ParamSlice]:
         """This rank's, at most one of each parameter."""
+        if cut := self.members[0].state_slice:
+            return [ParamSlice(self.members[0], cut.rank, cut.rank + 1)]
         first: dict[ParamSpec, int] = {}
         last: dict[ParamSpec, int] = {}
         for _, member, start, stop in overlaps([spec.size for spec in self.members], self.own_ranges):

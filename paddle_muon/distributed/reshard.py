@@ -1,12 +1,13 @@
 """Takes tensors from the ranks that store their parts to the ranks that compute with them, and back.
 
-Tensor parallelism, "p_g_os" and auto-parallel differ only in the pieces that they list.
+Tensor parallelism, the even layout, "p_g_os" and auto-parallel differ only in the pieces that they list.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import paddle
@@ -14,7 +15,7 @@ from paddle import Tensor
 
 from .._paddle import memory
 from ..core.layout import compact
-from .transport import Transport
+from .transport import InFlight, Transport
 
 Box = tuple[range, ...]
 """The indices along each axis."""
@@ -24,6 +25,9 @@ Vectors = Mapping[Any, Tensor]
 
 ROUND_ELEMENTS = 1 << 26
 """The most that a rank sends in one call, and receives."""
+
+OWN_PART = 128
+"""What a rank sends itself among unequal parts, since Paddle takes no empty tensor. It keeps the others aligned."""
 
 
 def boxes_of(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
@@ -75,27 +79,60 @@ class Piece(NamedTuple):
         )
 
 
+class _Copy(NamedTuple):
+    piece: Piece
+    in_buffer: Piece
+
+
+class _Side(NamedTuple):
+    """What the stored or the computed vectors put in one call's buffer, or take from it."""
+
+    copies: list[_Copy]
+    lengths: list[int]
+    """Of each rank's part."""
+
+
 class Reshard:
-    """A plan, made once. It travels in all-to-alls of equal parts, since only those are safe on every kind of card."""
+    """A plan, made once. It travels in all-to-alls of equal parts, which are safe on every kind of card, or in one."""
 
     def __init__(
-        self, transport: Transport, stored: Sequence[list[Piece]], computed: Sequence[list[Piece]], longest: int
+        self,
+        transport: Transport,
+        stored: Sequence[list[Piece]],
+        computed: Sequence[list[Piece]],
+        longest: int,
+        *,
+        unequal: bool = False,
     ) -> None:
-        """Two ranks list the same shapes for each other, in the same order.
+        """Two ranks list the same elements for each other, in the same order. For itself a rank lists equal pieces.
 
         Args:
             stored: For each rank, what this one stores and that one computes with.
             computed: For each rank, what that one stores and this one computes with.
             longest: The most elements that any rank sends to any other.
+            unequal: Sends everything in one call, with no padding.
         """
-        self._transport = transport
+        self._transport, self._unequal = transport, unequal
         self._own = stored[transport.rank], computed[transport.rank]
         rounds = math.ceil(longest * transport.size / ROUND_ELEMENTS)
         self._part = math.ceil(longest / max(rounds, 1))
-        self._rounds = self._by_round(stored, rounds), self._by_round(computed, rounds)
+        self._rounds = [
+            [self._unpadded(by_rank)] if unequal and longest else self._padded(by_rank, rounds)
+            for by_rank in (stored, computed)
+        ]
 
-    def _by_round(self, by_rank: Sequence[list[Piece]], rounds: int) -> list[list[tuple[Piece, int]]]:
-        """Each piece, with where it starts in the round's buffer."""
+    def _unpadded(self, by_rank: Sequence[list[Piece]]) -> _Side:
+        placed, lengths, position = [], [], 0
+        for peer, pieces in enumerate(by_rank):
+            is_own, start = peer == self._transport.rank, position
+            for piece in () if is_own else pieces:
+                placed.append((piece, position))
+                position += piece.size
+            position += OWN_PART * is_own
+            lengths.append(position - start)
+        return _Side(_copies(placed), lengths)
+
+    def _padded(self, by_rank: Sequence[list[Piece]], rounds: int) -> list[_Side]:
         placed: list[list[tuple[Piece, int]]] = [[] for _ in range(rounds)]
         for peer, pieces in enumerate(by_rank):
             if peer == self._transport.rank:
@@ -109,32 +146,70 @@ class Reshard:
                     for cut in piece.elements(start, start + self._part - offset):
                         placed[number].append((cut, peer * self._part + position % self._part))
                         position += cut.size
-        return placed
+        return [_Side(_copies(each), [self._part] * self._transport.size) for each in placed]
 
     def gather(self, stored: Vectors, computed: Vectors, dtype: Any, *, add: bool = False) -> None:
         """Writes to `computed`, which has `dtype`, or adds to it."""
-        self._move(stored, computed, dtype, 0, add)
+        self._start(stored, computed, dtype, 0, add)()
 
     def scatter(self, computed: Vectors, stored: Vectors, dtype: Any) -> None:
         """Writes to `stored`, which has `dtype`."""
-        self._move(computed, stored, dtype, 1, False)
+        self.start_scatter(computed, stored, dtype)()
 
-    def _move(self, sources: Vectors, targets: Vectors, dtype: Any, side: int, add: bool) -> None:
+    def start_gather(self, stored: Vectors, computed: Vectors, dtype: Any) -> Callable[[], None]:
+        """Returns what ends it. The sources have been read by then."""
+        return self._start(stored, computed, dtype, 0, False)
+
+    def start_scatter(self, computed: Vectors, stored: Vectors, dtype: Any) -> Callable[[], None]:
+        return self._start(computed, stored, dtype, 1, False)
+
+    def _start(self, sources: Vectors, targets: Vectors, dtype: Any, side: int, add: bool) -> Callable[[], None]:
         def put(piece: Piece, values: Tensor) -> None:
             target = piece.view(targets)
-            memory.write(target, values.astype(dtype) + memory.flat(target) if add else values)
+            memory.write(target, memory.flat(values).astype(dtype) + memory.flat(target) if add else values)
+
+        def unpack(incoming: Tensor, copies: list[_Copy]) -> None:
+            for piece, in_buffer in copies:
+                put(piece, in_buffer.view({None: incoming}))
 
         for source, target in zip(self._own[side], self._own[1 - side]):
-            put(target, memory.flat(source.view(sources)))
+            put(target, source.view(sources))
+        in_flight = InFlight()
         for sent, received in zip(self._rounds[side], self._rounds[1 - side]):
-            outgoing = paddle.zeros([self._part * self._transport.size], dtype)
-            for piece, start in sent:
-                memory.write(memory.span(outgoing, start, start + piece.size), piece.view(sources))
-            incoming = paddle.empty_like(outgoing)
-            self._transport.all_to_all(incoming, outgoing).wait()
-            del outgoing
-            for piece, start in received:
-                put(piece, memory.span(incoming, start, start + piece.size))
+            in_flight.wait()
+            outgoing = (paddle.empty if self._unequal else paddle.zeros)([sum(sent.lengths)], dtype)
+            for piece, in_buffer in sent.copies:
+                memory.write(in_buffer.view({None: outgoing}), piece.view(sources))
+            incoming = paddle.empty([sum(received.lengths)], dtype)
+            if self._unequal:
+                pending = self._transport.all_to_all_unequal(incoming, outgoing, received.lengths, sent.lengths)
+            else:
+                pending = self._transport.all_to_all(incoming, outgoing)
+            in_flight.add(pending, then=functools.partial(unpack, incoming, received.copies))
+            del incoming, outgoing, pending
+        return in_flight.wait
+
+
+def _copies(placed: Sequence[tuple[Piece, int]]) -> list[_Copy]:
+    """Ranges that follow each other in a vector, and lie evenly spaced in the buffer, take one copy for all."""
+    copies = []
+    runs: dict[tuple[Hashable, int, int], list[int]] = {}  # By their vector, their end and their ranges' size.
+    for piece, start in sorted(placed, key=lambda each: each[0].offset):
+        if piece.strides != (1,) or (piece.key, piece.offset + piece.size, piece.size) in runs:
+            copies.append(_Copy(piece, Piece.of(None, [piece.size], start)))
+            continue
+        starts = runs.get((piece.key, piece.offset, piece.size), [])
+        if starts and start > starts[-1] and (len(starts) == 1 or start - starts[-1] == starts[1] - starts[0]):
+            del runs[piece.key, piece.offset, piece.size]
+        else:
+            starts = []
+        starts.append(start)
+        runs[piece.key, piece.offset + piece.size, piece.size] = starts
+    for (key, end, size), starts in runs.items():
+        count, step = len(starts), starts[-1] - starts[-2] if len(starts) > 1 else size
+        piece = Piece.of(key, [count * size], end - count * size)
+        copies.append(_Copy(piece, Piece(None, starts[0], (count, size), (step, 1))))
+    return copies
 
 
 class Deal:

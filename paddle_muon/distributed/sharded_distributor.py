@@ -15,7 +15,8 @@ from paddle import Tensor
 from .._paddle import autograd, memory
 from ..core.device import Device
 from ..params.specs import ParamSlice, ParamSpec
-from .assignment import Item, Load, OwnedRange, assign
+from .assignment import Item, Load, OwnedRange, assign, assign_evenly
+from .buckets import in_place_from
 from .colors import Color, by_color, takes_no_hook
 from .distributor import EARLY_SENDERS, SHARDERS, Distributor, Gradients
 from .gradients import ExchangeSettings, GradientExchange, WholeGradients
@@ -23,6 +24,7 @@ from .ownership import FlatGroup, Ownership
 from .rounds import rounds_of
 from .schedule import is_late
 from .sharded_gradients import ShardedGradients
+from .state_layout import laid_out
 from .topology import Topology
 from .weights import WeightExchange
 
@@ -107,6 +109,12 @@ class ShardedDistributor(Distributor):
         for color in colors:
             transport = color.transport
             items = [_item(spec, unit_loads[spec]) for spec in color.specs]
+            if any(spec.even_slice for spec in color.specs):
+                groups += self._even_groups(color, items)
+                for load in loads:  # The other expert groups are taken to be alike.
+                    load.cost += sum(item.units * item.unit_cost for item in items) / transport.size
+                    load.state_bytes += sum(item.units * item.unit_bytes for item in items) // transport.size
+                continue
             positions = [sharding.ranks.index(rank) for rank in transport.ranks]
             theirs = [loads[i] for i in positions] if all_known else transport.share(loads[sharding.rank])
             for planned in assign(items, theirs, self.settings.bucket_elements, transport.machines):
@@ -116,6 +124,16 @@ class ShardedDistributor(Distributor):
                 loads[position] = load
             all_known = transport.size == sharding.size
         return groups, loads if all_known else sharding.share(loads[sharding.rank])
+
+    def _even_groups(self, color: Color, items: list[Item]) -> list[FlatGroup]:
+        ranks, room = color.transport.size, self.settings.bucket_elements
+        if changed := [spec.name for spec in color.specs if spec is not laid_out(spec, self.topology, True)]:
+            raise ValueError(f"The colour group of {changed[0]} has changed. Set it before MuonShardingOptimizer.")
+        plan = assign_evenly(items, ranks, room, in_place_from(ranks))
+        return [
+            FlatGroup(tuple(color.specs[i] for i in each.members), each.ranges, color.transport, color.key)
+            for each in plan
+        ]
 
     def _repeat(
         self, saved: _SavedGroups, colors: list[Color], unit_loads: Mapping[ParamSpec, Load]
@@ -281,6 +299,8 @@ class ShardedDistributor(Distributor):
 
 def _item(spec: ParamSpec, load: Load) -> Item:
     kind = f"{memory.dtype_name(spec.param.dtype)} {is_late(spec)}"
+    if cut := spec.state_slice:  # The load is that of one rank's slice.
+        return Item(1, spec.size, max(load.cost, 1.0) * cut.ranks, load.state_bytes * cut.ranks, kind)
     return Item(spec.layout.units, spec.layout.unit_size, load.cost, load.state_bytes, kind)
 
 

@@ -60,8 +60,8 @@ class ShardedGradients(GradientExchange):
     def add(self, groups: Sequence[FlatGroup]) -> None:
         super().add(groups)
         self._by_id = {id(spec.param): spec for spec in self.groups}
-        for group in (group for group in groups if group.slices):
-            self._sums[group] = paddle.zeros([sum(owned.size for owned in group.slices)], "float32")
+        for group in (group for group in groups if group.own_ranges):
+            self._sums[group] = paddle.zeros([sum(stop - start for start, stop in group.own_ranges)], "float32")
             start = 0
             for owned in group.slices:
                 values = memory.span(self._sums[group], start, start + owned.size)

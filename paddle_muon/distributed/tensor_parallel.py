@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import paddle
 from paddle import Tensor
 
-from .._paddle import memory
 from ..backends.base import TINY, Array
 from ..backends.paddle_ops import block_norms
 from ..core.layout import Side
@@ -33,15 +32,15 @@ class BlockShards(Protocol):
 def normalize(x: Tensor, active: Tensor, shards: BlockShards) -> Tensor:
     """Divides each block of `x` by its whole norm, so that half precision can carry it at any magnitude.
 
-    Returns the largest of `active` on any rank.
+    A block whose `active` is zero on every rank becomes zero. Returns the norms.
     """
     tiny = paddle.full([], TINY, "float32")
     largest, active = shards.combine(paddle.stack([shards.norms(x, math.inf), active]), maximum=True).unbind()
     # Dividing by the largest entry first keeps the squares inside fp32's range.
     x.divide_(shards.expand(paddle.maximum(largest, tiny)))
     norms = shards.combine(shards.norms(x, 2.0) ** 2).sqrt()
-    x.divide_(shards.expand(paddle.maximum(norms, tiny)))
-    return active
+    x.multiply_(shards.expand((active > 0).astype("float32") / paddle.maximum(norms, tiny)))
+    return norms * largest
 
 
 class TensorPeers:
@@ -67,19 +66,17 @@ class TensorPeers:
         backend = self._ortho.backend
         return backend.view(self.combine(backend.tensor(x).clone()))
 
-    def normalize(self, x: Array, active: Array) -> tuple[Array, Array]:
+    def normalize(self, x: Array, active: Array) -> Array:
         backend = self._ortho.backend
-        tensor = backend.tensor(x)
-        active = normalize(tensor, backend.tensor(active), self)
-        return backend.view(tensor), backend.view(active)
+        normalize(tensor := backend.tensor(x), backend.tensor(active), self)
+        return backend.view(tensor)
 
-    def orthogonalize(self, x: Array, split: Side, mask: Array, sized: bool) -> Array:
+    def orthogonalize(self, x: Array, split: Side, sized: bool) -> Array:
         ortho, backend = self._ortho, self._ortho.backend
         deal = self._deal(tuple(x.shape), 1 if split == "rows" else 2)
         blocks = deal.gather(backend.tensor(x), ortho.input_dtype)
         if deal.own:
-            blocks = backend.view(memory.fp32(blocks))
-            blocks = backend.tensor(ortho.whole(blocks, mask[deal.own.start : deal.own.stop], sized))
+            blocks = backend.tensor(ortho.of_normalized(backend.view(blocks), sized))
         return backend.view(deal.scatter(blocks, ortho.dtype))
 
     def _deal(self, shard_shape: tuple[int, ...], axis: int) -> Deal:

@@ -167,6 +167,15 @@ class Transport:
             pending.add(self._start(dist.stream.scatter, self.part(incoming, sender), given, src=source))
         return pending
 
+    @property
+    def takes_unequal_parts(self) -> bool:
+        """Paddle's gloo has no all-to-all, and with XPU and older plug-ins it is only known to take equal parts."""
+        return self.backend == "nccl" or (self.backend == "xccl" and parallel.PLUG_INS_SPLIT_UNEQUALLY)
+
+    def all_to_all_unequal(self, incoming: Tensor, outgoing: Tensor, received: list[int], sent: list[int]) -> Pending:
+        """With these many elements from and to each rank."""
+        return self._start(dist.stream.alltoall_single, incoming, outgoing, received, sent)
+
     def carries(self, device: Device) -> bool:
         """Whether its collectives take tensors on that device. Given others, they crash the process."""
         return self.backend is None or device.is_cpu == (self.backend == "gloo")

@@ -11,6 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 
+import paddle
 from paddle import Tensor, nn
 
 from .._paddle import memory
@@ -124,7 +125,9 @@ class WeightExchange:
             self.in_flight.make_room(staged, bucket.room)
             parts, copies = [], []
             for message in call:
-                views = [memory.span(memory.flat(spec.param), start, stop) for spec, start, stop in message.parts]
+                views = [spec.elements(start, min(stop, spec.size)) for spec, start, stop in message.parts]
+                last, _, stop = message.parts[-1]
+                views += [paddle.zeros([stop - last.size], last.param.dtype)] if stop > last.size else []
                 vector = memory.joined(views)
                 parts.append((vector, message.range.owner))
                 if message.staged and message.range.owner != bucket.transport.rank:

@@ -76,18 +76,21 @@ class Orthogonalizer:
         Both steps are taken at the same size, root mean square, for a block of full rank. The fewer directions
         dominate a block, the less of an orthogonal step goes downhill, and the larger is the factor.
         """
+        return self._with_gains(self._normalized(x, norms, mask))
+
+    def _with_gains(self, x: Array) -> tuple[Array, Array]:
         backend, shorter = self.backend, min(x.shape[1:])
-        x = self._normalized(x, norms, mask)
         result = self._iterate(x)
         slope, norm = backend.overlaps(backend.cast(x, "float32") if self._is_wide(x) else x, result)
         steepest, largest = slope * (1 / _SLOPE_OF_SIGNS), norm * (1 / _MOST_GAIN)
         return result, shorter**0.5 / backend.at_least(largest + backend.at_least(steepest - largest, 0.0), _IDLE)
 
-    def whole(self, x: Array, mask: Array, with_gains: bool) -> Array:
-        """For blocks that go back to other ranks, and so must take their gains along."""
+    def of_normalized(self, x: Array, with_gains: bool) -> Array:
+        """For blocks that other ranks have normalised. They go back there, and so must take their gains along."""
+        x = self.backend.cast(x, "float64" if self._is_wide(x) else self.input_dtype)
         if not with_gains:
-            return self(x, None, mask)
-        result, gains = self.with_gains(x, None, mask)
+            return self._iterate(x)
+        result, gains = self._with_gains(x)
         return self.backend.cast(result, "float32") * gains
 
     def _dtype_for(self, x: Array) -> str:

@@ -83,6 +83,9 @@ class ParamSpec:
     excluded: str | None = None
     """The pattern that sends it to AdamW."""
     flat_slice: FlatSlice | None = None
+    """Under "p_g_os", all that this rank stores of it."""
+    even_slice: FlatSlice | None = None
+    """Under the even layout. The parameter itself is whole."""
     owned_copy: OwnedCopy = field(default_factory=OwnedCopy)
 
     @functools.cached_property
@@ -93,14 +96,14 @@ class ParamSpec:
     def is_muon(self) -> bool:
         return self.choice.rule == "muon"
 
-    @property
-    def is_gathered(self) -> bool:
-        """Whether its matrices must be put together from the ranks' flat slices."""
-        return self.flat_slice is not None and self.is_muon
+    @functools.cached_property
+    def state_slice(self) -> FlatSlice | None:
+        """This rank's, if the matrices must be put together from the ranks' flat slices."""
+        return (self.flat_slice or self.even_slice) if self.is_muon else None
 
     @property
     def unit_size(self) -> int:
-        return self.flat_slice.length if self.flat_slice and self.is_muon else self.layout.unit_size
+        return self.state_slice.length if self.state_slice else self.layout.unit_size
 
     @property
     def storage(self) -> Tensor:
@@ -154,15 +157,31 @@ class ParamSlice:
 
     @property
     def is_whole(self) -> bool:
-        return self.units == self.spec.layout.units and not (self.spec.flat_slice or self.spec.owned_copy)
+        spec = self.spec
+        return self.units == spec.layout.units and not (spec.flat_slice or spec.state_slice or spec.owned_copy)
 
     @functools.cached_property
     def elements(self) -> tuple[int, int]:
         """Where it starts and stops in the flattened parameter."""
         return self.first * self.spec.unit_size, self.last * self.spec.unit_size
 
+    @functools.cached_property
+    def padding(self) -> int:
+        """How far it reaches past the end of the parameter's memory."""
+        return min(self.size, max(0, self.elements[1] - self.spec.size)) if self.spec.even_slice else 0
+
     def weight(self) -> Tensor:
-        return self.spec.elements(*self.elements)
+        """A view. With `padding` it is a copy, and `put_back` must follow a change."""
+        start, stop = self.elements
+        if not self.padding:
+            return self.spec.elements(start, stop)
+        zeros = memory.moved(paddle.zeros([self.padding], self.spec.param.dtype), self.spec.param.place)
+        return paddle.concat([self.spec.elements(start, self.spec.size), zeros]) if start < self.spec.size else zeros
+
+    def put_back(self, weight: Tensor) -> None:
+        if 0 < self.padding < self.size:
+            start, length = self.elements[0], self.size - self.padding
+            memory.write(self.spec.elements(start, start + length), memory.span(weight, 0, length))
 
     def weight_here(self) -> Tensor:
         """On the state's device, to be read. A model may be saved while it is parked elsewhere."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from paddle import Tensor
 
@@ -13,11 +14,13 @@ from .._paddle import memory
 
 @dataclass(frozen=True)
 class FlatSlice:
-    """This rank's equal part of a flattened parameter, after Paddle has filled that up with zeros."""
+    """This rank's equal part of a flattened parameter, after that is filled up with zeros."""
 
     rank: int
     ranks: int
     length: int
+    transport: Any = field(repr=False)
+    """Of the ranks that have the other parts. State dicts hold a checksum of the `repr`."""
 
     @property
     def start(self) -> int:

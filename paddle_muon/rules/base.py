@@ -31,6 +31,8 @@ class Slot:
     """Whether it has one number for each element of the parameter."""
     dtype: str = "float32"
     """Only an encoding of the state sets another."""
+    view: int | None = None
+    """The number of the layout's view whose blocks it belongs to. Its shape then starts with [experts, blocks]."""
 
     @staticmethod
     def like(spec: ParamSpec, name: str) -> Slot:
@@ -72,10 +74,10 @@ class Peers(Protocol):
     @property
     def degree(self) -> int: ...
 
-    def normalize(self, x: Array, active: Array) -> tuple[Array, Array]:
-        """`x` with each block divided by its whole norm, and the largest of `active` on any rank."""
+    def normalize(self, x: Array, active: Array) -> Array:
+        """`x` with each block divided by its whole norm, or zero if `active` is zero on every rank."""
 
-    def orthogonalize(self, x: Array, split: Side, mask: Array, sized: bool) -> Array:
+    def orthogonalize(self, x: Array, split: Side, sized: bool) -> Array:
         """`x` must be normalised, since it travels in the products' dtype. If `sized`, the result has its gains."""
 
     def total(self, x: Array) -> Array: ...

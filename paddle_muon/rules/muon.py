@@ -85,8 +85,7 @@ class MuonRule(Rule):
             x = self.by_callback(x, grad, work, settings, work.segments[blocks.segment].state, blocks.first)
         elif split:
             active = backend.per_block(np.ones(len(job.params))) if active is None else active
-            x, active = work.peers.normalize(x, active)
-            x = work.peers.orthogonalize(x, split, self.mask(active), sized)
+            x = work.peers.orthogonalize(work.peers.normalize(x, active), split, sized)
         elif sized:
             x, gains = self.ortho.with_gains(x, hint, None if active is None else self.mask(active))
             scale = scale * gains

@@ -32,7 +32,7 @@ class NorMuonRule(MuonRule):
                 axis = 2 if view.split else 0 if between_experts else 1
                 whole = axis == 2 and cols == sum(split.segments)
                 shared = Split(axis, split.degree, split.segments if whole else (shape[axis],))
-            slots.append(Slot(f"neurons{number}", blocks * cols, shape, shared))
+            slots.append(Slot(f"neurons{number}", blocks * cols, shape, shared, view=number))
         return slots
 
     def refine(self, update: Array, job: Job, work: Work) -> Array:

@@ -40,7 +40,7 @@ def slots(spec: ParamSpec) -> list[Slot]:
             between_experts = spec.choice.form.kind == "in_out" and split.axis < len(spec.shape) - 2
             axis = 0 if between_experts else 1
             shared = Split(axis, split.degree, (shape[axis],))
-        found += [Slot(f"{name}{number}", blocks, shape, shared) for name in Averages._fields]
+        found += [Slot(f"{name}{number}", blocks, shape, shared, view=number) for name in Averages._fields]
     return found
 
 

@@ -96,13 +96,14 @@ class Batch:
 def batch_key(spec: ParamSpec, kind: ParamState, settings: Sequence[float]) -> Hashable:
     """A rule that takes scalars is faster if its batch has one setting, so those that differ now are kept apart."""
     slots = tuple((slot.name, slot.unit_size) for slot in kind.slots.values())
-    layout = spec.layout.views, spec.layout.callback, spec.size if spec.is_gathered else None
+    layout = spec.layout.views, spec.layout.callback, spec.state_slice and (spec.size, spec.state_slice)
     return kind.rule, layout, spec.choice.hyperball, kind.dtype, slots, () if kind.rule.blockwise else tuple(settings)
 
 
 def _room(spec: ParamSpec, limit: int) -> int:
-    if spec.flat_slice and spec.is_muon:  # The ranks share out a batch's parameters, so each should get as many.
-        return max(1, limit // (spec.unit_size * spec.flat_slice.ranks)) * spec.flat_slice.ranks
+    if cut := spec.state_slice:  # Under a callback the ranks share out a batch's parameters, so each needs as many.
+        sharers = cut.ranks if spec.layout.callback else 1
+        return max(1, limit // (cut.length * sharers)) * sharers
     # Tensor-parallel ranks share out a batch's blocks, so each needs one at least.
     shared = any(view.split for view in spec.layout.views)
     return max(spec.layout.degree if shared else 1, limit // spec.layout.unit_size)

@@ -161,6 +161,9 @@ def encoding_for(spec: ParamSpec, slot: Slot, options: Options) -> Encoding:
             f'{spec.name} has a split_concat_func, which hides its blocks from momentum_dtype="int8". Declare its '
             'layout with QKVInfo, FFNInfo, MLAInfo or Blocks, or use "bfloat16".'
         )
+    if cut := spec.state_slice:  # Each cell of the slice stands for a block.
+        width = spec.layout.cell_width(cut.length)
+        return Int8(slot, Layout((BlockView(0, ((cut.length // width, width),), (), ((width, 1),)),), cut.ranks))
     return Int8(slot, spec.layout)
 
 

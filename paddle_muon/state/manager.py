@@ -23,6 +23,7 @@ from ..distributed.backend_agreement import settle_backend
 from ..distributed.distributor import Distributor
 from ..distributed.flat_slice_rule import FlatSliceRule
 from ..distributed.mesh_distributor import BUILD_IT_LAST, MeshDistributor
+from ..distributed.state_layout import laid_out
 from ..distributed.topology import Topology
 from ..distributed.transport import Transport
 from ..ortho.methods import Orthogonalizer
@@ -134,6 +135,10 @@ class StateManager:
         return self.distributor.topology
 
     @property
+    def is_even(self) -> bool:
+        return any(spec.even_slice for spec in self.specs)
+
+    @property
     def is_provisional(self) -> bool:
         """Whether the next step may still change the rule or layout of a parameter that is trained."""
         if self.watch is None or self.reload or not self.counts.updates:
@@ -144,6 +149,7 @@ class StateManager:
 
     def add(self, specs: Sequence[ParamSpec]) -> None:
         """Takes on more parameters, or new specs for some that have no state. That is made when it is first needed."""
+        specs = [laid_out(spec, self.topology, self.is_even) for spec in specs]
         for spec in specs:
             if not spec.param.stop_gradient:
                 self.describe(spec).rule.require_workable(spec)
@@ -257,7 +263,7 @@ class StateManager:
     def describe(self, spec: ParamSpec) -> ParamState:
         """The rule and the state that the parameter needs, as it is now."""
         rule: Rule = next(rule for rule in self._rules if rule.applies_to(spec))
-        if spec.is_gathered:
+        if spec.state_slice:
             rule = self._for_flat_slices.setdefault(rule, FlatSliceRule(rule, self.topology))
         slots = rule.slots(spec)
         if self._needs_master(spec):
@@ -430,7 +436,9 @@ class StateManager:
         for batch, state in self.lend(self.batches, write=write):
             yield from slices_of(batch, state, self.params, encoded=False)
             if write and batch.has_compact_master:  # The weight is half of what was written.
-                memory.scatter(state[MASTER], [owned.weight() for owned in batch.slices])
+                memory.scatter(state[MASTER], weights := [owned.weight() for owned in batch.slices])
+                for owned, weight in zip(batch.slices, weights):
+                    owned.put_back(weight)
 
     def resting_slices(self) -> Iterator[StateSlice]:
         """Live views, as and where the store keeps them: one for each slot of each parameter that has a slice here."""

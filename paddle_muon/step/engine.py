@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import paddle
 from paddle import Tensor, nn
 
 from .._paddle import memory, optimizers
 from ..distributed.distributor import Gradients
+from ..distributed.flat_slice_rule import FlatSliceRule, exchange
 from ..distributed.tensor_parallel import TensorPeers
 from ..distributed.transport import Transport
 from ..params.hyperparameters import scheduled_values
@@ -68,9 +69,10 @@ class Engine:
                 settings = SettingsTable(state, clipping, rate, scheduled)
                 self._take_tensor_sums(clipping, settings, check.unedited)
                 with state.changing("A step"):
-                    with self._lending(clipping.plan.busy(edits), check.unedited, write=True) as batches:
-                        for batch, lent in batches:
-                            self._update(batch, lent, clipping, settings, edits, sample)
+                    for wave in self._waves(clipping, settings, edits, sample):
+                        with self._lending(wave, check.unedited, write=True) as batches:
+                            for batch, lent in batches:
+                                self._update(batch, lent, clipping, settings, edits, sample)
                     settings.advance_powers(state.powers)
                     state.counts.count(updated=True)
                     state.distributor.finish(stepped=True)
@@ -172,6 +174,28 @@ class Engine:
             gradients = self._reader(self._local_gradients(pairs))
         return Clipping(self.state, gradients, clip, norm)
 
+    def _waves(
+        self, clipping: Clipping, settings: SettingsTable, edits: WeightEdits, sample: TensorSample | None
+    ) -> Iterator[list[BatchPlan]]:
+        """The batches to update. Those of flat slices come once their directions have been to other ranks and back."""
+        state, waves = self.state, clipping.plan.waves(edits)
+        busy = {plan.batch for wave in waves for plan in wave}
+        for batch in (batch for batch in state.batches if batch not in busy):
+            state.distributor.publish(batch.slices)
+        for wave in waves[:-1]:
+            plans, sources = {plan.batch: plan for plan in wave}, []
+            with contextlib.closing(state.lend(list(plans))) as lending:
+                for batch, lent in lending:
+                    for run in plans[batch].runs(settings):
+                        with run.open(lent, clipping.gradient, write=False) as segments:
+                            sources.append(
+                                cast(FlatSliceRule, run.rule).advance(self._work(run, segments, settings, sample))
+                            )
+            exchange(sources, clipping.plan.exchanges)
+            del sources
+            yield wave
+        yield waves[-1]
+
     @contextlib.contextmanager
     def _lending(self, plans: list[BatchPlan], unedited: set[Batch], *, write: bool) -> Iterator[Iterator[Any]]:
         """Each batch with its state, whose masters have taken in any edits to the weights.
@@ -189,9 +213,6 @@ class Engine:
             if write:
                 state.distributor.publish(batch.slices)
 
-        for batch in state.batches:
-            if batch not in by_batch:
-                publish(batch)
         # Closing it waits for the store's copies, also if the step is cut short.
         with contextlib.closing(state.lend(list(by_batch), write=write, returned=publish)) as lending:
             yield (with_edits(batch, lent) for batch, lent in lending)

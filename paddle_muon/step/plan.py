@@ -17,6 +17,7 @@ from paddle import Tensor
 from .._paddle import memory
 from ..backends.base import AdamCoefficients
 from ..core import bounds
+from ..distributed.buckets import fill
 from ..distributed.distributor import GradientRange, Gradients
 from ..params.hyperparameters import BETA1, BETA2, COLUMNS, DECAY, MOMENTUM, RATE, Hyperparameters
 from ..params.specs import ParamSlice, ParamSpec
@@ -27,6 +28,7 @@ from ..state.manager import StateManager
 from ..state.store import State, units_of
 
 _JOIN_FOR_NORM_BELOW = 1 << 14  # Elements. For longer gradients, a copy costs more than a call for each.
+_BATCHES_IN_A_WAVE = 4  # More give the ranks more blocks to share out, and hold more directions at a time.
 CLIPPED, UNCLIPPED, COPIES = range(3)
 """The sums of gradients' squares: with `need_clip`, without it, and of those that another rank counts."""
 
@@ -43,7 +45,8 @@ class Joined:
         self.key = (id(slices[0]), id(slices[-1]), len(slices))
         self.specs = [owned.spec for owned in slices]
         self._is_whole = all(owned.is_whole for owned in slices)
-        self._memory_moves = any(spec.flat_slice or spec.owned_copy for spec in self.specs)
+        self._memory_moves = any(spec.flat_slice or spec.state_slice or spec.owned_copy for spec in self.specs)
+        self.is_padded = any(owned.padding for owned in slices)
         trailing_shapes = {tuple(spec.shape[1:]) if spec.shape else None for spec in self.specs}
         self.stacks = self._is_whole and len(slices) > 1 and len(trailing_shapes) == 1 and None not in trailing_shapes
         """Whether the tensors can be joined as they are. That saves making a view of each, which takes longer."""
@@ -61,7 +64,10 @@ class Joined:
         if self.stacks:
             trailing = self.specs[0].shape[1:]
             vector = memory.shaped(vector, [vector.shape[0] // math.prod(trailing), *trailing])
-        memory.scatter(vector, weights)
+        if vector is not weights[0]:
+            memory.scatter(vector, weights)
+        for owned, weight in zip(self.slices, weights) if self.is_padded else ():
+            owned.put_back(weight)
 
 
 def _vector(tensors: list[Tensor]) -> Tensor:
@@ -140,8 +146,8 @@ class Run:
             weights = joined.weights()
             master = own.pop(MASTER) if MASTER in own else memory.fp32(_vector(weights))
             rounded = None
-            if master is not weights[0]:
-                if converts and len(weights) == 1:
+            if master is not weights[0] or joined.is_padded:
+                if converts and len(weights) == 1 and not joined.is_padded:
                     rounded = view(weights[0])
                 else:
                     copies.append((joined, master, weights))
@@ -161,6 +167,8 @@ class BatchPlan:
         self.batch = batch
         self.positions = list(batch.positions())
         self.members = [(owned, position) for owned, position in self.positions if owned.spec in gradients]
+        spec = batch.slices[0].spec
+        self.travels = bool(self.members and spec.state_slice and not spec.layout.callback)
         self._indices = np.array([owned.spec.index for owned, _ in self.members], int)
         self._all = [joined for _, joined in _join_small(batch, self.positions)]
         self._labels: bytes | None = None
@@ -196,6 +204,7 @@ class StepPlan:
         self.specs = list(gradients)
         self.max_elements = state.options.max_elements
         self.batches = [BatchPlan(batch, gradients) for batch in state.batches]
+        self.exchanges: dict[Any, Any] = {}
         self.slices = [owned for batch in self.batches for owned, _ in batch.members]
         self.hyperparameters = Hyperparameters(self.specs, state.options)
         self.indices = np.array([spec.index for spec in self.specs], int)
@@ -219,6 +228,16 @@ class StepPlan:
                 together.setdefault((term, None if owned.size < join_below else owned), []).append(owned)
             for (term, _), slices in together.items():
                 self.norm_terms.setdefault(term, []).append(Joined(slices))
+
+    def waves(self, also: Container[int]) -> list[list[BatchPlan]]:
+        """The busy batches, in groups whose directions are exchanged together. The last group has none to exchange."""
+        busy = self.busy(also)
+        sliced = [plan for plan in busy if plan.travels]
+        sizes = [sum(owned.size for owned, _ in plan.members) for plan in sliced]
+        waves: dict[int, list[BatchPlan]] = {}
+        for number, plan in zip(fill(sizes, _BATCHES_IN_A_WAVE * self.max_elements), sliced):
+            waves.setdefault(number, []).append(plan)
+        return [*waves.values(), [plan for plan in busy if not plan.travels]]
 
     def busy(self, also: Container[int]) -> list[BatchPlan]:
         """The batches that have a gradient, or a slice of a parameter whose index is in `also`."""

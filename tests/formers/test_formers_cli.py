@@ -114,7 +114,7 @@ def test_a_recipe_trains_saves_and_resumes(folder, recipe, installed, monkeypatc
     monkeypatch.chdir(folder)
     config = yaml.safe_load((ROOT / f"tools/recipes/formers_{recipe}.yaml").read_text()) | yaml.safe_load(ON_CPU)
     config |= {"model_name_or_path": "model", "max_steps": 2, "save_steps": 1, "max_seq_len": 32, "warmup_steps": 0}
-    config |= {"gradient_accumulation_steps": 2, "random_shuffle": False, "lora_dropout": 0}
+    config |= {"gradient_accumulation_steps": 2, "random_shuffle": False}
     whole, rest = folder / config["output_dir"], folder / f"{recipe}_rest"
     run_tuner(dict(config))
     shutil.copytree(whole / "checkpoint-1", rest / "checkpoint-1")

@@ -121,7 +121,7 @@ def test_a_momentum_schedule_resumes_bit_for_bit(installed, tmp_path, counts_sav
 
 def test_resuming_with_state_that_was_never_saved_is_refused(installed, tmp_path):
     train(make_model(), tmp_path, **SAVING)
-    with pytest.raises(ValueError, match=r"lacks the optimizer state .*o_proj"):
+    with pytest.raises(ValueError, match=r"o_proj.weight was saved as Muon"):
         train(make_model(), tmp_path / "rest", resume=tmp_path / HALFWAY, muon_exclude_patterns=["o_proj"])
 
 

@@ -111,7 +111,7 @@ def init_stage_3(original: Callable[..., None], /, self: Any, *arguments: Any, *
     for param in given["layer"].parameters():
         if param.name in self._param2buffer_size:
             param.muon_flat_slice = FlatSlice(
-                sharding.rank, sharding.size, self._param2buffer_size[param.name] // sharding.size
+                sharding.rank, sharding.size, self._param2buffer_size[param.name] // sharding.size, sharding
             )
     state.replace_specs([dataclasses.replace(spec, flat_slice=flat_slice(spec.param)) for spec in state.specs])
     state.join(FlatSliceDistributor(topology, functools.partial(_finish_reduction, self, state)))

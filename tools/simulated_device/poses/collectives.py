@@ -41,6 +41,7 @@ def _require(condition: object, problem: str) -> None:
 
 
 def _check(name: str, tensors: tuple[paddle.Tensor, ...], group: Group) -> None:
+    tensors, splits = tensors[:2], tensors[2:]
     for tensor in tensors:
         _require(tensor.place.is_custom_place(), "a tensor is not on a card")
         _require(tensor.place._equals(tensors[0].place), "the tensors are on different cards")
@@ -49,7 +50,9 @@ def _check(name: str, tensors: tuple[paddle.Tensor, ...], group: Group) -> None:
         _require(tensor.is_contiguous() and _memory(tensor), "a tensor is empty or not contiguous")
     if name == "alltoall_single":
         _require(not _overlap(*map(_memory, tensors)), "an all-to-all cannot work in place")
-        _require(all(tensor.shape[0] % group.nranks == 0 for tensor in tensors), "the rows do not divide equally")
+        for tensor, rows in itertools.zip_longest(tensors, splits):
+            _require(rows or tensor.shape[0] % group.nranks == 0, "the rows do not divide equally")
+            _require(not rows or (len(rows), sum(rows)) == (group.nranks, tensor.shape[0]), "the splits do not add up")
     elif name in ("all_gather", "reduce_scatter"):
         whole, part = map(_memory, tensors if name == "all_gather" else tensors[::-1])
         _require(len(whole) == len(part) * group.nranks, "the sizes do not match")
@@ -75,7 +78,7 @@ def _collective(name: str, *tensors: paddle.Tensor, group: Group, **options: Any
     if not _open_groups:
         return start()
     _require(group.id in _open_groups, "another process group is coalescing, so this call would get no event")
-    _open_groups[group.id].append(_Task(start, tensors))
+    _open_groups[group.id].append(_Task(start, tensors[:2]))
     return _open_groups[group.id][-1]
 
 
