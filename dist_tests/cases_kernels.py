@@ -12,6 +12,7 @@ from cases_default_products import assert_matches_the_reference
 from helpers import parameter, randn, step
 from paddle import nn
 from paddle.distributed import fleet
+from ranks import configure
 from registry import case
 
 from paddle_muon import Muon, run_check
@@ -35,9 +36,9 @@ def failing_on(context, rank):
         yield
 
 
-@case("sharding2", on="kernels", default_products=True, way=["plain", "overlapped", "sharded gradients"])
+@case("sharding2", on="kernels", default_products=True, way=["plain", "overlapped", "sharded gradients", "even"])
 def a_sharded_run_on_the_kernels_matches_the_reference(context, way):
-    context.configure(way == "overlapped", shard_gradients=way == "sharded gradients")
+    configure(context, way)
     large = [(256, 272)] * 2 * (way == "plain")  # The product kernel takes no smaller ones.
     with failing_on(context, None):  # A real trial takes the interpreter minutes. test_kernel_choice.py makes one.
         optimizer = assert_matches_the_reference(context, context.shard, large)

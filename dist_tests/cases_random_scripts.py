@@ -170,10 +170,10 @@ class Script:
             self.log.append("|")
 
 
-def play_scripts(context, mode, optimizers, scaled):
-    context.configure(accumulate_steps=PASSES, **MODES[mode])
+def play_scripts(context, mode, optimizers, scaled, state_layout="whole", seeds=SEEDS):
+    context.configure(accumulate_steps=PASSES, state_layout=state_layout, **MODES[mode])
     with small_buckets():
-        for seed in SEEDS:
+        for seed in seeds:
             Script(context, mode, optimizers, scaled, seed + 100 * context.size).play()
 
 
@@ -189,3 +189,8 @@ def a_random_script_matches_one_process(context, mode, optimizers):
 @case("sharding2", on="card", mode=list(MODES), optimizers=[1, 2])
 def a_random_script_with_a_scaler_matches_one_process(context, mode, optimizers):
     play_scripts(context, mode, optimizers, scaled=True)
+
+
+@case("sharding2", "sharding3", "sharding4", mode=["comm_overlap", "shard_gradients"])
+def a_random_script_under_the_even_layout_matches_one_process(context, mode):
+    play_scripts(context, mode, 1, paddle.get_device() != "cpu", "even", SEEDS[:1])

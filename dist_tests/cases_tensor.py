@@ -11,7 +11,7 @@ from helpers import parameter, randn, set_grad, step, unit_muon, values
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet import meta_parallel
-from ranks import BACKENDS, alone_state
+from ranks import BACKENDS, alone_state, configure
 from reference import AdamWReference, MuonReference, newton_schulz, relative_error
 from registry import case
 from simulated_device.counters import counted
@@ -171,9 +171,9 @@ def layer_muon(model, **options):
     return Muon(0.02, model=model, muon_param_info_map=layouts, **options)
 
 
-@case(*BOTH, way=["sharded", "overlapped", "sharded gradients", "bare"], clip=["global", "tensor"])
+@case(*BOTH, way=["sharded", "overlapped", "sharded gradients", "bare", "even"], clip=["global", "tensor"])
 def fleets_layers_match_one_process(context, way, clip):
-    context.configure(way == "overlapped", shard_gradients=way == "sharded gradients")
+    configure(context, way)
     model, twin = Layer(True), Layer(False)
     options = {} if clip == "global" else {"grad_clip": nn.ClipGradByNorm(0.02)}
     wrap = fleet.distributed_optimizer if way == "bare" else context.shard

@@ -14,7 +14,7 @@ from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding
     DygraphShardingOptimizerV2,
 )
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer, SharedLayerDesc
-from ranks import alone_state, local_state, make_model, make_muon, small_buckets
+from ranks import alone_state, configure, local_state, make_model, make_muon, small_buckets
 from reference import relative_error
 from registry import case
 
@@ -42,9 +42,13 @@ def make_pipeline(context):
     return PipelineLayer(layers, topology=context.hcg.topology(), loss_fn=F.cross_entropy)
 
 
-@case("pipeline2-sharding2", "pipeline2-tensor2", way=["sharded", "overlapped", "forward", "sharded gradients", "bare"])
+@case(
+    "pipeline2-sharding2",
+    "pipeline2-tensor2",
+    way=["sharded", "overlapped", "forward", "sharded gradients", "bare", "even"],
+)
 def a_pipeline_with_tied_weights_matches_one_process(context, way):
-    context.configure(way == "overlapped", accumulate_steps=2, shard_gradients=way == "sharded gradients")
+    configure(context, way, accumulate_steps=2)
     wrap = fleet.distributed_optimizer if way == "bare" else context.shard
     stages, twin = make_pipeline(context), nn.Sequential(Table(), Layer(False, 1), Layer(False, 2))
     model = fleet.distributed_model(stages)
@@ -134,9 +138,9 @@ def expert_group(context):
     return next(group for group in groups if context.rank in group.ranks)
 
 
-@case("sharding4", "data2-sharding2", way=["plain", "overlapped", "sharded gradients"])
+@case("sharding4", "data2-sharding2", way=["plain", "overlapped", "sharded gradients", "even"])
 def experts_match_one_process_and_resume(context, way):
-    context.configure(way == "overlapped", shard_gradients=way == "sharded gradients")
+    configure(context, way)
     stack, group = context.replica % 2, expert_group(context)
 
     def make(model):

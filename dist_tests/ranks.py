@@ -112,3 +112,9 @@ def masters(model, state):
 def small_buckets():
     """Many buckets from a small model. Fleet's setting counts whole megabytes."""
     return mock.patch.object(ExchangeSettings, "bucket_elements", 300)
+
+
+def configure(context, way, **settings):
+    layout = "even" if way == "even" else "whole"
+    overlap, shard_gradients = way in ("overlapped", "even"), way == "sharded gradients"
+    context.configure(overlap, shard_gradients=shard_gradients, state_layout=layout, **settings)

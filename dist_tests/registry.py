@@ -44,6 +44,7 @@ MODULES = [
     "cases_other_code",
     "cases_random_scripts",
     "cases_learning",
+    "cases_even",
 ]
 _cases = {name: {} for name in TOPOLOGIES}
 SLOW = set()  # The (topology, name) of each case that make test leaves to make test-slow.

@@ -45,8 +45,8 @@ class MuonShardingOptimizer(SharderProtocol):
             others away and frees them, so `param.grad` and `param.main_grad` are None.
         state_layout: "whole" gives each matrix to one rank, and splits AdamW's parameters by element so that the ranks
             hold equally many bytes. "even" splits everything by element, and sends blocks to the ranks that
-            orthogonalise them. "auto" is "even" for large matrices on several machines. A state dict that is loaded
-            keeps the layout that it was saved in.
+            orthogonalise them. "auto" is "even" on several machines, with `comm_overlap`, if there are few matrices
+            for each rank. A state dict that is loaded keeps the layout that it was saved in.
 
     Examples:
         >>> import paddle
@@ -107,7 +107,7 @@ class MuonShardingOptimizer(SharderProtocol):
         super().__init__(muon, hcg, distributor)
         with state.working():
             state.join(distributor)
-            if layout == "even" or (layout == "auto" and is_even_faster(trainable, topology)):
+            if layout == "even" or (layout == "auto" and is_even_faster(trainable, topology, settings.comm_overlap)):
                 state.replace_specs([laid_out(spec, topology, True) for spec in state.specs])
             state.assign(state.parameters.trainable())
             distributor.gradients.prepare()

@@ -13,7 +13,7 @@ from exchange_model import (
     call_seconds,
     calls_of,
     estimate,
-    traffic,
+    update_seconds,
 )
 from plan_shards import ADAMW, OURS, exchange
 from shapes import DEFAULT_FILE, read_model
@@ -48,10 +48,10 @@ def test_broadcasts_fill_the_ring_side_by_side_and_then_follow_each_other_round_
 
 def test_overlap_hides_all_but_the_call_that_the_passes_end_and_begin_with():
     calls = [Call([OwnedRange(0, BYTES, None)], MACHINES, position) for position in range(3)]
-    shares, reached = [Share(), Share(cost=4e12)], [0.0, 1.0, 2.0, 3.0]
+    update, reached = update_seconds(Share(cost=5.7e12), CLUSTER), [0.0, 1.0, 2.0, 3.0]
     gradients, weights = (call_seconds(calls[0], width, CLUSTER) for width in (4, 2))
     for overlap, exposed in ((False, 3), (True, 1)):
-        got = estimate(Exchange(calls, calls), shares, reached, CLUSTER, overlap)
+        got = estimate(Exchange(calls, calls), update, reached, CLUSTER, overlap)
         assert (got.gradients, got.update, got.weights) == pytest.approx((exposed * gradients, 0.01, exposed * weights))
         assert got.step == pytest.approx(18 + got.exposed)
 
@@ -59,7 +59,7 @@ def test_overlap_hides_all_but_the_call_that_the_passes_end_and_begin_with():
 @pytest.mark.parametrize(("model", "cards"), [("llama3-8b", Cards(64, 8)), ("deepseek-v3", Cards(256, 8, 64))])
 def test_without_overlap_a_step_makes_two_calls_for_each_group_and_sends_adamws_bytes(model, cards):
     found = exchange(read_model(DEFAULT_FILE, model), cards, Cluster(), overlap=False)
-    muon, adamw = (traffic(found[name][0]) for name in (OURS, ADAMW))
+    muon, adamw = (found[name].traffic for name in (OURS, ADAMW))
     assert muon["collective_calls"] == (4 if cards.expert_degree > 1 else 2)
     assert len({sum(n for key, n in each.items() if key.startswith("bytes")) for each in (muon, adamw)}) == 1
 

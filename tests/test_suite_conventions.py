@@ -1,6 +1,7 @@
 """PaddleOCR and PaddleClas ship no training code on PyPI, so this calls `Muon` as their builders do."""
 
 import importlib
+import itertools
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -101,11 +102,15 @@ def test_it_sees_the_model_spares_what_is_named_and_resumes(suite, tmp_path):
         ("ppocr", {"regularizer": {"factor": 0.5}}, 0.5, 0),
         ("ppocr", {"regularizer": {"factor": 1e-3}, "weight_decay": 0.5}, 0.5, 0),
         ("ppcls", {"regularizer": {"factor": 1e-3}, "weight_decay": 0.5}, 0.5, 0),
+        ("ppocr", {"momentum": 0.9, "weight_decay": 1e-3}, 0, 1e-3),
+        ("ppcls", {"momentum": 0.9, "regularizer": {"factor": 0.016}}, 0, 0.016),
+        ("ppcls", {"muon_extra_scale_factor": 0.2, "muon_version": 3, "nesterov": "true"}, 0, 0),
         ("ppcls", {"momentum": 0.9, "use_nesterov": True, "weight_decay": 1e-3}, 0, 1e-3),
     ],
 )
 def test_an_inherited_decay_means_what_it_did(suite, config, decay, l2):
-    model, optimizer = build(suite, **config)
+    model, _ = build(suite, regularizer={"factor": 2e-3})  # An earlier optimizer's must not stay.
+    model, optimizer = build(suite, model, **config)
     reference = MuonReference(values(model.body.weight), decay=decay, momentum=config.get("momentum", 0.95), sized=True)
     for seed in range(2):
         grads = gradients(model, seed)
@@ -130,7 +135,7 @@ def test_a_rate_for_sgd_is_refused_unless_the_config_insists(rate):
     with pytest.raises(ValueError, match=r"rate for SGD.*try 0\.001.*allow_high_rate"):
         build("ppcls", model, lr=rate, regularizer={"factor": 1e-4})
     assert model.body.weight.regularizer is None
-    assert build("ppcls", lr=rate, allow_high_rate=True)[1].get_lr() <= 0.8
+    assert build("ppcls", lr=rate, allow_high_rate="true")[1].get_lr() <= 0.8
 
 
 def test_a_run_saved_under_adam_goes_on_and_one_under_momentum_is_refused():
@@ -142,8 +147,9 @@ def test_a_run_saved_under_adam_goes_on_and_one_under_momentum_is_refused():
         return optimizer.state_dict()
 
     _, optimizer = build("ppocr", lr=lr.StepDecay(0.01, 1, 0.5))
-    with pytest.raises(ValueError, match="pretrained weights"):
-        optimizer.set_state_dict(saved_by(paddle.optimizer.Momentum))
+    for kind, filled_in in itertools.product(["Momentum", "SGD", "Adamax"], [{}, optimizer.state_dict()]):
+        with pytest.raises(ValueError, match="pretrained weights"):  # PaddleDetection adds the keys that it misses.
+            optimizer.set_state_dict(filled_in | saved_by(getattr(paddle.optimizer, kind)))
     optimizer.set_state_dict(saved_by(paddle.optimizer.Adam))
     assert (optimizer.get_lr(), optimizer.muon_state.counts.updates) == (0.005, 1)
 
@@ -161,7 +167,7 @@ def test_the_suites_own_log_gets_a_summary_that_does_not_grow_with_depth(monkeyp
 
     lines = logged(20)
     assert len(lines) == len(logged(2)) <= 20
-    for words in ("Learning rate: 0.01", "Momentum: 0.95", "L2Decay of 3e-05", "output head"):
+    for words in ("this step: 0.01\n", "Momentum: 0.95", "L2Decay of 3e-05", "output head"):
         assert words in "\n".join(lines)
     assert "_variance" not in "\n".join(lines)
 
@@ -169,10 +175,12 @@ def test_the_suites_own_log_gets_a_summary_that_does_not_grow_with_depth(monkeyp
 def test_mistakes_are_named():
     with pytest.raises(TypeError, match="needs the model itself"):
         build("ppocr", recogniser().parameters())
+    with pytest.raises(ValueError, match="Set clip_norm"):
+        build("ppocr", grad_clip="ClipGradByGlobalNorm(1.0)")
     with noticed("'nrom'"):
         build("ppcls", no_weight_decay_name="bias nrom")
     with pytest.raises(ValueError, match="one_dim_param_no_weight_decay"):
-        build("ppcls", one_dim_param_no_weight_decay="false")
+        build("ppcls", one_dim_param_no_weight_decay="maybe")
 
 
 @pytest.mark.parametrize(
@@ -195,6 +203,15 @@ def test_a_recipe_overrides_its_base_and_a_loop_of_bases_is_refused(recipe, modu
     base.write_text(f"_BASE_: {tmp_path / recipe}")
     with pytest.raises(ValueError, match="its own _BASE_"):
         load(str(tmp_path / recipe))
+
+
+def test_a_builder_is_patched_even_if_its_own_import_is_what_installs_muon(tmp_path):
+    compat.uninstall()
+    builder = tmp_path / "ppcls/optimizer/__init__.py"
+    builder.write_text("from paddle_muon import compat; compat.install()\n" + builder.read_text())
+    importlib.import_module("ppcls.optimizer")
+    importlib.import_module("ppcls.utils.config")
+    assert build("ppcls", regularizer={"factor": 1e-3}, weight_decay=0.5)[1]._weight_decay == 0.5
 
 
 def test_paddlex_refuses_an_optimizer_that_it_would_drop():

@@ -84,13 +84,14 @@ def test_it_follows_a_clip_a_schedule_and_groups_of_their_own(backend):
     assert optimizer.metrics()[f"update_rms/{params[0].name}"] == pytest.approx(np.sqrt(np.mean(changes[0] ** 2)), 1e-4)
 
 
-@pytest.mark.parametrize("size", [1e-30, 1e30])
-def test_a_gradient_whose_squares_leave_the_range_stays_finite(size, backend):
+@pytest.mark.parametrize("size", [1e-30, 1e-22, 1e18, 1e30])
+def test_the_gradients_magnitude_does_not_matter(size, backend):
     weight = parameter(np.zeros(SHAPE))
-    optimizer = sized([weight], backend=backend, on_nonfinite="ignore")
+    optimizer = sized([weight], backend=backend, ns_matmul_dtype="float32")
+    reference = MuonReference(values(weight), decay=0, sized=True)
     for seed in range(2):
         (change,) = step(optimizer, [weight], [randn(*SHAPE, seed=seed) * np.float32(size)])
-        assert np.sqrt(np.mean(change**2)) <= 1
+        assert relative_error(change, reference.step(randn(*SHAPE, seed=seed), 1.0)) < 1e-4
 
 
 def test_after_adamw_the_steps_go_on_at_its_size():

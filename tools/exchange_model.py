@@ -18,7 +18,7 @@ from paddle_muon.distributed.buckets import cut_buckets, overlapped_elements, we
 GRADIENT_BYTES, WEIGHT_BYTES = 4, 2
 CHUNK_BYTES = 512 << 10  # What a rank passes on at a time, on one channel: an eighth of NCCL's 4 MiB buffer.
 LAUNCH_SECONDS = 8.4e-6  # NCCL's own figure for a ring.
-MUON_TRAFFIC, ADAMW_TRAFFIC = 126, 38  # Bytes of memory that an update moves for each element, outside its products.
+MUON_TRAFFIC, ADAMW_TRAFFIC = 42, 38  # Bytes of memory that an update moves for each element, outside its products.
 
 
 def _option(default: float, meaning: str) -> Any:
@@ -29,7 +29,8 @@ def _option(default: float, meaning: str) -> Any:
 class Cluster:
     """The defaults are for H100s with a 400 Gb/s network card each."""
 
-    tflops: float = _option(400.0, "what a card sustains, in training and in Muon's products")
+    tflops: float = _option(400.0, "what a card sustains in training")
+    product_tflops: float = _option(570.0, "and in Muon's products, from their timing on an H200")
     memory_gb_s: float = _option(2500.0, "a card's memory bandwidth")
     link_gb_s: float = _option(360.0, "a ring's bandwidth within a machine")
     network_gb_s: float = _option(45.0, "each card's bandwidth to other machines")
@@ -125,7 +126,7 @@ def _hops(owner: int, following: int | None, machines: Sequence[int]) -> int:
 
 def update_seconds(share: Share, cluster: Cluster) -> float:
     moved = MUON_TRAFFIC * share.muon_elements + ADAMW_TRAFFIC * share.adamw_elements
-    return share.cost / (cluster.tflops * 1e12) + moved / (cluster.memory_gb_s * 1e9)
+    return share.cost / (cluster.product_tflops * 1e12) + moved / (cluster.memory_gb_s * 1e9)
 
 
 def forward_seconds(rows: list[Row], cluster: Cluster) -> list[float]:
@@ -157,9 +158,7 @@ class Estimate:
         return self.passes + self.exposed
 
 
-def estimate(
-    exchange: Exchange, shares: list[Share], reached: list[float], cluster: Cluster, overlap: bool
-) -> Estimate:
+def estimate(exchange: Exchange, update: float, reached: list[float], cluster: Cluster, overlap: bool) -> Estimate:
     """Calls take turns. With overlap, the last backward pass and the first forward pass run meanwhile."""
     forward = reached[-1]
     gradients = -2 * forward  # From the end of the backward pass.
@@ -168,5 +167,4 @@ def estimate(
         gradients = max(gradients, ready) + call_seconds(call, GRADIENT_BYTES, cluster)
     arrivals = itertools.accumulate(call_seconds(call, WEIGHT_BYTES, cluster) for call in exchange.weights)
     stalls = [arrival - reached[call.position] * overlap for call, arrival in zip(exchange.weights, arrivals)]
-    update = max(update_seconds(share, cluster) for share in shares)
     return Estimate(max(gradients, 0.0), update, max(stalls, default=0.0), 3 * forward * cluster.passes)

@@ -9,10 +9,23 @@ import argparse
 import itertools
 import json
 import math
+from collections import Counter
 from dataclasses import asdict, fields
 from pathlib import Path
+from typing import NamedTuple
 
-from exchange_model import Cluster, Estimate, Exchange, calls_of, estimate, forward_seconds, muons_exchange, traffic
+import even_model
+from exchange_model import (
+    Cluster,
+    Estimate,
+    Exchange,
+    calls_of,
+    estimate,
+    forward_seconds,
+    muons_exchange,
+    traffic,
+    update_seconds,
+)
 from shapes import Row, in_forward_order, read_model
 from shard_plans import (
     MOMENTUM_BYTES,
@@ -29,7 +42,7 @@ from shard_plans import (
     zero_1_adamw,
 )
 
-OURS, ADAMW = "paddle_muon", "ZeRO-1 AdamW"
+OURS, EVEN, ADAMW = "paddle_muon", "even layout", "ZeRO-1 AdamW"
 
 
 def report_shares(title: str, shares: list[Share]) -> None:
@@ -56,15 +69,30 @@ def report_memory(rows: list[Row], device: str, cards: Cards) -> None:
         print(f"{encoding.momentum_dtype:16}{encoding.compact_master!s:16}{whole:16,.2f}{sharded:18,.2f}")
 
 
+class Modelled(NamedTuple):
+    traffic: Counter[str]
+    time: Estimate
+
+
 def exchange(
     rows: list[Row], cards: Cards, cluster: Cluster, overlap: bool, device: str = "gpu"
-) -> dict[str, tuple[Exchange, Estimate]]:
-    items, reached, found = items_of(rows, device), forward_seconds(in_forward_order(rows), cluster), {}
-    muon, adamw = ours(items, cards), zero_1_adamw(items, cards, overlap)
-    flat = calls_of(adamw, cards, overlap)
-    exchanges = {OURS: muons_exchange(muon, cards, overlap), ADAMW: Exchange(flat, flat)}
-    for (name, calls), colors in zip(exchanges.items(), (muon, adamw)):
-        found[name] = calls, estimate(calls, shares_of(colors, cards.count), reached, cluster, overlap)
+) -> dict[str, Modelled]:
+    items, ordered, found = items_of(rows, device), in_forward_order(rows), {}
+    plans = {OURS: ours(items, cards), EVEN: ours(items, cards, even=True), ADAMW: zero_1_adamw(items, cards, overlap)}
+    for name, colors in plans.items():
+        calls = (
+            Exchange(*[calls_of(colors, cards, overlap)] * 2)
+            if name == ADAMW
+            else muons_exchange(colors, cards, overlap)
+        )
+        counts = traffic(calls)
+        if name == EVEN:
+            waves = even_model.waves_of(ordered, colors, cards, device)
+            counts += even_model.all_to_all_traffic(waves, 0)
+            update = even_model.update_seconds(waves, colors, cluster)
+        else:
+            update = max(update_seconds(share, cluster) for share in shares_of(colors, cards.count))
+        found[name] = Modelled(counts, estimate(calls, update, forward_seconds(ordered, cluster), cluster, overlap))
     return found
 
 
@@ -76,8 +104,7 @@ def report_exchange(rows: list[Row], device: str, cards: Cards, cluster: Cluster
     print(f"{'plan':14}{'overlap':8}" + "".join(f"{head:>12}" for head in heads))
     for overlap in (False, True):
         found = exchange(rows, cards, cluster, overlap, device)
-        for name, (calls, time) in found.items():
-            counts = traffic(calls)
+        for name, (counts, time) in found.items():
             number, size = (
                 sum(n for key, n in counts.items() if key.startswith(x)) for x in ("collectives.", "bytes.")
             )
@@ -89,7 +116,7 @@ def report_exchange(rows: list[Row], device: str, cards: Cards, cluster: Cluster
                 f"{rooted / (size or 1):.0%}",
             ]
             cells += [f"{1000 * x:,.1f}" for x in (time.gradients, time.update, time.weights, time.exposed, time.step)]
-            cells.append(f"{time.step / found[ADAMW][1].step:.3f}")
+            cells.append(f"{time.step / found[ADAMW].time.step:.4f}")
             print(f"{name:14}{'on' if overlap else 'off':8}" + "".join(f"{cell:>12}" for cell in cells))
 
 
@@ -129,14 +156,17 @@ def main() -> None:
         result: dict[str, object] = {"ranks": list(map(asdict, ranks)), "machines": list(map(asdict, machines))}
         for key, overlap in (("without_overlap", False), ("with_overlap", True)):
             found = exchange(rows, cards, cluster, overlap, args.device).items()
-            result[key] = {name: {"traffic": traffic(calls), "seconds": asdict(time)} for name, (calls, time) in found}
+            result[key] = {name: {"traffic": counts, "seconds": asdict(time)} for name, (counts, time) in found}
         print(json.dumps(result))
         return
     report_shares("rank", ranks)
     if len(machines) > 1:
         report_shares("machine", machines)
     adamw = shares_of(zero_1_adamw(items, cards), cards.count)
-    report_balance({OURS: ranks, "by element count": by_element_count(items, cards.count), ADAMW: adamw}, cards)
+    even = shares_of(ours(items, cards, even=True), cards.count)
+    report_balance(
+        {OURS: ranks, EVEN: even, "by element count": by_element_count(items, cards.count), ADAMW: adamw}, cards
+    )
     report_memory(rows, args.device, cards)
     report_exchange(rows, args.device, cards, cluster)
 

@@ -11,12 +11,13 @@ from shapes import Row, in_forward_order
 
 from paddle_muon.backends.blas import BlasBackend
 from paddle_muon.backends.triton.framework import RATES
-from paddle_muon.distributed.assignment import Assignment, Item, Load, OwnedRange, assign, owned_parts
-from paddle_muon.distributed.buckets import fill, overlapped_elements
+from paddle_muon.distributed.assignment import Assignment, Item, Load, OwnedRange, assign, assign_evenly, owned_parts
+from paddle_muon.distributed.buckets import fill, in_place_from, overlapped_elements
 from paddle_muon.ortho.cost import cheapest_method, method_cost
 from paddle_muon.ortho.schedules import make_schedule
 
 BUCKET_ELEMENTS = 256 << 18
+SCHEDULE = make_schedule("quintic", None, None)
 MOMENTUM_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1 + 4 / 256}
 
 
@@ -59,7 +60,7 @@ class Share:
     def take(self, item: Item, elements: int) -> None:
         if item.unit_cost:
             self.muon_elements += elements
-            self.cost += elements // item.unit_size * item.unit_cost
+            self.cost += elements / item.unit_size * item.unit_cost
         else:
             self.adamw_elements += elements
 
@@ -89,17 +90,19 @@ class Color:
     plan: list[Assignment]
 
 
+def block_cost(rows: int, cols: int, device: str) -> float:
+    rates, dtype = (RATES, "float16") if device == "gpu" else (BlasBackend.rates, "float32")
+    return method_cost(cheapest_method(rows, cols, SCHEDULE, rates, dtype), rows, cols, SCHEDULE, rates)
+
+
 def items_of(rows: list[Row], device: str = "gpu", encoding: Encoding = PLAIN) -> list[Item]:
     """In forward order."""
-    schedule = make_schedule("quintic", None, None)
-    rates, dtype = (RATES, "float16") if device == "gpu" else (BlasBackend.rates, "float32")
 
     @functools.cache
     def item(row: Row) -> Item:
         if row.rule != "muon":
             return Item(row.size, 1, 0.0, encoding.adamw)
-        blocks = [(row.shape[-2], width) for width in row.widths]
-        cost = sum(method_cost(cheapest_method(*b, schedule, rates, dtype), *b, schedule, rates) for b in blocks)
+        cost = sum(block_cost(row.shape[-2], width, device) for width in row.widths)
         unit = row.shape[-2] * row.shape[-1]
         return Item(row.size // unit, unit, cost, round(encoding.muon * unit))
 
@@ -118,9 +121,13 @@ def _colors(items: list[Item], cards: Cards) -> list[Color]:
     return [color for color in colors if color.items]
 
 
-def ours(items: list[Item], cards: Cards, buffer_elements: int = BUCKET_ELEMENTS) -> list[Color]:
+def ours(items: list[Item], cards: Cards, buffer_elements: int = BUCKET_ELEMENTS, *, even: bool = False) -> list[Color]:
     colors, loads = _colors(items, cards), [Load() for _ in range(cards.count)]
     for color in colors:
+        if even:
+            ranks = len(color.ranks)
+            color.plan = assign_evenly(color.items, ranks, buffer_elements, in_place_from(ranks))
+            continue
         own = [loads[rank] for rank in color.ranks]
         color.plan = assign(color.items, own, buffer_elements, cards.machines(color.ranks))
         loads = [replace(load) for load in own for _ in range(color.ranks.step)]

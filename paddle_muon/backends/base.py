@@ -133,6 +133,14 @@ class Backend(ABC):
     def norms(self, x: Array) -> Array:
         """Each block's Frobenius norm, as [blocks, 1, 1]. It may overflow or underflow."""
 
+    def safe_norms(self, x: Array) -> Array:
+        """The same of fp32 blocks, at any magnitude."""
+        return self.cast(self.norms(self.cast(x, "float64")), "float32")
+
+    def scaled(self, x: Array, factors: Array, dtype: str) -> Array:
+        """Each fp32 block times its factor, cast to `dtype`. May overwrite `x`."""
+        return self.cast(x * factors, dtype)
+
     @abstractmethod
     def joined(self, arrays: Sequence[Array]) -> Array:
         """Along their first axis. A single one is not copied."""
@@ -202,7 +210,7 @@ class Backend(ABC):
     ) -> tuple[Array, Array]:
         """Of each block's direction and unscaled gradient, given what `directions` has just returned."""
         gradients = self.weights([(replace(operands, weight=operands.grad), view) for operands, view in parts])
-        return self.norms(x), self.norms(gradients)
+        return self.safe_norms(x), self.safe_norms(gradients)
 
     @abstractmethod
     def weights(self, parts: Sequence[BlockOperands]) -> Array:

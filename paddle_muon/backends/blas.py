@@ -169,6 +169,10 @@ class BlasBackend(Backend):
         with np.errstate(all="ignore"):
             return np.sqrt(_squares(x))
 
+    def safe_norms(self, x: np.ndarray) -> np.ndarray:
+        norms = self.norms(x)
+        return norms if ((norms > 1e-12) & (norms < 1e18)).all() else super().safe_norms(x)
+
     def joined(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 

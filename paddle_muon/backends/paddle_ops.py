@@ -108,6 +108,13 @@ class PaddleBackend(Backend):
     def norms(self, x: Tensor) -> Tensor:
         return block_norms(x, 2.0)
 
+    def safe_norms(self, x: Tensor) -> Tensor:
+        largest = self.at_least(block_norms(x, math.inf), TINY)
+        return block_norms(x / largest, 2.0) * largest
+
+    def scaled(self, x: Tensor, factors: Tensor, dtype: str) -> Tensor:
+        return self.cast(x.multiply_(factors), dtype)
+
     def joined(self, arrays: Sequence[Tensor]) -> Tensor:
         return memory.joined(arrays)
 

@@ -64,10 +64,17 @@ def number(value: Any) -> Any:
     return value
 
 
+def truth(value: Any) -> Any:
+    """Some trainers' command lines leave true and false as text."""
+    return {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
+
+
 def _value(name: str, value: Any) -> Any:
     takes = _PARAMETERS[name].annotation
     if isinstance(value, str) and as_choice(value) is None:
         return None
+    if takes.startswith("bool"):
+        return truth(value)
     if name == "muon_exclude_patterns" and isinstance(value, (str, list)):
         return patterns(value)
     if name == "grad_clip" and isinstance(number(value), (int, float)):

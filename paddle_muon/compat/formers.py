@@ -27,7 +27,7 @@ _ERNIE_TRAINER = "cli.train.ernie_pretrain.src.trainers.pretraining_trainer"
 @dataclasses.dataclass
 class _AddedArguments:
     muon_options: dict | None = dataclasses.field(
-        default=None, kw_only=True, metadata={"help": "Keywords of paddle_muon's Muon, and shard_gradients."}
+        default=None, kw_only=True, metadata={"help": "Keywords of paddle_muon's Muon, and of its sharder."}
     )
 
 

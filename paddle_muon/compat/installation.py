@@ -62,7 +62,7 @@ def _patch_strategy(patches: Patches) -> None:
 
     def on_fleet_wrap(self: Muon, hcg: Any, strategy: Any) -> Any:
         if strategy.use_muon_sharding and hcg.get_sharding_parallel_world_size() > 1:
-            return MuonShardingOptimizer(self, hcg, shard_gradients=getattr(self, "shard_gradients", False))
+            return MuonShardingOptimizer(self, hcg, **getattr(self, "sharder_options", {}))
         return unsharded(self, hcg, strategy)
 
     patches.set(Muon, "on_fleet_wrap", on_fleet_wrap)

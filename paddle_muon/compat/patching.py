@@ -19,6 +19,7 @@ class Patches:
     def __init__(self) -> None:
         self._undo = contextlib.ExitStack()
         self._waiting: dict[str, Callable[[ModuleType], None]] = {}
+        self._running: list[str] = []
 
     def set(self, owner: Any, name: str, value: Any, *, original: Any = _ABSENT) -> None:
         """Sets an attribute of a class or a module. `undo` restores `original`, by default what is there now."""
@@ -42,18 +43,21 @@ class Patches:
 
     def when_imported(self, name: str, patch: Callable[[ModuleType], None]) -> None:
         """Never imports the module itself: PaddleFormers takes seconds to import, and changes Paddle as it does."""
-        if sys.modules.get(name) is not None:
+        if sys.modules.get(name) is not None and not _is_running(name):
             patch(sys.modules[name])
             return
         if not self._waiting:
-            finder = _Finder(self._waiting)
+            finder = _Finder(self._waiting, self._running)
             sys.meta_path.insert(0, finder)
             self._undo.callback(sys.meta_path.remove, finder)
         self._waiting[name] = patch
+        if _is_running(name):  # It was the first to import Paddle, so the next import after its end patches it.
+            self._running.append(name)
 
     def undo(self) -> None:
         self._undo.close()
         self._waiting.clear()
+        self._running.clear()
 
     def __enter__(self) -> Patches:
         return self
@@ -62,13 +66,22 @@ class Patches:
         self.undo()
 
 
+def _is_running(name: str) -> bool:
+    return getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False)
+
+
 class _Finder:
     """Lets the other finders find a module, and patches it once it has run."""
 
-    def __init__(self, waiting: dict[str, Callable[[ModuleType], None]]) -> None:
+    def __init__(self, waiting: dict[str, Callable[[ModuleType], None]], running: list[str]) -> None:
         self._waiting = waiting
+        self._running = running
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        while ended := next((each for each in self._running if not _is_running(each)), None):
+            self._running.remove(ended)
+            if module := sys.modules.get(ended):
+                self._waiting[ended](module)
         if name not in self._waiting:
             return None
         for finder in sys.meta_path:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,10 +20,12 @@ from ..core.notices import logger, warn
 from ..core.validation import require_choice, require_number
 from ..optimizer import Muon
 from ..tracing.watch import when_settled
-from .config import muon_keywords, number
+from .config import muon_keywords, number, truth
 
 _HIGHEST_RATE = 0.03  # The suites' configs give AdamW at most 0.009, and most give SGD more than this.
-_STRONGEST_L2 = 2e-3  # They give SGD and Adam an L2 of at most 0.001. A larger factor was written for AdamW.
+_STRONGEST_L2 = 2e-3  # They give Adam an L2 of at most 0.001. A larger factor was written for AdamW.
+_SCHEDULER = "LR_Scheduler"
+_GIVEN: weakref.WeakSet[Any] = weakref.WeakSet()  # The regularizers that parameters got here, and not from their model.
 _READ_HERE = ("no_weight_decay_name", "one_dim_param_no_weight_decay", "allow_high_rate")
 _NOT_MUONS = ("use_nesterov", "rho", "centered", "clip_grad", "lazy_mode")
 """Momentum's and RMSProp's settings, and those that the suites' AdamW does not read."""
@@ -68,14 +71,16 @@ class SuiteMuon(Muon):
         others = state_dict
         if HEADER in state_dict:
             own = self.state_dict()
-            others = {key: value for key, value in state_dict.items() if key not in own or key == "LR_Scheduler"}
-            others = others if state_dict[HEADER] == own[HEADER] else {}
+            others = {key: value for key, value in state_dict.items() if key not in own or key == _SCHEDULER}
+            has_more = any(key != _SCHEDULER or value != own.get(key) for key, value in others.items())
+            is_filled_in = state_dict[HEADER] == own[HEADER] and not self.muon_state.started
+            others = others if is_filled_in and has_more else {}
         if is_adams(others):
             self.load_adamw_state(others)
-        elif any("_velocity_" in key or "_mean_square_" in key for key in others):
+        elif others and not any("moment1" in key for key in others):
             raise ValueError(
-                "The .pdopt file is Momentum's or RMSProp's, whose state and rate mean nothing to Muon. Resume with "
-                "that optimizer, or give the .pdparams file as the pretrained weights."
+                "The .pdopt file is neither Muon's nor Adam's. The state and rate of Momentum, SGD and the like mean "
+                "nothing to Muon. Resume with that optimizer, or give the .pdparams file as the pretrained weights."
             )
         else:
             super().set_state_dict(state_dict)
@@ -86,10 +91,10 @@ def build(suite: Suite, rate: Any, parameters: Any, models: Sequence[Any], given
     inherited = [*_NOT_MUONS, *["epsilon"] * ("rho" in given)]
     kept = {key: value for key, value in given.items() if value is not None and key not in (*inherited, "regularizer")}
     keywords = muon_keywords(kept, _READ_HERE)
-    words, vectors, any_rate = (keywords.pop(key, None) for key in _READ_HERE)
+    words, vectors, any_rate = (truth(keywords.pop(key, None)) for key in _READ_HERE)
     require_choice("one_dim_param_no_weight_decay", vectors, (True, False, None))
     require_choice("allow_high_rate", any_rate, (True, False, None))
-    has_own_scale = bool(keywords.keys() & {"muon_version", "muon_extra_scale_factor"})
+    has_own_scale = keywords.get("muon_version") in (1, 2)  # Their rates are not AdamW's.
     keywords.setdefault("update_size", "fixed" if has_own_scale else "like_adamw")
     if not (any_rate or has_own_scale):
         _require_adamws_rate(number(rate))
@@ -101,13 +106,15 @@ def build(suite: Suite, rate: Any, parameters: Any, models: Sequence[Any], given
         chosen = keywords.get("apply_decay_param_fun", bool)
         keywords["apply_decay_param_fun"] = lambda name: name not in exempt and chosen(name)
     keywords["weight_decay"], regularizer = _decay(suite, given, keywords.get("weight_decay"))
+    parameters = [dict(item) if isinstance(item, dict) else item for item in parameters]
     regularized = _regularized(parameters, regularizer, keywords.get("apply_decay_param_fun", bool))
 
     model = layers[0] if len(layers) == 1 else layers or None
     with contextlib.ExitStack() as undo:
         for param, own in regularized:
+            undo.callback(setattr, param, "regularizer", getattr(param, "regularizer", None))
             param.regularizer = own
-            undo.callback(setattr, param, "regularizer", None)
+            _GIVEN.update([own] if own else [])
         optimizer = SuiteMuon(number(rate), parameters, model=model, **keywords)
         undo.pop_all()
     optimizer.shared_regularizer = regularizer
@@ -133,7 +140,7 @@ def _decay(suite: Suite, given: Mapping[str, Any], decay: Any) -> tuple[Any, Any
         return 0.0, regularizer
     factor = optimizers.coefficient(regularizer) if isinstance(regularizer, L2Decay) else regularizer
     factor = require_number("The regularizer's factor", number(factor))
-    return (factor, None) if factor > _STRONGEST_L2 else (0.0, L2Decay(factor))
+    return (factor, None) if factor > _STRONGEST_L2 and given.get("momentum") is None else (0.0, L2Decay(factor))
 
 
 def is_sgds_l2(given: Mapping[str, Any]) -> bool:
@@ -147,17 +154,16 @@ def _regularized(
 ) -> list[tuple[Tensor, Any]]:
     """A group's own `weight_decay` is then a factor of the same kind."""
     found = []
-    for item in parameters if regularizer else ():
+    for item in parameters:
         group = item if isinstance(item, dict) else {"params": [item]}
         factor = group.get("weight_decay")
-        own = regularizer
-        if isinstance(factor, (int, float)) and factor <= _STRONGEST_L2:
+        own = regularizer if factor is None else None
+        if regularizer and isinstance(factor, (int, float)) and factor <= _STRONGEST_L2:
             own = type(regularizer)(float(factor))
             del group["weight_decay"]
-        elif factor is not None:
-            continue
-        params = (param for param in group["params"] if getattr(param, "regularizer", None) is None)
-        found += [(param, own) for param in params if decays(param.name)]
+        for param in group["params"]:
+            if (before := getattr(param, "regularizer", None)) is None or before in _GIVEN:
+                found.append((param, own if decays(param.name) else None))
     return found
 
 

@@ -22,7 +22,7 @@ from .suite_optimizer import Suite, build, is_sgds_l2
 _NAMES = ("Muon", "muon")
 _BASE = "_BASE_"
 _DETECTION = Suite(0.01, "ppdet.engine.trainer", lambda module: module.logger)
-_SEGMENTATION = Suite(0.0, "paddleseg.utils.logger", lambda module: module)
+_SEGMENTATION = Suite(0.01, "paddleseg.utils.logger", lambda module: module)
 _SCIENCE = Suite(0.001, "ppsci.utils.logger", lambda module: module)
 _OCR = Suite(0.01, "ppocr.utils.logging", lambda module: module.get_logger())
 _CLASSIFICATION = Suite(0.0, "ppcls.utils.logger", lambda module: module)
@@ -35,7 +35,7 @@ class MuonFactory:
         """PaddleOCR and PaddleClas pass what a `regularizer` section gives as `weight_decay`."""
         decay = settings.get("weight_decay")
         is_section = settings.pop("from_regularizer", False) or isinstance(decay, WeightDecayRegularizer)
-        if is_section or (suite is _CLASSIFICATION and is_sgds_l2(settings)):
+        if is_section or (suite is not _SCIENCE and is_sgds_l2(settings)):
             settings["regularizer"] = settings.pop("weight_decay", None)
         self._suite, self._rate, self._settings = suite, learning_rate, settings
 
@@ -63,12 +63,18 @@ def _patch_builder(patches: Patches, module: ModuleType) -> None:
 
     @functools.wraps(stock)
     def build_optimizer(config: Any, *arguments: Any, **options: Any) -> Any:
-        if isinstance(config, Mapping) and config.get("name") in _NAMES:
-            config = copy.deepcopy(config)
-            if "weight_decay" in config or config.get("regularizer") is None:
-                config.pop("regularizer", None)
-            if "weight_decay" not in config and module.__name__.startswith("ppocr"):
-                config["from_regularizer"] = True
+        config = copy.deepcopy(config)
+        if isinstance(config, Mapping):
+            sections: list[Any] = [config] * (config.get("name") in _NAMES)
+        else:  # PaddleClas may list several.
+            sections = [each[name] for each in config for name in _NAMES if name in each]
+        for section in sections:
+            if "grad_clip" in section:
+                raise ValueError("The trainer gives Muon its grad_clip. Set clip_norm beside the name, as for AdamW.")
+            if "weight_decay" in section or section.get("regularizer") is None:
+                section.pop("regularizer", None)
+            if "weight_decay" not in section and module.__name__.startswith("ppocr"):
+                section["from_regularizer"] = True
         return stock(config, *arguments, **options)
 
     patches.set(module, "build_optimizer", build_optimizer)
@@ -122,6 +128,8 @@ def _patch_detection(patches: Patches, module: ModuleType) -> None:
             if isinstance(section, Mapping) and (section is not default or "momentum" in settings):
                 kind = getattr(paddle.regularizer, f"{section['type']}Decay")
                 settings["regularizer"] = kind(number(section["factor"]))
+            elif not section:  # The config has turned it off.
+                settings.setdefault("weight_decay", None)
             return build(_DETECTION, learning_rate, parameters, [model], settings)
 
         builder = copy.copy(self)

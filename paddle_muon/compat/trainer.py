@@ -34,6 +34,7 @@ _UNSUPPORTED = (
     "enable_auto_parallel",
 )
 _ONLY_MUONS = re.compile(r"\.(neurons|norms|warmth)\d+_0$")
+_FOR_THE_SHARDER = ("shard_gradients", "state_layout")
 _TRAINERS_NS_STEPS = 5  # Its default, whatever the coefficients.
 
 
@@ -89,7 +90,7 @@ def keywords_from(args: Any) -> dict[str, Any]:
     given = getattr(args, "muon_options", None) or {}
     if not isinstance(given, Mapping):
         raise TypeError(f"muon_options must map Muon's keywords to values, not {given!r}. Indent them under it.")
-    return muon_keywords(given, (*KERNEL_CHOICES, "muon_epsilon", "shard_gradients"))
+    return muon_keywords(given, (*KERNEL_CHOICES, "muon_epsilon", *_FOR_THE_SHARDER))
 
 
 def create_for_subclass(trainers: Iterable[Any], args: Any, **given: Any) -> Any:
@@ -146,17 +147,18 @@ def _build(trainer: Any, lr_scheduler: Any, parameters: Any, chosen: dict[str, A
         "momentum_dtype": "bfloat16" if args.use_lowprecision_moment else "float32",
     }
     given = keywords_from(args) | getattr(trainer, "muon_options", dict)()
-    shard_gradients = given.pop("shard_gradients", False)
-    require_choice("shard_gradients", shard_gradients, (True, False))
-    if shard_gradients and [each.value for each in args.sharding] != ["stage1"]:
-        raise ValueError('shard_gradients needs sharding="stage1", where this package\'s sharder does the work.')
+    for_sharder = {name: given.pop(name) for name in _FOR_THE_SHARDER if name in given}
+    require_choice("shard_gradients", for_sharder.get("shard_gradients", False), (True, False))
+    for name in (name for name, value in for_sharder.items() if value):
+        if [each.value for each in args.sharding] != ["stage1"]:
+            raise ValueError(f'{name} needs sharding="stage1", where this package\'s sharder does the work.')
     if given.keys() & {"ns_coeffs", "ns_coeff_type"} and args.muon_ns_steps == _TRAINERS_NS_STEPS:
         options["ns_steps"] = None
     options |= chosen | given
     stepped = {param.name for group in groups for param in group["params"] if not param.stop_gradient}
     optimizer = Muon(**options | {"muon_param_info_map": _info_map(model, options, stepped)})
     require_plain_arrays(optimizer.muon_state.options)  # Now, and not at the first save.
-    optimizer.shard_gradients = shard_gradients
+    optimizer.sharder_options = for_sharder
     return optimizer
 
 
@@ -209,7 +211,7 @@ def wrap_muon(optimizer: Any) -> Any:
     if hcg.get_sharding_parallel_world_size() > 1 and not any(
         isinstance(each, MuonShardingOptimizer) for each in links
     ):
-        optimizer = MuonShardingOptimizer(optimizer, shard_gradients=getattr(links[-1], "shard_gradients", False))
+        optimizer = MuonShardingOptimizer(optimizer, **getattr(links[-1], "sharder_options", {}))
     return fleet.distributed_optimizer(optimizer)
 
 

@@ -91,7 +91,7 @@ class Muon(optimizer.Muon):
     `adam_epsilon` (1e-9). `muon_exclude_patterns` holds substrings, not regular expressions.
     """
 
-    shard_gradients = False
+    sharder_options: Mapping[str, Any] = {}
     """For the sharder that the Trainer will put around it."""
 
     def __init__(

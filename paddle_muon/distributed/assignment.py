@@ -1,8 +1,8 @@
 """Decides which rank owns what. It is pure: shapes in, owners out, the same on every rank.
 
-Under the whole layout, matrices go whole to one rank each, the most expensive first, to the rank with the least work. AdamW parameters are then
-split by element, so that every rank holds the same number of bytes. Nothing is padded. Where the ranks' shares must
-still differ, the large ones go to different machines.
+Under the whole layout, each matrix goes to the rank with the least work, the most expensive first. AdamW parameters are
+then split by element, so that every rank holds the same number of bytes. Nothing is padded. Where the ranks' shares
+must still differ, the large ones go to different machines. Under the even layout, every buffer is cut into equal parts.
 
 A rank owns at most one range of each parameter, because Paddle's distributed checkpoint can describe no more.
 """

@@ -16,7 +16,6 @@ from paddle import Tensor
 
 from .._paddle import memory
 from ..backends.base import TINY, Array, BlockOperands, Operands
-from ..backends.paddle_ops import read_blocks
 from ..core.layout import BlockView, Callback, Layout
 from ..params.specs import ParamSpec
 from ..params.storage import FlatSlice
@@ -25,7 +24,7 @@ from ..rules.muon import MuonRule
 from .block_exchange import BlockExchange, Directions
 from .flat_blocks import FlatBlocks
 from .reshard import Deal
-from .tensor_parallel import normalize
+from .tensor_parallel import inverse_norms
 from .topology import Topology
 from .transport import Transport
 
@@ -76,16 +75,20 @@ class FlatSliceRule(Rule):
     def advance(self, work: Work) -> Directions:
         """Advances the momentum. Not for a weight that a callback cuts."""
         specs, parts, settings = self._operands(work)
-        blocks, (x, grad) = self._blocks_of(work.spec), self._directions(parts, settings)
-        x, grad = (memory.shaped(each, [len(specs), *blocks.cells]) for each in (x, grad))
-        active = blocks.norms(grad, math.inf)
-        gradient_norms = blocks.combine(blocks.norms(grad, 2.0) ** 2).sqrt() if work.spec.choice.sized else None
-        del grad
-        norms = normalize(x, active, blocks)
-        both = None if gradient_norms is None else paddle.stack([norms, gradient_norms]).reshape([2, -1])
+        backend, blocks = self.ortho.backend, self._blocks_of(work.spec)
+        x = self._directions(parts, settings).reshape([-1, 1, blocks.width])
+        grads = [backend.tensor(segment.grad) for segment in work.segments]
+        own = blocks.by_parameter(backend.tensor(backend.safe_norms(x)))
+        factors, norms = inverse_norms(own, blocks.measure(grads, math.inf), blocks)
+        x = backend.scaled(x, backend.view(memory.shaped(factors, [x.shape[0], 1, 1])), self.ortho.input_dtype)
+        both = None
+        if work.spec.choice.sized:
+            cells = (backend.cast(segment.grad, "float32").reshape([-1, 1, blocks.width]) for segment in work.segments)
+            own = blocks.by_parameter(backend.tensor(backend.joined([backend.safe_norms(each) for each in cells])))
+            both = paddle.stack([norms, inverse_norms(own, own, blocks)[1]]).reshape([2, -1])
         slots = self._small_slots(work.spec)
         averages = {slot.name: self._joined_state(work, slot.name) for slot in slots}
-        values = memory.flat(x).astype(self.ortho.input_dtype)
+        values = memory.flat(backend.tensor(x))
         work.cache[Directions] = Directions(
             self._rule, replace(work, segments=[]), specs, values, both, slots, averages
         )
@@ -107,12 +110,12 @@ class FlatSliceRule(Rule):
                 start += state.shape[0]
         if work.spec.choice.hyperball and not callback:
             blocks = self._blocks_of(work.spec)
-            cells = [len(specs), *blocks.cells]
 
             def whole_norms(stack: Array) -> Array:
-                squares = blocks.combine(blocks.norms(backend.tensor(stack), 2.0) ** 2)
-                return backend.at_least(backend.view(blocks.expand(squares)), TINY) ** 0.5
+                norms = blocks.expand(blocks.whole_norms([backend.tensor(stack)]))
+                return backend.at_least(backend.view(norms.unsqueeze(2)), TINY**0.5)
 
+            cells = [len(specs), -1, blocks.width]
             weights, update = (x.reshape(cells) for x in (backend.weights(parts), backend.cast(update, "float32")))
             update = self._rule.on_sphere(weights, update, settings.rate, whole_norms).reshape(shape)
         self._rule.descend(parts, update, 1.0, settings, work.spec.choice.hyperball)
@@ -127,11 +130,8 @@ class FlatSliceRule(Rule):
         ]
         return specs, parts, work.settings_of(np.array([spec.index for spec in specs]))
 
-    def _directions(self, parts: list[BlockOperands], settings: Settings) -> tuple[Tensor, Tensor]:
-        """With the gradients, in fp32."""
-        backend = self.ortho.backend
-        x, _, _ = backend.directions(parts, settings.momentum, self.options.nesterov, settings.grad_scale)
-        return backend.tensor(x), memory.joined([read_blocks(backend.tensor(each.grad), view) for each, view in parts])
+    def _directions(self, parts: list[BlockOperands], settings: Settings) -> Array:
+        return self.ortho.backend.directions(parts, settings.momentum, self.options.nesterov, settings.grad_scale)[0]
 
     def _blocks_of(self, spec: ParamSpec) -> FlatBlocks:
         if (key := (spec.layout, _slice_of(spec))) not in self._blocks:
@@ -157,7 +157,8 @@ class FlatSliceRule(Rule):
             return work.cache[size, length]
 
         deal = deal_of(spec.size, spec.unit_size)
-        wanted = [*self._directions(parts, settings)]
+        grads = [memory.fp32(backend.tensor(segment.grad)) for segment in work.segments]
+        wanted = [backend.tensor(self._directions(parts, settings)), memory.joined(grads)]
         wanted += [backend.tensor(backend.weights(parts))] if spec.choice.hyperball else []
         wholes = [deal.gather(stack, "float32") for stack in wanted]
         deals = {slot.name: deal_of(math.prod(slot.shape), slot.unit_size) for slot in self._small_slots(spec)}

@@ -11,16 +11,17 @@ from .assignment import even_length
 from .colors import by_color
 from .topology import Topology
 
-_EVEN_FROM = (
-    1 << 13
-)  # Elements of the mean matrix for each rank. Below that, its own collectives cost more than they save.
+_TENSORS_FOR_EACH_RANK = 4  # With fewer, whole matrices leave the ranks too unequal.
 
 
-def is_even_faster(specs: Sequence[ParamSpec], topology: Topology) -> bool:
-    """On one machine whole matrices need no extra traffic. Every rank must call it, and all get one answer."""
-    sharding, sizes = topology.sharding, [spec.size for spec in specs if spec.is_muon]
-    are_large = sum(sizes) >= _EVEN_FROM * sharding.size * len(sizes)
-    return all(topology.world.share(len(set(sharding.machines)) > 1 and sharding.takes_unequal_parts and are_large))
+def is_even_faster(specs: Sequence[ParamSpec], topology: Topology, comm_overlap: bool) -> bool:
+    """By the model in docs/exchange.md. Every rank must call it, and all get one answer.
+
+    On one machine whole matrices need no extra traffic. With no overlap, a message for each tensor costs too much.
+    """
+    sharding, tensors = topology.sharding, sum(spec.is_muon for spec in specs)
+    can_gain = comm_overlap and len(set(sharding.machines)) > 1 and sharding.takes_unequal_parts
+    return all(topology.world.share(can_gain and tensors < _TENSORS_FOR_EACH_RANK * sharding.size))
 
 
 def laid_out(spec: ParamSpec, topology: Topology, even: bool) -> ParamSpec:

@@ -9,7 +9,6 @@ import paddle
 from paddle import Tensor
 
 from ..backends.base import TINY, Array
-from ..backends.paddle_ops import block_norms
 from ..core.layout import Side
 from ..ortho.methods import Orthogonalizer
 from .reshard import Deal
@@ -17,34 +16,33 @@ from .transport import Transport
 
 
 class BlockShards(Protocol):
-    """This rank's shards of some blocks."""
+    """This rank's shards of some blocks. A shard consists of cells."""
 
-    def norms(self, x: Tensor, order: float) -> Tensor:
-        """Of each block's shard."""
+    def norms(self, by_cell: Tensor, order: float) -> Tensor:
+        """Of each block's shard, from those of the cells."""
 
     def combine(self, values: Tensor, *, maximum: bool = False) -> Tensor:
         """Sums numbers for each block over the ranks that share it, or takes their maximum. It may do so in place."""
 
     def expand(self, values: Tensor) -> Tensor:
-        """From a number for each block, a tensor that broadcasts against the shards."""
+        """From a number for each block, one for each cell."""
 
 
-def normalize(x: Tensor, active: Tensor, shards: BlockShards) -> Tensor:
-    """Divides each block of `x` by its whole norm, so that half precision can carry it at any magnitude.
+def inverse_norms(norms: Tensor, active: Tensor, shards: BlockShards) -> tuple[Tensor, Tensor]:
+    """From the cells' norms, each cell's factor that normalises its whole block, and each block's norm.
 
-    A block whose `active` is zero on every rank becomes zero. Returns the norms.
+    The factor is zero if `active` is, in all of the block's cells on every rank.
     """
     tiny = paddle.full([], TINY, "float32")
-    largest, active = shards.combine(paddle.stack([shards.norms(x, math.inf), active]), maximum=True).unbind()
-    # Dividing by the largest entry first keeps the squares inside fp32's range.
-    x.divide_(shards.expand(paddle.maximum(largest, tiny)))
-    norms = shards.combine(shards.norms(x, 2.0) ** 2).sqrt()
-    x.multiply_(shards.expand((active > 0).astype("float32") / paddle.maximum(norms, tiny)))
-    return norms * largest
+    own = paddle.stack([shards.norms(each, math.inf) for each in (norms, active)])
+    largest, active = shards.combine(own, maximum=True).unbind()
+    largest = paddle.maximum(largest, tiny)  # Dividing by it first keeps the squares inside fp32's range.
+    whole = shards.combine(shards.norms(norms / shards.expand(largest), 2.0) ** 2).sqrt() * largest
+    return shards.expand((active > 0).astype("float32") / paddle.maximum(whole, tiny)), whole
 
 
 class TensorPeers:
-    """The `Peers` of a rule, and the `BlockShards` of its [blocks, rows, cols]."""
+    """The `Peers` of a rule, and the `BlockShards` of its blocks. Each shard is one cell."""
 
     def __init__(self, transport: Transport, ortho: Orthogonalizer) -> None:
         self._transport = transport
@@ -52,8 +50,8 @@ class TensorPeers:
         self._deals: dict[Any, Deal] = {}
         self.degree = transport.size
 
-    def norms(self, x: Tensor, order: float) -> Tensor:
-        return block_norms(x, order)
+    def norms(self, by_cell: Tensor, order: float) -> Tensor:
+        return by_cell
 
     def combine(self, values: Tensor, *, maximum: bool = False) -> Tensor:
         self._transport.all_reduce(values, maximum=maximum).wait()
@@ -66,12 +64,16 @@ class TensorPeers:
         backend = self._ortho.backend
         return backend.view(self.combine(backend.tensor(x).clone()))
 
-    def normalize(self, x: Array, active: Array) -> Array:
-        backend = self._ortho.backend
-        normalize(tensor := backend.tensor(x), backend.tensor(active), self)
-        return backend.view(tensor)
+    def whole_norms(self, norms: Array) -> Array:
+        own = self._ortho.backend.tensor(norms)
+        return self._ortho.backend.view(inverse_norms(own, own, self)[1])
 
-    def orthogonalize(self, x: Array, split: Side, sized: bool) -> Array:
+    def orthogonalize(self, x: Array, active: Array, split: Side, sized: bool) -> Array:
+        backend = self._ortho.backend
+        factors, _ = inverse_norms(backend.tensor(backend.safe_norms(x)), backend.tensor(active), self)
+        return self.of_normalized(backend.scaled(x, backend.view(factors), self._ortho.input_dtype), split, sized)
+
+    def of_normalized(self, x: Array, split: Side, sized: bool) -> Array:
         ortho, backend = self._ortho, self._ortho.backend
         deal = self._deal(tuple(x.shape), 1 if split == "rows" else 2)
         blocks = deal.gather(backend.tensor(x), ortho.input_dtype)

@@ -11,7 +11,7 @@ from paddle import Tensor, nn
 
 from ..core.notices import warn
 from ..core.options import SCHEDULABLE, UPDATE_SIZES, require_schedulable
-from ..core.validation import require_choice, require_epsilon, require_number
+from ..core.validation import as_choice, require_choice, require_epsilon, require_number
 
 Group = dict[str, Any]
 # Later edits to these would have an effect with AdamW, or look as if they should.
@@ -98,6 +98,8 @@ def read_group(name: str, given: Group) -> Group:
     if "epsilon" in group:
         group["epsilon"] = require_epsilon(f'{name}["epsilon"]', group["epsilon"])
     require_choice(f'{name}["use_muon"]', group.get("use_muon"), (None, True, False))
+    if "update_size" in group:
+        group["update_size"] = as_choice(group["update_size"])
     require_choice(f'{name}["update_size"]', group.get("update_size"), (None, *UPDATE_SIZES))
     return group
 

@@ -344,7 +344,7 @@ def _choice(
         layout = replace(layout, mode=mode)  # type: ignore[type-var]
     else:
         mode = "qkv_sep"
-    sized = use_muon and not info.use_hyperball and group.get("update_size", options.update_size) == "like_adamw"
+    sized = use_muon and not info.use_hyperball and (group.get("update_size") or options.update_size) == "like_adamw"
     if sized and options.version != 3:
         raise ValueError(f'update_size="like_adamw" replaces the scale of muon_version={options.version}. Pass 3.')
     return RuleChoice(

@@ -56,7 +56,7 @@ def summarize_briefly(specs: Sequence[ParamSpec], options: Options, rate: float,
     factors = [optimizers.coefficient(spec.regularizer) for spec in trainable if spec.regularizer]
     lines = [
         f"Muon, with update_size {' and '.join(sizes) or options.update_size}",
-        f"Learning rate: {rate:.3g} now, times {_values(settings[:, RATE])}",
+        f"Learning rate at this step: {rate:.3g}, times {_values(settings[:, RATE])}".removesuffix(", times 1"),
         f"Momentum: {_values(settings[is_muon, MOMENTUM])}",
         f"Decoupled weight decay: {_values(settings[:, DECAY])}",
         *(

@@ -74,11 +74,14 @@ class Peers(Protocol):
     @property
     def degree(self) -> int: ...
 
-    def normalize(self, x: Array, active: Array) -> Array:
-        """`x` with each block divided by its whole norm, or zero if `active` is zero on every rank."""
+    def orthogonalize(self, x: Array, active: Array, split: Side, sized: bool) -> Array:
+        """A block whose `active` is zero on every rank gives zero. If `sized`, the result has its gains."""
 
-    def orthogonalize(self, x: Array, split: Side, sized: bool) -> Array:
-        """`x` must be normalised, since it travels in the products' dtype. If `sized`, the result has its gains."""
+    def of_normalized(self, x: Array, split: Side, sized: bool) -> Array:
+        """The same for blocks that are divided by their whole norms, and so can travel in the products' dtype."""
+
+    def whole_norms(self, norms: Array) -> Array:
+        """From those of this rank's shards, at any magnitude."""
 
     def total(self, x: Array) -> Array: ...
 

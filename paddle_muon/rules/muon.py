@@ -76,7 +76,7 @@ class MuonRule(Rule):
         if sized and not callback:
             norms = backend.norms_after_directions(parts, x, hint, active)
             if split:
-                both = work.peers.total(backend.joined(norms) ** 2.0) ** 0.5
+                both = work.peers.whole_norms(backend.joined(norms))
                 norms = both[: len(job.params)], both[len(job.params) :]
             scale = self.sizes(job, work, settings, *norms) * scale
         if callback:
@@ -85,7 +85,7 @@ class MuonRule(Rule):
             x = self.by_callback(x, grad, work, settings, work.segments[blocks.segment].state, blocks.first)
         elif split:
             active = backend.per_block(np.ones(len(job.params))) if active is None else active
-            x = work.peers.orthogonalize(work.peers.normalize(x, active), split, sized)
+            x = work.peers.orthogonalize(x, active, split, sized)
         elif sized:
             x, gains = self.ortho.with_gains(x, hint, None if active is None else self.mask(active))
             scale = scale * gains
@@ -173,7 +173,7 @@ class MuonRule(Rule):
         assert callback is not None
         slices = self._slices(callback, backend.cast(grad, "float32"))
         active = [backend.sum(abs(blocks), (1, 2)) for blocks in slices]
-        norms = [backend.norms(blocks) for blocks in slices if sized]
+        norms = [backend.safe_norms(blocks) for blocks in slices if sized]
         first = number * len(callback.blocks)
         del slices
 
@@ -185,7 +185,7 @@ class MuonRule(Rule):
                 return backend.cast(self.ortho(blocks, None, mask), "float32") * scale
             averages, first = [sizing.Averages.of(state, 0, first, count)], first + count
             size = sizing.advance(
-                backend, averages, backend.norms(blocks), norms.pop(0), settings, self.options.nesterov
+                backend, averages, backend.safe_norms(blocks), norms.pop(0), settings, self.options.nesterov
             )
             update, gains = self.ortho.with_gains(blocks, None, mask)
             return backend.cast(update, "float32") * (size * gains * scale)

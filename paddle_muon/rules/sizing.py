@@ -14,7 +14,7 @@ from ..params.forms import Split
 from ..params.specs import ParamSpec
 from .base import Settings, Slot
 
-_HUGE = 1e30  # In place of a norm that has overflowed.
+_HUGE = 1e37  # In place of a norm that has overflowed.
 
 
 class Averages(NamedTuple):

@@ -28,7 +28,7 @@ from ..state.manager import StateManager
 from ..state.store import State, units_of
 
 _JOIN_FOR_NORM_BELOW = 1 << 14  # Elements. For longer gradients, a copy costs more than a call for each.
-_BATCHES_IN_A_WAVE = 4  # More give the ranks more blocks to share out, and hold more directions at a time.
+BATCHES_IN_A_WAVE = 4  # More give the ranks more blocks to share out, and hold more directions at a time.
 CLIPPED, UNCLIPPED, COPIES = range(3)
 """The sums of gradients' squares: with `need_clip`, without it, and of those that another rank counts."""
 
@@ -235,7 +235,7 @@ class StepPlan:
         sliced = [plan for plan in busy if plan.travels]
         sizes = [sum(owned.size for owned, _ in plan.members) for plan in sliced]
         waves: dict[int, list[BatchPlan]] = {}
-        for number, plan in zip(fill(sizes, _BATCHES_IN_A_WAVE * self.max_elements), sliced):
+        for number, plan in zip(fill(sizes, BATCHES_IN_A_WAVE * self.max_elements), sliced):
             waves.setdefault(number, []).append(plan)
         return [*waves.values(), [plan for plan in busy if not plan.travels]]
 

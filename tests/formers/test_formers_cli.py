@@ -91,7 +91,7 @@ def weights(directory):
 
 def test_it_fine_tunes_on_two_ranks_saves_and_resumes_bit_for_bit(folder):
     whole, rest, ranks = "whole", "rest", 2
-    config = CONFIG + "  shard_gradients: true\nsharding: stage1\nsplit_param: false\n"
+    config = CONFIG + "  shard_gradients: true\n  state_layout: even\nsharding: stage1\nsplit_param: false\n"
     code, output = train(folder, whole, ranks, config)
     assert code == 0, output[-5000:]
     assert "declared, in 2 blocks" in output

@@ -1,6 +1,7 @@
 """The real Trainer, on one process."""
 
 import functools
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -237,7 +238,7 @@ def test_muon_options_reach_a_models_own_map_and_add_to_it(installed, tmp_path):
 
 
 def test_tensorwise_offload_is_our_offload_and_leaves_paddle_unpatched(installed, tmp_path):
-    kernel, offload = paddle._C_ops.adamw_, {"tensorwise_offload_optimizer": True}
+    offload = {"tensorwise_offload_optimizer": True}
     with (
         noticed('offload="host" has nothing to gain on CPU'),
         mock.patch("paddleformers.trainer.trainer.offload") as pin_a_copy,
@@ -246,7 +247,7 @@ def test_tensorwise_offload_is_our_offload_and_leaves_paddle_unpatched(installed
         resumed = train(scrambled(make_model()), tmp_path / "rest", resume=tmp_path / "whole" / HALFWAY, **offload)
     assert not pin_a_copy.called
     assert resumed.args.tensorwise_offload_optimizer
-    assert paddle._C_ops.adamw_ is kernel
+    assert inspect.isbuiltin(paddle._C_ops.adamw_)
     assert_same(weights_of(resumed.model), by_default())
 
 

@@ -12,6 +12,7 @@ from helpers import assert_same, values
 from ppdet.core.workspace import global_config, load_config
 from ppdet.engine import Trainer
 from ppdet.modeling.assigners import TaskAlignedAssigner
+from ppdet.optimizer import OptimizerBuilder
 
 RECIPE = Path(__file__).parents[2] / "tools/recipes/ppyoloe.yml"
 COMMON = """
@@ -133,6 +134,11 @@ def test_adamw_is_left_alone_and_its_run_goes_on_under_muon(make, tmp_path):
     assert (muon.start_epoch, muon.optimizer.muon_state.counts.updates) == (1, 2)
     muon.train()
     assert muon.optimizer.get_lr() == adamw.optimizer.get_lr()
+
+
+def test_a_regularizer_that_is_turned_off_means_no_decay():
+    builder = OptimizerBuilder(regularizer=None, optimizer={"type": "Muon"})
+    assert builder(0.001, paddle.nn.Linear(4, 4))._weight_decay == 0
 
 
 def test_the_recipe_for_ppyoloe_keeps_the_l2_finds_the_heads_and_resumes(make, tmp_path, monkeypatch):

@@ -91,3 +91,8 @@ def test_the_recipe_keeps_sgds_l2_finds_the_heads_and_resumes(tmp_path):
     heads = [spec.name for spec in optimizer.muon_state.specs if "head" in spec.choice.reason]
     assert heads == [f"seg_heads.{number}.conv_out.weight" for number in range(3)]
     assert_resumes(model, optimizer, tmp_path, RECIPE.read_text())
+
+
+def test_with_no_key_the_decay_is_that_of_its_adamw(tmp_path):
+    text = CONFIG.split("  weight_decay")[0]
+    assert build(tmp_path, text)[1]._weight_decay == build(tmp_path, text.replace("Muon", "AdamW"))[1]._weight_decay

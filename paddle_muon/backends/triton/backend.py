@@ -102,6 +102,12 @@ class TritonBackend(PaddleBackend):
         huge = paddle.full([], 1e200, "float64")
         return self._fused.normalize(x, dtype, norms + (1 - mask).astype("float64")[:, 0] * huge)
 
+    def safe_norms(self, x: Tensor) -> Tensor:
+        return _root_of_sums(self._fused.squares(x))
+
+    def scaled(self, x: Tensor, factors: Tensor, dtype: str) -> Tensor:
+        return self._fused.scaled(x, factors, dtype)
+
     def gram(self, x: Tensor) -> Tensor:
         return self._fused.gram(x)
 

@@ -14,7 +14,7 @@ from .launch import Launcher, interpreting
 from .products import Multiplier, Product
 
 # Elements for each program. These kernels work in place and run at memory speed, so they are not tuned.
-_RUN = 2048
+_RUN, _SHORT_RUN = 2048, 256
 _SHORTEST_SIDE = 256
 
 
@@ -74,17 +74,26 @@ class Primitives:
 
     def normalize(self, x: Array, dtype: str, norms: Any = None) -> Array:
         """`norms` is [blocks, any number] in float64, and each row adds up to its block's sum of squares."""
-        launch, pointer, empty = self._launch, self._launch.pointer, self._framework.empty
-        x = x.contiguous()
-        blocks, rows, cols = x.shape
+        x, blocks, pointer = x.contiguous(), x.shape[0], self._launch.pointer
+        norms = self.squares(x) if norms is None else norms
+        scales = self._framework.empty((blocks,), "float32")
+        self._launch(kernels.inverse_norms, blocks, pointer(norms), pointer(scales), norms.shape[1], TINY, _RUN)
+        return self.scaled(x, scales, dtype)
+
+    def squares(self, x: Array) -> Array:
+        """For each block and each run of its elements, the sum of their squares in float64."""
+        (blocks, rows, cols), pointer = x.shape, self._launch.pointer
         size = rows * cols
-        if norms is None:
-            norms = empty((blocks, _runs(size)), "float64")
-            launch(kernels.measure, blocks * _runs(size), pointer(x), pointer(norms), size, _RUN)
-        scales = empty((blocks,), "float32")
-        launch(kernels.inverse_norms, blocks, pointer(norms), pointer(scales), norms.shape[1], TINY, _RUN)
-        out = x if dtype == "float32" else empty(x.shape, dtype)
-        launch(kernels.rescale, blocks * _runs(size), pointer(x), pointer(scales), pointer(out), size, _RUN)
+        sums = self._framework.empty((blocks, _runs(size)), "float64")
+        self._launch(kernels.measure, blocks * _runs(size), pointer(x.contiguous()), pointer(sums), size, _run(size))
+        return sums
+
+    def scaled(self, x: Array, factors: Array, dtype: str) -> Array:
+        (blocks, rows, cols), x = x.shape, x.contiguous()
+        size, out = rows * cols, x if dtype == "float32" else self._framework.empty(x.shape, dtype)
+        self._launch(
+            kernels.rescale, blocks * _runs(size), *map(self._launch.pointer, (x, factors, out)), size, _run(size)
+        )
         return out
 
     def overlaps(self, x: Array, update: Array) -> tuple[Array, Array]:
@@ -147,6 +156,11 @@ class Primitives:
     def _coefficient(self, value: Coefficient, first: int) -> tuple[Any, float]:
         """As the kernels take it: its values from block `first` on, or else None and the number."""
         return (self._launch.pointer(value, first), 0.0) if is_per_block(value) else (None, float(value))
+
+
+def _run(size: int) -> int:
+    """A shorter one for blocks that fit in it, of few lengths, since each is compiled anew."""
+    return _SHORT_RUN if size <= _SHORT_RUN else _RUN
 
 
 def _runs(size: int) -> int:
