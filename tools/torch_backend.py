@@ -34,6 +34,9 @@ class Torch:
     def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
         return torch.empty(shape, dtype=getattr(torch, dtype), device="cuda")
 
+    def integers(self, values: Any) -> Tensor:
+        return self.empty(values.shape, "int64").copy_(torch.from_numpy(values))
+
     def dtype(self, x: Tensor) -> str:
         return str(x.dtype).removeprefix("torch.")
 

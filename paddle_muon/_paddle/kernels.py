@@ -53,6 +53,11 @@ def kernel_backends(name: str, dtype: str) -> frozenset[str]:
     return frozenset(key[0] for key in keys if key[-1] == dtype)
 
 
+def integers(array: np.ndarray) -> Tensor:
+    """Unlike a copy from the host, `assign` does not wait for the device. It takes a limited size."""
+    return joined([paddle.assign(piece) for piece in np.split(array, range(1 << 20, len(array), 1 << 20))])
+
+
 def add_rows(table: Tensor, rows: np.ndarray, values: Tensor) -> Tensor:
     """`table` with each `values[i]` added to its row `rows[i]`. It may write to `table`.
 
@@ -60,9 +65,7 @@ def add_rows(table: Tensor, rows: np.ndarray, values: Tensor) -> Tensor:
     """
 
     def indices(array: np.ndarray) -> Tensor:
-        """Unlike a copy from the host, `assign` does not wait for the device. It takes a limited size."""
-        pieces = np.split(array.astype(np.int32), range(1 << 20, len(array), 1 << 20))
-        return joined([paddle.assign(piece) for piece in pieces])
+        return integers(array.astype(np.int32))
 
     while len(rows):
         order = np.argsort(rows, kind="stable")

@@ -77,7 +77,9 @@ class Backend(ABC):
     job_elements = sys.maxsize
     """The most elements that it wants in one job of `run`, unless one block is larger."""
     converts = False
-    """Whether `directions` reads half-precision gradients, and `descend` writes `Operands.rounded`."""
+    """Whether `directions` takes half-precision gradients and momentum, and `descend` writes `Operands.rounded`."""
+    state_passes: Any = None
+    """Its `StatePasses`, if it has kernels that decode and encode small state."""
     why_no_kernels: str | None = None
     """If "auto" chose it on an NVIDIA card, what was wrong with the Triton kernels."""
 

@@ -88,6 +88,7 @@ class PaddleBackend(Backend):
         self._without_baddbmm = {
             getattr(paddle, dtype) for dtype in self.product_dtypes if not device.has_kernel("baddbmm", dtype)
         }
+        self._sums_wrap = device.sums_wrap
         self._has_momentum, self._has_sgd = (device.has_kernel(name, "float32") for name in ("momentum", "sgd"))
 
     def per_block(self, values: Any) -> Tensor:
@@ -208,7 +209,7 @@ class PaddleBackend(Backend):
         return paddle.concat([kernels.squared_norm(memory.fp32(x)) for x in tensors]).sum(keepdim=True)
 
     def checksum(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The exact row and column sums of their bits, laid out in a grid. Moving an element changes those too."""
+        """The row and column sums of their bits, laid out in a grid. Moving an element changes those too."""
         vector = memory.joined(tensors)
         if vector.data_ptr() % 4:  # It is read as integers of 4 bytes.
             vector = vector.clone()
@@ -220,5 +221,6 @@ class PaddleBackend(Backend):
         sums = [memory.bits(paddle.concat([*rest, paddle.zeros([2 - length % 2], vector.dtype)])).astype("int64")]
         if stop:
             grid = memory.bits(memory.span(vector, 0, stop)).reshape([-1, width])
-            sums += [grid.sum(0, "int64"), grid.sum(1, "int64")]
+            dtype = "int32" if self._sums_wrap else "int64"  # To sum into a wider dtype, CUDA first casts the input.
+            sums += [grid.sum(axis, dtype).astype("int64") for axis in (0, 1)]
         return paddle.concat(sums)

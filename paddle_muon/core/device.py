@@ -112,6 +112,12 @@ class Device:
         with self.plain_arithmetic():
             return paddle.full([1], 1.006, "float32").astype("bfloat16").astype("float32").item() > 1
 
+    @functools.cached_property
+    def sums_wrap(self) -> bool:
+        """Whether a sum of int32 that overflows wraps round. One that saturates would be no checksum."""
+        with self.plain_arithmetic():
+            return paddle.full([2, 1], 3 << 29, "int32").sum(0, "int32").item() == -(1 << 30)
+
     def host_zeros(self, length: int, dtype: str) -> Tensor:
         """In the host memory that it copies to and from fastest: pinned, where Paddle has that for it."""
         if self.is_cuda:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from paddle import Tensor
 
@@ -60,12 +61,12 @@ class Batch:
     def _joined_weights(self) -> Tensor:
         return memory.joined(self.weights())
 
-    def decode(self, stored: State) -> State:
-        return {slot: encoding.decode(stored, self._joined_weights) for slot, encoding in self.kind.encodings.items()}
+    def decode(self, stored: State, fused: Any) -> State:
+        return {slot: each.decode(stored, self._joined_weights, fused) for slot, each in self.kind.encodings.items()}
 
-    def encode(self, state: State, stored: State) -> None:
+    def encode(self, state: State, stored: State, fused: Any) -> None:
         for slot, encoding in self.kind.encodings.items():
-            encoding.encode(state[slot], stored, self._joined_weights)
+            encoding.encode(state[slot], stored, self._joined_weights, fused)
 
     def cut(self, limit: int) -> list[Batch]:
         """Itself, or if its one slice is too long, that slice in several batches."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -33,10 +34,11 @@ class Encoding:
         self.slots = [replace(slot, dtype=dtype)]
         """What is stored."""
 
-    def decode(self, stored: State, weights: Weights) -> Tensor:
-        return memory.fp32(stored[self.slots[0].name])
+    def decode(self, stored: State, weights: Weights, fused: Any) -> Tensor:
+        """`fused` is the backend's `state_passes`, in a step. Its kernels take a plain array as it is."""
+        return stored[self.slots[0].name] if fused else memory.fp32(stored[self.slots[0].name])
 
-    def encode(self, values: Tensor, stored: State, weights: Weights) -> None:
+    def encode(self, values: Tensor, stored: State, weights: Weights, fused: Any) -> None:
         """Encoding what was just decoded changes nothing, so checkpoints can hold fp32 and still resume exactly."""
         if values is not stored[self.slots[0].name]:
             memory.write(stored[self.slots[0].name], values)
@@ -65,13 +67,18 @@ class Int8(Encoding):
                 memory.shaped(stored[slot.name], [units * slot.unit_size, 1]),
             )
 
-    def decode(self, stored: State, weights: Weights) -> Tensor:
+    def decode(self, stored: State, weights: Weights, fused: Any) -> Tensor:
+        if fused:
+            return self._by_kernel(paddle.empty(stored[self.slots[0].name].shape, "float32"), stored, fused, None)
         values = stored[self.slots[0].name].astype("float32")
         for view, scales in self._views(stored):
             _write_chunks(values, view, _read_chunks(values, view) * scales)
         return values
 
-    def encode(self, values: Tensor, stored: State, weights: Weights) -> None:
+    def encode(self, values: Tensor, stored: State, weights: Weights, fused: Any) -> None:
+        if fused:
+            self._by_kernel(values, stored, fused, _SLACK)
+            return
         integers, before = paddle.empty_like(values), stored[self.slots[0].name].astype("float32")
         for view, scales in self._views(stored):
             chunks, old = _read_chunks(values, view), (_read_chunks(before, view) * scales).abs_()
@@ -82,6 +89,11 @@ class Int8(Encoding):
             divisors = paddle.maximum(scales, paddle.full([], TINY, "float32"))
             _write_chunks(integers, view, _rounded(chunks / divisors, old.divide_(divisors)))
         memory.write(stored[self.slots[0].name], integers)
+
+    def _by_kernel(self, values: Tensor, stored: State, fused: Any, slack: float | None) -> Tensor:
+        for view, scales in self._views(stored):
+            fused.int8(values, stored[self.slots[0].name], scales, view, _chunks(view)[1], slack)
+        return values
 
 
 def _rounded(values: Tensor, old: Tensor) -> Tensor:
@@ -123,12 +135,19 @@ class Remainder(Encoding):
     def __init__(self, slot: Slot) -> None:
         self.slots = [replace(slot, name=f"{MASTER}_remainder", dtype="int16")]
 
-    def decode(self, stored: State, weights: Weights) -> Tensor:
+    def decode(self, stored: State, weights: Weights, fused: Any) -> Tensor:
+        if fused:
+            master = paddle.empty(stored[self.slots[0].name].shape, "float32")
+            fused.remainders(master, weights(), stored[self.slots[0].name], encode=False)
+            return master
         bits = _bits(weights().astype("float32")) + stored[self.slots[0].name].astype("int32")
         return memory.flat(bits.view("float32"))
 
-    def encode(self, values: Tensor, stored: State, weights: Weights) -> None:
+    def encode(self, values: Tensor, stored: State, weights: Weights, fused: Any) -> None:
         """The weights must be `values`, rounded. A value halfway between two of them loses its last bit."""
+        if fused:
+            fused.remainders(values, weights(), stored[self.slots[0].name], encode=True)
+            return
         difference = _bits(values) - _bits(weights().astype("float32"))
         memory.write(
             stored[self.slots[0].name], paddle.minimum(paddle.maximum(difference, _integer(-32767)), _integer(32767))

@@ -416,19 +416,26 @@ class StateManager:
             )
 
     def lend(
-        self, batches: Sequence[Batch], *, write: bool = True, returned: Callable[[Batch], None] = lambda _: None
+        self,
+        batches: Sequence[Batch],
+        *,
+        write: bool = True,
+        returned: Callable[[Batch], None] = lambda _: None,
+        in_step: bool = False,
     ) -> Generator[tuple[Batch, State], None, None]:
         """Each batch with its state on the device, in fp32. The caller must run it to its end, or close it.
 
-        It calls `returned` for each batch once its weights will not be read again.
+        It calls `returned` for each batch once its weights will not be read again. In a step, a backend that
+        `converts` gets half-precision momentum as it is.
         """
+        fused = self.ortho.backend.state_passes if in_step else None
         with contextlib.closing(self.store.lend([batch.state_range for batch in batches], write=write)) as states:
             for number, stored in enumerate(states):
                 batch = batches[number]
-                state = batch.decode(stored) if batch.is_encoded else stored
+                state = batch.decode(stored, fused) if batch.is_encoded else stored
                 yield batch, state
                 if write and batch.is_encoded:
-                    batch.encode(state, stored)
+                    batch.encode(state, stored, fused)
                 returned(batch)
 
     def lent_slices(self, *, write: bool) -> Iterator[StateSlice]:

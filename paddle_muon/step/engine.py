@@ -184,7 +184,7 @@ class Engine:
             state.distributor.publish(batch.slices)
         for wave in waves[:-1]:
             plans, sources = {plan.batch: plan for plan in wave}, []
-            with contextlib.closing(state.lend(list(plans))) as lending:
+            with contextlib.closing(state.lend(list(plans), in_step=True)) as lending:
                 for batch, lent in lending:
                     for run in plans[batch].runs(settings):
                         with run.open(lent, clipping.gradient, write=False) as segments:
@@ -214,7 +214,7 @@ class Engine:
                 state.distributor.publish(batch.slices)
 
         # Closing it waits for the store's copies, also if the step is cut short.
-        with contextlib.closing(state.lend(list(by_batch), write=write, returned=publish)) as lending:
+        with contextlib.closing(state.lend(list(by_batch), write=write, returned=publish, in_step=True)) as lending:
             yield (with_edits(batch, lent) for batch, lent in lending)
 
     def _update(

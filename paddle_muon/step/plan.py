@@ -60,11 +60,14 @@ class Joined:
             return [memory.flat(spec.param) for spec in self.specs]
         return [memory.span(memory.flat(owned.spec.param), *owned.elements) for owned in self.slices]
 
-    def write(self, vector: Tensor, weights: list[Tensor]) -> None:
-        if self.stacks:
-            trailing = self.specs[0].shape[1:]
-            vector = memory.shaped(vector, [vector.shape[0] // math.prod(trailing), *trailing])
-        if vector is not weights[0]:
+    def write(self, vector: Tensor, weights: list[Tensor], fused: Any) -> None:
+        """`fused` is the backend's `state_passes`."""
+        if fused and len(weights) > 1:
+            fused.scatter(vector.astype(weights[0].dtype), weights)
+        elif vector is not weights[0]:
+            if self.stacks:
+                trailing = self.specs[0].shape[1:]
+                vector = memory.shaped(vector, [vector.shape[0] // math.prod(trailing), *trailing])
             memory.scatter(vector, weights)
         for owned, weight in zip(self.slices, weights) if self.is_padded else ():
             owned.put_back(weight)
@@ -157,7 +160,7 @@ class Run:
         yield segments
         if write:
             for joined, master, weights in copies:
-                joined.write(master, weights)
+                joined.write(master, weights, backend.state_passes)
 
 
 class BatchPlan:

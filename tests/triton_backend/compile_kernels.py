@@ -21,7 +21,7 @@ STACK = BlockView(0, ((2, 2**32), (2, 64)), ((512, 1024),), ((4, 256), (64, 1)))
 
 
 def array(shape, dtype):
-    x = types.SimpleNamespace(shape=tuple(shape), dtype=dtype, data_ptr=lambda: 4096)
+    x = types.SimpleNamespace(shape=tuple(shape), dtype=dtype, data_ptr=lambda: 4096, element_size=lambda: 1)
     x.contiguous = lambda: x
     return x
 
@@ -37,7 +37,7 @@ def launch_products(kernels, dtype):
 def launch_passes(kernels, dtype):
     given, state = array([2**33], dtype), array([2**33], "float32")
     half = dtype != "float32"
-    parts = [(Operands(given, state, state, rounded=given if half else None), STACK)]
+    parts = [(Operands(given, state, given if dtype == "bfloat16" else state, rounded=given if half else None), STACK)]
     u, _, _ = kernels.directions(parts, 0.9, half, state if half else None)
     kernels.descend(parts, kernels.normalize(u, dtype), 0.9, 0.1)
     each = array((STACK.shape[0], 1, 1), "float32")
@@ -46,9 +46,20 @@ def launch_passes(kernels, dtype):
     kernels.add_identity(array((2, 512, 512), dtype), 3.0)
 
 
+def launch_state_passes(passes):
+    values, weight, integers = (array([2**20], dtype) for dtype in ("float32", "bfloat16", "int8"))
+    passes.squares([values, weight])
+    passes.checksums([weight])
+    passes.scatter(weight, [weight])
+    for encode in (False, True):
+        passes.remainders(values, weight, array([2**20], "int16"), encode=encode)
+        passes.int8(values, integers, array([4 * 512, 1], "float32"), STACK, 256, 1e-4 if encode else None)
+
+
 def main(arch):
     framework = types.SimpleNamespace(
         empty=array,
+        integers=lambda values: array(values.shape, "int64"),
         dtype=lambda x: x.dtype,
         device=lambda: 0,
         capability=lambda device: divmod(arch, 10),
@@ -67,6 +78,7 @@ def main(arch):
         for dtype in DTYPES:
             launch_products(kernels, dtype)
             launch_passes(kernels, dtype)
+        launch_state_passes(kernels.state)
         kernels.gram(array((2, 301, 517), "float16"))
 
     for kernel, args in compiled.values():

@@ -32,7 +32,9 @@ def named(records, *names):
 
 
 def test_every_kernel_and_tile_compiles(compiled, arch):
-    names = {"product", "advance", "descend", "measure", "inverse_norms", "rescale", "add_identity"}
+    names = {"product", "advance", "descend", "measure", "inverse_norms", "rescale", "add_identity", "overlap"}
+    names |= {"measure_many", "checksum", "copy_many"}
+    names |= {f"{way}_{kind}" for way in ("encode", "decode") for kind in ("int8", "remainders")}
     assert {record["name"] for record in compiled[arch]} == names
     tiles = {(record["dtype"], Tile(*record["tile"])) for record in named(compiled[arch], "product")}
     assert tiles == {(dtype, tile) for dtype in OPERAND for tile in candidates(dtype, arch // 10)}
@@ -55,5 +57,5 @@ def test_no_kernel_uses_atomics(compiled, arch):
 
 
 def test_passes_over_strided_blocks_load_16_bytes_at_a_time(compiled, arch):
-    for record in named(compiled[arch], "advance", "descend", "rescale"):
+    for record in named(compiled[arch], "advance", "descend", "rescale", "measure_many", "checksum", "copy_many"):
         assert any(name.startswith("ld.global.v4") for name in record["instructions"]), record

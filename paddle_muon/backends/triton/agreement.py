@@ -23,6 +23,7 @@ _TOLERANCES = {"float32": 2e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
 _PERIOD = 65521  # A prime, so that no two rows of made-up data are equal.
 _ALIGNMENT = 16  # Triton compiles one kernel for pointers that are multiples of this, and one for the others.
 _SMALL = 1 << 20  # Elements. Smaller blocks are compared two at a time.
+SAMPLE = (24, 40)
 
 
 class Disagreement(Exception):
@@ -81,6 +82,30 @@ def compare_products(fused: Primitives, plain: Backend, shape: tuple[int, int], 
     for ours, theirs in zip(fused.overlaps(x, x), (plain.overlaps(x, x)[0],) * 2):
         _require_close("overlap", ours.sum(1), memory.flat(theirs))
     _require_close("add_identity", fused.add_identity(r, 3.0), plain.add_identity(exact_r, 3.0))
+
+
+def compare_state_passes(fused: Primitives, plain: Backend) -> None:
+    """They do not depend on a model's shapes, so they are tried on two blocks of one."""
+    passes, (rows, cols) = fused.state, SAMPLE
+    size, view = rows * cols, BlockView(0, ((2, cols),), ((rows, 2 * cols),), ((cols, 1),))
+    values = _random(2 * size, seed=4)
+    weight = values.astype("bfloat16")
+    halves = [paddle.zeros([size], "bfloat16") for _ in range(2)]
+    passes.scatter(weight, halves)
+    _require_close("scatter", paddle.concat(halves), memory.fp32(weight))
+    _require_close("squared_norm", memory.fp32(passes.squares(halves)[0].sum(keepdim=True)), plain.squared_norm(halves))
+    whole, cut, swapped = (passes.checksums(each)[0].sum().item() for each in ([weight], halves, halves[::-1]))
+    if not whole == cut != swapped:
+        raise Disagreement("checksum")
+
+    decoded, remainders = paddle.zeros_like(values), paddle.empty([2 * size], "int16")
+    passes.remainders(values, weight, remainders, encode=True)
+    passes.remainders(decoded, weight, remainders, encode=False)
+    _require_close("compact_master", decoded, values)
+    integers, scales = paddle.zeros([2 * size], "float32").astype("int8"), paddle.zeros([8, 1], "float32")
+    passes.int8(values, integers, scales, view, size // 4, 0.0)
+    passes.int8(decoded.zero_(), integers, scales, view, size // 4, None)
+    _require_close("int8", decoded.astype("bfloat16"), values)
 
 
 def _blocks(rows: int, cols: int) -> int:

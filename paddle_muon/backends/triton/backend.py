@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..._paddle import memory
+from ..._paddle import kernels, memory
 from ...core.device import Device
 from ...core.layout import Layout
 from ..base import BlockOperands, Coefficient
 from ..paddle_ops import PaddleBackend
-from .agreement import Disagreement, compare_passes, compare_products
+from .agreement import SAMPLE, Disagreement, compare_passes, compare_products, compare_state_passes
 from .framework import RATES
 from .launch import interpreting
 from .primitives import Primitives
 from .trial import describe
+
+_MEASURED_TOGETHER = 1 << 26  # Elements. The caller may be making copies one by one.
 
 
 class _Paddle:
@@ -28,6 +31,9 @@ class _Paddle:
 
     def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
         return paddle.empty(list(shape), dtype)
+
+    def integers(self, values: np.ndarray) -> Tensor:
+        return kernels.integers(values)
 
     def dtype(self, x: Tensor) -> str:
         return memory.dtype_name(x.dtype)
@@ -66,12 +72,15 @@ class TritonBackend(PaddleBackend):
             self.product_dtypes = ("float32", "float16")
         self._plain = PaddleBackend()
         self._fused = Primitives(_Paddle(Device.default()), self._plain)
+        self.state_passes = self._fused.state
         self._agreed: set[Hashable] = set()
 
     def __deepcopy__(self, memo: Any) -> TritonBackend:
         return self
 
     def problem_with(self, layout: Layout, weight_dtype: str, dtype: str) -> str | None:
+        if problem := self._compare(SAMPLE, compare_state_passes):
+            return problem
         for view in layout.views:
             if problem := self._compare(view.shape[1:], compare_passes, view, weight_dtype, dtype):
                 return problem
@@ -137,3 +146,16 @@ class TritonBackend(PaddleBackend):
 
     def descend(self, parts: Sequence[BlockOperands], update: Tensor, keep: Coefficient, rate: Coefficient) -> None:
         self._fused.descend(parts, update, keep, rate)
+
+    def squared_norm(self, tensors: Iterable[Tensor]) -> Tensor:
+        sums, held, elements = [], [], 0
+        for tensor in tensors:
+            held.append(tensor)
+            elements += tensor.shape[0]
+            if elements >= _MEASURED_TOGETHER:
+                sums += self.state_passes.squares(held)
+                held, elements = [], 0
+        return memory.fp32(memory.joined(sums + self.state_passes.squares(held)).sum(keepdim=True))
+
+    def checksum(self, tensors: Sequence[Tensor]) -> Tensor:
+        return memory.joined(self.state_passes.checksums(tensors)).sum(keepdim=True)

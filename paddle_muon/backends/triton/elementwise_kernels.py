@@ -1,7 +1,8 @@
 """The passes over whole matrices that come before and after the products.
 
-Each program takes one tile. BATCH, ROWS and COLS are a view's (size, stride) pairs. They are compile-time
-constants because a model has few layouts, and the compiler can then prove which accesses are contiguous.
+Each program takes one tile. ROWS and COLS are a view's (size, stride) pairs. They are compile-time constants because a
+model has few layouts, and the compiler can then prove which accesses are contiguous. `table` says where each block
+starts in two arrays, so that one launch reaches all of a batch's tensors.
 """
 
 from __future__ import annotations
@@ -22,16 +23,16 @@ def _offset(index: tl.tensor, DIMS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _tile(
-    BATCH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, SHAPE: tl.constexpr, TILE: tl.constexpr
+    ROWS: tl.constexpr, COLS: tl.constexpr, SHAPE: tl.constexpr, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's offsets in the view and in contiguous blocks of SHAPE, and which of them exist."""
+    """This program's offsets within its block and in contiguous blocks of SHAPE, and which of them exist."""
     down: tl.constexpr = (SHAPE[0] + TILE[0] - 1) // TILE[0]
     across: tl.constexpr = (SHAPE[1] + TILE[1] - 1) // TILE[1]
     program = tl.program_id(0)
     block = _block(SHAPE, TILE)
     i = program // across % down * TILE[0] + tl.arange(0, TILE[0])
     j = program % across * TILE[1] + tl.arange(0, TILE[1])
-    strided = _offset(block, BATCH) + _offset(i, ROWS)[:, None] + _offset(j, COLS)[None, :]
+    strided = _offset(i, ROWS)[:, None] + _offset(j, COLS)[None, :]
     packed = (block.to(tl.int64) * SHAPE[0] + i[:, None]) * SHAPE[1] + j[None, :]
     return strided, packed, (i[:, None] < SHAPE[0]) & (j[None, :] < SHAPE[1])
 
@@ -62,7 +63,8 @@ def advance(
     complement: tl.float32,
     SCALE_STRIDE: tl.constexpr,
     NESTEROV: tl.constexpr,
-    BATCH: tl.constexpr,
+    table: tl.tensor,
+    STEP: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -73,7 +75,9 @@ def advance(
     `complement` is 1 - momentum, subtracted before rounding to fp32. `momenta`, unless None, replaces both block by
     block. `grad_scale` may be None, and its SCALE_STRIDE is 0 if all blocks have one value.
     """
-    strided, packed, inside = _tile(BATCH, ROWS, COLS, SHAPE, TILE)
+    strided, packed, inside = _tile(ROWS, COLS, SHAPE, TILE)
+    grad += tl.load(table + 2 * _block(SHAPE, TILE)) * STEP
+    moment += tl.load(table + 2 * _block(SHAPE, TILE) + 1) * STEP
     if momenta is not None:
         momentum = tl.load(momenta + _block(SHAPE, TILE))
         complement = 1.0 - momentum
@@ -83,8 +87,8 @@ def advance(
     tl.store(grad_squares + tl.program_id(0), _sum_of_squares(gradient))
     fresh = gradient * complement
     # Explicit fma: left to itself, the compiler may fuse differently for different layouts.
-    u = tl.fma(tl.load(moment + strided, inside, 0.0), momentum, fresh)
-    tl.store(moment + strided, u, inside)
+    u = tl.fma(tl.load(moment + strided, inside, 0.0).to(tl.float32), momentum, fresh)
+    tl.store(moment + strided, u.to(moment.dtype.element_ty), inside)
     if NESTEROV:
         u = tl.fma(u, momentum, fresh)
     tl.store(direction + packed, u, inside)
@@ -100,7 +104,8 @@ def descend(
     keep: tl.float32,
     rates: tl.tensor,
     rate: tl.float32,
-    BATCH: tl.constexpr,
+    table: tl.tensor,
+    STEP: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
     SHAPE: tl.constexpr,
@@ -110,7 +115,8 @@ def descend(
 
     `keeps` and `rates`, unless None, have a value for each block.
     """
-    strided, packed, inside = _tile(BATCH, ROWS, COLS, SHAPE, TILE)
+    strided, packed, inside = _tile(ROWS, COLS, SHAPE, TILE)
+    weight += tl.load(table + 2 * _block(SHAPE, TILE)) * STEP
     if keeps is not None:
         keep = tl.load(keeps + _block(SHAPE, TILE))
     if rates is not None:
@@ -119,6 +125,7 @@ def descend(
     w = tl.fma(tl.load(weight + strided, inside), keep, step)
     tl.store(weight + strided, w, inside)
     if rounded is not None:  # pragma: no branch (coverage cannot see an interpreted kernel return)
+        rounded += tl.load(table + 2 * _block(SHAPE, TILE) + 1) * STEP
         tl.store(rounded + strided, w.to(rounded.dtype.element_ty), inside)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
+
 from ..base import Array, Rates
 
 RATES = Rates(symmetric=0.55)
@@ -12,10 +14,13 @@ RATES = Rates(symmetric=0.55)
 
 
 class Framework(Protocol):
-    """Its arrays also have `shape`, `data_ptr()` and `contiguous()`, as Paddle's and PyTorch's do."""
+    """Its arrays also have `shape`, `dtype`, `data_ptr()`, `element_size()` and `contiguous()`, as PyTorch's do."""
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
         """Memory on the current device, which is not reused before work on the current stream is done."""
+
+    def integers(self, values: np.ndarray) -> Array:
+        """An int64 vector on the current device."""
 
     def dtype(self, x: Array) -> str:
         """A name such as "float16"."""

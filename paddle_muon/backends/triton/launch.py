@@ -8,10 +8,24 @@ import triton
 import triton.language as tl
 from triton.backends.nvidia.driver import CudaDriver, CudaLauncher, CudaUtils
 
+from ...core.layout import Dims, compact
 from ..base import Array
 from .framework import Framework
 
-_DTYPES = {"float16": tl.float16, "bfloat16": tl.bfloat16, "float32": tl.float32, "float64": tl.float64}
+_DTYPES = {name: getattr(tl, name) for name in ("float16", "bfloat16", "float32", "float64", "int8", "int16", "int64")}
+
+RUN = 2048
+"""Elements for each program of a pass over memory. Those work in place and run at its speed, so they are not tuned."""
+
+
+def runs(size: int) -> int:
+    return -(-size // RUN)
+
+
+def axis(dims: Dims) -> Dims:
+    """Kernels never read the outermost size. Dropping it lets views of any length share a compilation."""
+    (_, stride), *inner = compact(dims) or ((1, 0),)
+    return ((0, stride), *inner)
 
 
 def interpreting() -> bool:

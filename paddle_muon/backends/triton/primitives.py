@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...core.layout import BlockView, Dims, compact
+from ...core.layout import BlockView
 from ..base import TINY, Array, Backend, BlockOperands, Coefficient, is_per_block
 from . import elementwise_kernels as kernels
 from .framework import Framework
-from .launch import Launcher, interpreting
+from .launch import RUN, Launcher, axis, interpreting, runs
 from .products import Multiplier, Product
+from .state_passes import StatePasses
+from .tables import Table, Tables, distances
 
-# Elements for each program. These kernels work in place and run at memory speed, so they are not tuned.
-_RUN, _SHORT_RUN = 2048, 256
+_SHORT_RUN = 256
 _SHORTEST_SIDE = 256
 
 
@@ -29,6 +31,8 @@ class Primitives:
         self._plain = plain
         self._launch = Launcher(framework)
         self._multiply = Multiplier(self._launch)
+        self._tables = Tables(framework)
+        self.state = StatePasses(self._launch, self._tables)
         # The interpreter is there to test kernels, and CPUs may have no half-precision product.
         self._always = every_shape or interpreting()
 
@@ -68,8 +72,8 @@ class Primitives:
     def add_identity(self, z: Array, value: float) -> Array:
         blocks, n, _ = z.shape
         out, pointer = self._framework.empty(z.shape, self._framework.dtype(z)), self._launch.pointer
-        arguments = pointer(z.contiguous()), pointer(out), float(value), n, n * n, _RUN
-        self._launch(kernels.add_identity, blocks * _runs(n * n), *arguments)
+        arguments = pointer(z.contiguous()), pointer(out), float(value), n, n * n, RUN
+        self._launch(kernels.add_identity, blocks * runs(n * n), *arguments)
         return out
 
     def normalize(self, x: Array, dtype: str, norms: Any = None) -> Array:
@@ -77,31 +81,31 @@ class Primitives:
         x, blocks, pointer = x.contiguous(), x.shape[0], self._launch.pointer
         norms = self.squares(x) if norms is None else norms
         scales = self._framework.empty((blocks,), "float32")
-        self._launch(kernels.inverse_norms, blocks, pointer(norms), pointer(scales), norms.shape[1], TINY, _RUN)
+        self._launch(kernels.inverse_norms, blocks, pointer(norms), pointer(scales), norms.shape[1], TINY, RUN)
         return self.scaled(x, scales, dtype)
 
     def squares(self, x: Array) -> Array:
         """For each block and each run of its elements, the sum of their squares in float64."""
         (blocks, rows, cols), pointer = x.shape, self._launch.pointer
         size = rows * cols
-        sums = self._framework.empty((blocks, _runs(size)), "float64")
-        self._launch(kernels.measure, blocks * _runs(size), pointer(x.contiguous()), pointer(sums), size, _run(size))
+        sums = self._framework.empty((blocks, runs(size)), "float64")
+        self._launch(kernels.measure, blocks * runs(size), pointer(x.contiguous()), pointer(sums), size, _run(size))
         return sums
 
     def scaled(self, x: Array, factors: Array, dtype: str) -> Array:
         (blocks, rows, cols), x = x.shape, x.contiguous()
         size, out = rows * cols, x if dtype == "float32" else self._framework.empty(x.shape, dtype)
         self._launch(
-            kernels.rescale, blocks * _runs(size), *map(self._launch.pointer, (x, factors, out)), size, _run(size)
+            kernels.rescale, blocks * runs(size), *map(self._launch.pointer, (x, factors, out)), size, _run(size)
         )
         return out
 
     def overlaps(self, x: Array, update: Array) -> tuple[Array, Array]:
         """For each block and each run of its elements, the inner product and the sum of the update's squares."""
         blocks, rows, cols = x.shape
-        sums = [self._framework.empty((blocks, _runs(rows * cols)), "float32") for _ in range(2)]
+        sums = [self._framework.empty((blocks, runs(rows * cols)), "float32") for _ in range(2)]
         pointers = map(self._launch.pointer, (x.contiguous(), update.contiguous(), *sums))
-        self._launch(kernels.overlap, blocks * _runs(rows * cols), *pointers, rows * cols, _RUN)
+        self._launch(kernels.overlap, blocks * runs(rows * cols), *pointers, rows * cols, RUN)
         return sums[0], sums[1]
 
     def directions(
@@ -114,14 +118,13 @@ class Primitives:
         u = self._framework.empty((blocks, rows, cols), "float32")
         squares, grad_squares = (self._framework.empty((blocks, tiles), "float64") for _ in range(2))
         first, scale_stride = 0, int(is_per_block(grad_scale))
-        for operands, view in parts:
-            count, _, layout = _tiling(view)
+        for (grad, moment), count, (offsets, step), layout in self._alike(parts, "grad", "moment1"):
             momenta, kept = self._coefficient(momentum, first)
             self._launch(
                 kernels.advance,
                 count * tiles,
-                pointer(operands.grad, view.offset),
-                pointer(operands.moment1, view.offset),
+                pointer(grad),
+                pointer(moment),
                 pointer(u, first * rows * cols),
                 pointer(squares, first * tiles),
                 pointer(grad_squares, first * tiles),
@@ -131,6 +134,8 @@ class Primitives:
                 1.0 - kept,
                 scale_stride,
                 bool(nesterov),
+                pointer(offsets),
+                step,
                 *layout,
             )
             first += count
@@ -138,20 +143,37 @@ class Primitives:
 
     def descend(self, parts: Sequence[BlockOperands], update: Array, keep: Coefficient, rate: Coefficient) -> None:
         pointer = self._launch.pointer
-        update, first = update.contiguous(), 0
-        for operands, view in parts:
-            count, tiles, layout = _tiling(view)
+        update, first, tiles = update.contiguous(), 0, _tiling(parts[0][1])[1]
+        for (weight, rounded), count, (offsets, step), layout in self._alike(parts, "weight", "rounded"):
             self._launch(
                 kernels.descend,
                 count * tiles,
-                pointer(operands.weight, view.offset),
-                pointer(operands.rounded, view.offset),
+                pointer(weight),
+                pointer(rounded),
                 pointer(update, first * update.shape[1] * update.shape[2]),
                 *self._coefficient(keep, first),
                 *self._coefficient(rate, first),
+                pointer(offsets),
+                step,
                 *layout,
             )
             first += count
+
+    def _alike(
+        self, parts: Sequence[BlockOperands], *fields: str
+    ) -> Iterator[tuple[Sequence[Array], int, Table, tuple[object, ...]]]:
+        """Runs of parts that share a launch: the first one's arrays, the number of blocks, their table and layout."""
+        rows = [(view, [getattr(operands, field) for field in fields]) for operands, view in parts]
+
+        def kind(row: tuple[BlockView, list[Array]]) -> Any:
+            return _tiling(row[0])[2], [None if array is None else array.dtype for array in row[1]]
+
+        for (layout, _), alike in itertools.groupby(rows, kind):
+            views, arrays = zip(*alike)
+            columns = ([0] * len(views) if column[0] is None else distances(column) for column in zip(*arrays))
+            starts = [[start + view.offset for start, view in zip(column, views)] for column in columns]
+            table = self._tables.of(starts, [view.batch for view in views])
+            yield arrays[0], sum(view.shape[0] for view in views), table, layout
 
     def _coefficient(self, value: Coefficient, first: int) -> tuple[Any, float]:
         """As the kernels take it: its values from block `first` on, or else None and the number."""
@@ -160,24 +182,14 @@ class Primitives:
 
 def _run(size: int) -> int:
     """A shorter one for blocks that fit in it, of few lengths, since each is compiled anew."""
-    return _SHORT_RUN if size <= _SHORT_RUN else _RUN
-
-
-def _runs(size: int) -> int:
-    return -(-size // _RUN)
+    return _SHORT_RUN if size <= _SHORT_RUN else RUN
 
 
 @functools.lru_cache(maxsize=4096)
 def _tiling(view: BlockView) -> tuple[int, int, tuple[object, ...]]:
-    """A view's blocks, the tiles in each, and the kernels' BATCH, ROWS, COLS, SHAPE and TILE."""
+    """A view's blocks, the tiles in each, and the kernels' ROWS, COLS, SHAPE and TILE."""
     blocks, rows, cols = view.shape
     width = min(128, 1 << (cols - 1).bit_length())
-    height = min(_RUN // width, 1 << (rows - 1).bit_length())
-    layout = _axis(view.batch), _axis(view.rows), _axis(view.cols), (rows, cols), (height, width)
+    height = min(RUN // width, 1 << (rows - 1).bit_length())
+    layout = axis(view.rows), axis(view.cols), (rows, cols), (height, width)
     return blocks, -(-rows // height) * -(-cols // width), layout
-
-
-def _axis(dims: Dims) -> Dims:
-    """Kernels never read the outermost size. Dropping it lets views of any length share a compilation."""
-    (_, stride), *inner = compact(dims) or ((1, 0),)
-    return ((0, stride), *inner)

@@ -114,6 +114,14 @@ int64_t ProductFlops(const Tensors& tensors) {
   return 2 * result.numel() * inner;
 }
 
+// What CUDA's kernels copy first: baddbmm its added operand, and a sum its input if the result has another dtype.
+int64_t HiddenBytes(const DeviceKernel& kernel, const Tensors& tensors) {
+  if (kernel.name != "baddbmm" && kernel.name != "sum") return 0;
+  const DenseTensor &input = *tensors.inputs[0], &result = *tensors.outputs[0];
+  bool copies = kernel.name == "baddbmm" || input.dtype() != result.dtype();
+  return copies ? 2 * input.numel() * phi::SizeOf(result.dtype()) : 0;
+}
+
 }  // namespace
 
 extern "C" void simulated_device_watch(int change) { watchers += change; }
@@ -140,6 +148,7 @@ void Launch(const DeviceKernel& kernel, phi::KernelContext* context) {
   }
   Submit(stream, kernel.name, accesses, [] { return true; });
   Count("kernels." + kernel.name);
+  Count("bytes", HiddenBytes(kernel, tensors));
   if (kProducts.count(kernel.name)) return Count("flops", ProductFlops(tensors));
   for (const Access& access : accesses) Count("bytes", access.bytes);
 }
