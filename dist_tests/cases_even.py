@@ -49,22 +49,23 @@ def every_layout_matches_the_reference_when_even(context, backend):
 
 @case("sharding2", "sharding3", default_products=True, measured=True, dtype=["float32", "int8"])
 def each_block_keeps_its_own_magnitude_on_the_way_and_an_idle_one_stays(context, dtype):
-    """The last weight has fewer elements than there are ranks."""
+    """Of the second weight, the third rank has only padding."""
     context.configure(state_layout="even")
-    weight, tiny = parameter(randn(10, 25)), parameter(randn(1, 2))
+    weight, tiny = parameter(randn(10, 25)), parameter(randn(2, 2))
     layout = {f"^{weight.name}$": Blocks([5] * 5)}
     options = {"muon_param_info_map": layout, "muon_exclude_patterns": [], "weight_decay": 0, "momentum_dtype": dtype}
     optimizer = context.shard(Muon(0.05, [weight, tiny], **options))
     blocks = np.split(np.arange(250).reshape(10, 25), 5, 1)
     references = MuonReference(values(weight), blocks, decay=0), MuonReference(values(tiny), decay=0)
     for step in range(2):
-        grads = [randn(10, 25, seed=step) * np.repeat([1e-25, 1e25, 1, 1e-6, 1 - step], 5), randn(1, 2, seed=step)]
+        grads = [randn(10, 25, seed=step) * np.repeat([1e-25, 1e25, 1, 1e-6, 1 - step], 5), randn(2, 2, seed=step)]
         before = [values(weight), values(tiny)]
         for param, grad in zip((weight, tiny), grads):
             set_grad(param, grad)
         optimizer.step()
         for param, old, reference, grad in zip((weight, tiny), before, references, grads):
-            assert relative_error(values(param) - old, reference.step(grad, 0.05)) < 0.03
+            got, want = values(param) - old, reference.step(grad, 0.05)
+            assert relative_error(got, want) < 0.03, (step, param.shape)
     np.testing.assert_array_equal(values(weight)[:, 20:], before[0][:, 20:])
 
 

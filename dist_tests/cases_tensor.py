@@ -25,7 +25,7 @@ REFINEMENTS = {
     "normuon": ({"normuon_beta": 0.9}, {"normuon_beta": 0.9}),
     "cautious": ({"weight_decay_mode": "cautious"}, {"cautious": True}),
     "hyperball": ({}, {"hyperball": True}),
-    "like_adamw": ({"update_size": "like_adamw"}, {"sized": True}),
+    "like_adamw": ({"update_size": "like_adamw", "normuon_beta": 0.9}, {"sized": True, "normuon_beta": 0.9}),
 }
 
 

@@ -185,8 +185,8 @@ class BlockExchange:
             )
             scale = rule.sizes(job, work, work.settings_of(job.params), *map(backend.view, own)) * scale
         split, x = views[0].split, backend.view(x)
-        x = work.peers.of_normalized(x, split, sized) if split else self._ortho.of_normalized(x, sized)
-        x = rule.refine(x, job, work)
+        x, gains = work.peers.of_normalized(x, split, sized) if split else self._ortho.of_normalized(x, sized)
+        x, scale = rule.refine(x, job, work), scale * gains
         if work.sample:
             work.sample.add_block_updates(job.params, x, scale)
         x = x * scale if isinstance(scale, float) else backend.cast(x, "float32") * scale

@@ -31,6 +31,7 @@ class OutsideReferences:
     def __init__(self, specs: Sequence[ParamSpec], watched: Iterable[dict[str, Any]]) -> None:
         """`watched` are the layers' dicts that wait for a weight. It reads the whole heap, so it is made once."""
         self._specs = specs
+        gc.collect()  # What the first pass has replaced still refers to the weights.
         heap = _heap()
         found = _references_from([*watched, *_library_roots(heap)])
         self._accounted = [found[id(spec.param)] for spec in specs]

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import paddle
 from paddle import Tensor
 
-from ..backends.base import TINY, Array
+from .._paddle import memory
+from ..backends.base import TINY, Array, Coefficient
 from ..core.layout import Side
 from ..ortho.methods import Orthogonalizer
 from .reshard import Deal
@@ -68,18 +69,23 @@ class TensorPeers:
         own = self._ortho.backend.tensor(norms)
         return self._ortho.backend.view(inverse_norms(own, own, self)[1])
 
-    def orthogonalize(self, x: Array, active: Array, split: Side, sized: bool) -> Array:
+    def orthogonalize(self, x: Array, active: Array, split: Side, sized: bool) -> tuple[Array, Coefficient]:
         backend = self._ortho.backend
         factors, _ = inverse_norms(backend.tensor(backend.safe_norms(x)), backend.tensor(active), self)
         return self.of_normalized(backend.scaled(x, backend.view(factors), self._ortho.input_dtype), split, sized)
 
-    def of_normalized(self, x: Array, split: Side, sized: bool) -> Array:
+    def of_normalized(self, x: Array, split: Side, sized: bool) -> tuple[Array, Coefficient]:
         ortho, backend = self._ortho, self._ortho.backend
         deal = self._deal(tuple(x.shape), 1 if split == "rows" else 2)
         blocks = deal.gather(backend.tensor(x), ortho.input_dtype)
+        gains = paddle.zeros([x.shape[0]], "float32") if sized else None
         if deal.own:
-            blocks = backend.tensor(ortho.of_normalized(backend.view(blocks), sized))
-        return backend.view(deal.scatter(blocks, ortho.dtype))
+            result, own = ortho.of_normalized(backend.view(blocks), sized)
+            blocks = backend.tensor(result)
+            if gains is not None:
+                memory.write(memory.span(gains, deal.own.start, deal.own.stop), backend.tensor(own))
+        update = backend.view(deal.scatter(blocks, ortho.dtype))
+        return update, 1.0 if gains is None else backend.view(memory.shaped(self.combine(gains), [x.shape[0], 1, 1]))
 
     def _deal(self, shard_shape: tuple[int, ...], axis: int) -> Deal:
         if (shard_shape, axis) not in self._deals:

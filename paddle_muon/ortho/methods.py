@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..backends.base import TINY, Array, Backend
+from ..backends.base import TINY, Array, Backend, Coefficient
 from ..core.validation import require_choice
 from .cost import cheapest_method, method_cost
 from .schedules import Schedule, spectral_dtype
@@ -85,13 +85,10 @@ class Orthogonalizer:
         steepest, largest = slope * (1 / _SLOPE_OF_SIGNS), norm * (1 / _MOST_GAIN)
         return result, shorter**0.5 / backend.at_least(largest + backend.at_least(steepest - largest, 0.0), _IDLE)
 
-    def of_normalized(self, x: Array, with_gains: bool) -> Array:
-        """For blocks that other ranks have normalised. They go back there, and so must take their gains along."""
+    def of_normalized(self, x: Array, with_gains: bool) -> tuple[Array, Coefficient]:
+        """For blocks that other ranks have normalised. Without gains, the factor is 1."""
         x = self.backend.cast(x, "float64" if self._is_wide(x) else self.input_dtype)
-        if not with_gains:
-            return self._iterate(x)
-        result, gains = self._with_gains(x)
-        return self.backend.cast(result, "float32") * gains
+        return self._with_gains(x) if with_gains else (self._iterate(x), 1.0)
 
     def _dtype_for(self, x: Array) -> str:
         method = self.method_for(x.shape[1], x.shape[2])

@@ -74,10 +74,10 @@ class Peers(Protocol):
     @property
     def degree(self) -> int: ...
 
-    def orthogonalize(self, x: Array, active: Array, split: Side, sized: bool) -> Array:
-        """A block whose `active` is zero on every rank gives zero. If `sized`, the result has its gains."""
+    def orthogonalize(self, x: Array, active: Array, split: Side, sized: bool) -> tuple[Array, Coefficient]:
+        """A block whose `active` is zero on every rank gives zero. With the result come its gains, if `sized`."""
 
-    def of_normalized(self, x: Array, split: Side, sized: bool) -> Array:
+    def of_normalized(self, x: Array, split: Side, sized: bool) -> tuple[Array, Coefficient]:
         """The same for blocks that are divided by their whole norms, and so can travel in the products' dtype."""
 
     def whole_norms(self, norms: Array) -> Array:

@@ -85,7 +85,8 @@ class MuonRule(Rule):
             x = self.by_callback(x, grad, work, settings, work.segments[blocks.segment].state, blocks.first)
         elif split:
             active = backend.per_block(np.ones(len(job.params))) if active is None else active
-            x = work.peers.orthogonalize(x, active, split, sized)
+            x, gains = work.peers.orthogonalize(x, active, split, sized)
+            scale = scale * gains
         elif sized:
             x, gains = self.ortho.with_gains(x, hint, None if active is None else self.mask(active))
             scale = scale * gains
