@@ -13,6 +13,8 @@ PARALLEL := $(if $(filter gpu,$(PADDLE)),,-n 2 --dist loadgroup)
 PYTEST := $(BIN)/pytest
 MEASURE := PYTEST="$(BIN)/coverage run -m pytest"
 CORE := $(patsubst %,tests/test_%.py,paddle_memory paddle_names muon_rule adamw_rule step layouts state_dict checkpoint offload inference)
+# The tests start hundreds of processes, and without cached bytecode each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo demo-device test test-device test-waits test-slow test-install test-triton test-paddleformers test-suites test-oldest environments coverage soak bench lint clean
 

@@ -25,6 +25,12 @@ CLASSES = {
     "64-wide model, 4 layers": shapes.decoder(64, 4),
     "128-wide model, 4 layers": shapes.decoder(128, 4),
     "256-wide model, 4 layers": shapes.decoder(256, 4),
+    "576-wide model, grouped queries": [
+        Row("qkv", (576, 960), 2, column_blocks=(576, 192, 192)),
+        Row("o", (576, 576), 2),
+        Row("gate_up", (576, 3072), 2, column_blocks=(1536, 1536)),
+        Row("down", (1536, 576), 2),
+    ],
     "per-head 768 x 64": shapes.decoder(768, 2, head=64)[::4],
     "per-head 2048 x 128": shapes.decoder(2048, 1, head=128)[:1],
     "experts, 16 of 512 x 192": [Row("experts", (16, 512, 192))],
@@ -117,11 +123,11 @@ def report(result: dict[str, Any], title: str) -> None:
             print(f"{name} is left out: one layer would take about {seconds:.0f} s, which is over --budget.")
         print(f"Ours runs at {result['share_of_peak']:.0%} of the matmul peak, {result['peak'] / 1e9:.0f} GFLOP/s.")
     if "classes" in result:
-        print(f"{'shape class':28}{'ours, ms':>9}   PyTorch fp32 / ours: one at a time, stacked, stacked Gram")
+        print(f"{'shape class':32}{'ours, ms':>9}   PyTorch fp32 / ours: one at a time, stacked, stacked Gram")
         for name, rows in result["classes"].items():
             ours = rows[OURS]["seconds"]
             ratios = "".join(f"{rows[each]['seconds'] / ours:12.2f}" for each in (UNSTACKED, STANDARD, GRAM))
-            print(f"{name:28}{ours * 1e3:9.1f}{'':20}{ratios}")
+            print(f"{name:32}{ours * 1e3:9.1f}{'':20}{ratios}")
 
 
 def plot(results: list[dict[str, Any]], title: str, path: Path) -> None:
