@@ -21,7 +21,7 @@ from shard_plans import Cards, items_of, ours
 from simulated_device.counters import counted
 from simulated_device.poses.collectives import GROUPS
 
-from paddle_muon import Blocks, FFNInfo, Muon, MuonShardingOptimizer, load_checkpoint, save_checkpoint
+from paddle_muon import Blocks, FFNInfo, Muon, MuonParamInfo, MuonShardingOptimizer, load_checkpoint, save_checkpoint
 from paddle_muon.distributed.transport import Transport
 from paddle_muon.state.manager import find_state
 
@@ -175,3 +175,50 @@ def a_refinement_matches_one_process_when_even(context, refinement):
     with mock.patch.object(context, "directory", context.directory / "even"):
         context.directory.mkdir(exist_ok=True)
         a_refinement_matches_one_process_through_a_resume(context, refinement, BACKENDS[-1])
+
+
+@case(
+    "sharding2", "sharding3", on="card", measured=True, layouts=[("even", "even"), ("even", "whole"), ("whole", "even")]
+)
+def paddles_checkpoint_keeps_ranges_that_are_shorter_than_a_row_or_an_expert(context, layouts):
+    def build_with(layout):
+        context.configure(state_layout=layout)
+        model = nn.Layer()
+        model.conv, model.table = nn.Conv2D(5, 2, 2), nn.Embedding(2, 70)
+        for name, shape in {
+            "experts": (2, 6, 5),
+            "short": (2, 12),
+            "plain": (7, 5),
+            "stack": (5, 6, 4),
+            "rows": (4, 9),
+        }.items():
+            setattr(model, name, parameter(randn(*shape)))
+        return model, context.shard(Muon(0.05, model=model, normuon_beta=0.9))
+
+    (model, optimizer), (fresh, resumed) = map(build_with, layouts)
+    for param in model.parameters():
+        set_grad(param, randn(*param.shape))
+    optimizer.step()
+    path = str(context.directory / "-".join([context.topology, *layouts]))
+    paddle.distributed.save_state_dict(optimizer.sharded_state_dict(model.sharded_state_dict()), path)
+    paddle.distributed.load_state_dict(resumed.sharded_state_dict(fresh.sharded_state_dict()), path)
+    assert_same(whole_state(context, resumed), whole_state(context, optimizer))
+
+
+@case("sharding2", measured=True)
+def ranks_with_unlike_shares_of_adamw_make_the_same_collectives_under_overlap(context):
+    """One vector has no gradient, one lies on the first rank alone, and a callback cuts a matrix."""
+
+    def train(layout):
+        context.configure(True, state_layout=layout)
+        params = [parameter(randn(*shape)) for shape in ((8,), (1,), (8, 50), (8,), (8, 51), (8, 52))]
+        halves = MuonParamInfo(split_concat_func=lambda x, ortho: paddle.concat([ortho(x[:4]), ortho(x[4:])]))
+        options = {"muon_param_info_map": {f"^{params[2].name}$": halves}, "muon_exclude_patterns": []}
+        with small_buckets():
+            optimizer = context.shard(Muon(0.05, params, muon_max_group_bytes=200, update_size="like_adamw", **options))
+            sum((param**3).sum() for param in params[1:]).backward()
+            optimizer.step()
+        return [values(param) for param in params]
+
+    for even, whole in zip(train("even"), train("whole")):
+        np.testing.assert_allclose(even, whole, atol=1e-5)

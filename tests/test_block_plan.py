@@ -63,3 +63,8 @@ def test_the_modelled_step_is_close_to_adamws_and_the_state_is_even(model, cards
     assert found[EVEN].time.step <= (1 + longer) * found[ADAMW].time.step
     assert not found[EVEN].traffic["collectives.reduce"] + found[EVEN].traffic["collectives.broadcast"]
     assert imbalance([x.state_bytes for x in shares_of(ours(items_of(rows), cards, even=True), cards.count)]) <= 1.01
+
+
+def test_a_plain_matrix_has_wide_cells_whatever_its_sides():
+    layout = Layout((BlockView(0, (), ((4096, 5461),), ((5461, 1),)),))
+    assert 128 <= layout.cell_width(even_length(layout.unit_size, 3)) <= 1 << 14

@@ -15,6 +15,7 @@ MODULES = {
     "Layer": "paddle.nn",
     "utils": "paddle.nn",
     "distributed": "paddle",
+    "dcp": "paddle.distributed.flex_checkpoint",
     "Optimizer": "paddle.optimizer",
     "AdamW": "paddle.optimizer",
     "EagerParamBase": "paddle.base.framework",

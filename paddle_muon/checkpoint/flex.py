@@ -17,7 +17,7 @@ from ..core.options import Options
 from ..params.specs import ParamSpec
 from ..state.encodings import MASTER
 from ..state.manager import StateManager
-from . import flex_choices, step_count
+from . import flex_choices, flex_ranges, step_count
 from .flex_choices import COUNTS
 from .parts import whole_shape
 from .state_dict import POWERS, suffix
@@ -71,6 +71,7 @@ def _views(
     state: StateManager, model_state: Mapping[str, Any], names: Mapping[ParamSpec, str], weight_type: Any
 ) -> dict[str, Any]:
     weights, hand_out, tensor_rank = {}, state.views.hand_out, state.topology.tensor.rank
+    ranges = flex_ranges.Ranges(state)
     for each in state.resting_slices():
         spec, slot = each.spec, each.slot
         if spec not in names:
@@ -82,12 +83,13 @@ def _views(
         else:
             local, whole = slot.shape, tuple(whole_shape(slot.shape, slot.split))
             offset = tuple(size * tensor_rank if size != total else 0 for size, total in zip(local, whole))
-        key = f"{name}.{suffix(slot.name)}"
+        key, elements = f"{name}.{suffix(slot.name)}", slice(each.start, each.stop)
         if each.stop - each.start == math.prod(local):
-            weights[key] = weight_type(key, hand_out(memory.shaped(each.values, local)), local, whole, offset)
+            weight = weight_type(key, hand_out(memory.shaped(each.values, local)), local, whole, offset)
         else:
-            elements = slice(each.start, each.stop)
-            weights[key] = weight_type(key, hand_out(each.values), local, whole, offset, True, elements)
+            weight = weight_type(key, hand_out(each.values), local, whole, offset, True, elements)
+        as_table = ranges.would_be_lost(spec, slot, local)
+        weights[key] = flex_ranges.in_either_form(weight, elements, as_table=as_table)
     # Every rank counts every parameter's steps, so each must load them, whichever slices it has.
     for spec, planned in state.params.items():
         if planned.rule.counts_steps and spec in names:
@@ -100,14 +102,18 @@ def _views(
 
 
 def load(
-    given: MutableMapping[str, Any], folder: Path, unique_id: int | None, run: Callable[[dict[str, Any]], None]
+    given: MutableMapping[str, Any], folder: Path, unique_id: int | None, stock: Callable[[dict[str, Any]], None]
 ) -> None:
-    """Around `dist.load_state_dict`, which is `run`. A script may have put a prefix before our keys."""
+    """Around `dist.load_state_dict`, which is `stock`. A script may have put a prefix before our keys."""
     records = [key for key in given if flex_choices.PREFIX in str(key) and given[key] in _HANDED_OUT]
-    if not records:
-        run(given)  # type: ignore[arg-type]
+    if not (records or flex_ranges.has_ours(given)):
+        stock(given)  # type: ignore[arg-type]
         return
-    everything, loaded = flex_choices.saved_keys(folder, unique_id), []
+    everything, loaded = flex_choices.saved_shapes(folder, unique_id), []
+
+    def run(views: dict[str, Any]) -> None:
+        stock(flex_ranges.as_saved(views, everything))
+
     for record in records:
         prefix, handout = record.partition(flex_choices.PREFIX)[0], _HANDED_OUT[given[record]]
         saved = {key.removeprefix(prefix) for key in everything if key.startswith(prefix)}

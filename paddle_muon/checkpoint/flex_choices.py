@@ -34,9 +34,11 @@ def key_of(names: Mapping[ParamSpec, str]) -> str:
     return PREFIX + base64.urlsafe_b64encode(zlib.compress(json.dumps(records).encode())).decode()
 
 
-def saved_keys(folder: Path, unique_id: int | None = None) -> set[str]:
+def saved_shapes(folder: Path, unique_id: int | None = None) -> dict[str, tuple[int, ...]]:
+    """The global shape under each key."""
     files = folder.glob(f"*{'' if unique_id is None else unique_id}.metadata")
-    return {key for file in files for key in paddle.load(str(file)).state_dict_metadata}
+    entries = (entry for file in files for entry in paddle.load(str(file)).state_dict_metadata.items())
+    return {key: tuple(parts[0].global_shape or ()) for key, parts in entries}
 
 
 def is_muons(saved: Collection[str]) -> bool:

@@ -249,7 +249,7 @@ def load_checkpoint(trainer: Any, stock: Callable[[str], None], resume_from_chec
         stock(path)
         return
     state, states, masters = find_state(optimizer), Path(path, "optimizer_state"), Path(path, "master_weight")
-    saved = set() if args.ignore_load_lr_and_optim else flex_choices.saved_keys(states)
+    saved = set() if args.ignore_load_lr_and_optim else set(flex_choices.saved_shapes(states))
 
     def sharded_state_dict(model_state: Any) -> dict[str, Any]:
         """The loader loads masters and moments apart, so the saved choices must be in force before either."""
@@ -279,7 +279,7 @@ def load_checkpoint(trainer: Any, stock: Callable[[str], None], resume_from_chec
             state.counts.restore(step)
     state.reload = None
     if state.watch and not (flex_choices.is_muons(saved) or args.load_from_hf or args.aoa_config):
-        folders = {masters: flex_choices.saved_keys(masters), states: saved}
+        folders = {masters: set(flex_choices.saved_shapes(masters)), states: saved}
         state.reload = functools.partial(_load_again, trainer, folders)
 
 

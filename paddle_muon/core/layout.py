@@ -18,6 +18,8 @@ Dims = tuple[tuple[int, int], ...]
 
 Side = Literal["rows", "cols"]
 
+_WIDEST_CELL = 1 << 14  # A longer sum in fp32 would drift.
+
 
 def extent(dims: Dims) -> int:
     return math.prod(size for size, _ in dims)
@@ -98,10 +100,11 @@ class Layout:
         """Cut into cells of so many elements, the flattened tensor's slices of `length` have no cell in two blocks."""
         numbers = [length, self.unit_size]
         for view in self.views:
-            inner = [axis for axis in view.rows + view.cols if axis[0] > 1]
+            inner = compact(tuple(sorted(view.rows + view.cols, key=lambda axis: -axis[1])))
             numbers.append(next((size for size, stride in inner if stride == 1), 1))
             numbers += [view.offset, *(stride for size, stride in (*view.batch, *inner) if size > 1 and stride > 1)]
-        return math.gcd(*numbers)
+        common = math.gcd(*numbers)
+        return next(width for width in range(min(common, _WIDEST_CELL), 0, -1) if common % width == 0)
 
     def unit_blocks(self) -> Counter[tuple[int, int]]:
         """How many whole blocks of each (fan-in, fan-out) one unit has."""

@@ -42,6 +42,7 @@ class WeightExchange:
     def use(self, groups: Sequence[FlatGroup]) -> None:
         """These are all that it sends from now on."""
         self._groups = [group for group in groups if group.transport.size > 1]
+        self._is_even = any(group.is_even for group in self._groups)
         self._units = {owned.spec: owned.units for group in self._groups for owned in group.slices}
         self._buckets: list[CommBucket] | None = None
 
@@ -94,7 +95,8 @@ class WeightExchange:
         return replicated or is_late(spec)
 
     def publish(self, slices: Sequence[ParamSlice]) -> None:
-        if self._settings.comm_overlap:
+        """Under the even layout they wait, since each rank would send them between other all-to-alls."""
+        if self._settings.comm_overlap and not self._is_even:
             self._stale.subtract({owned.spec: owned.units for owned in slices})
             self._send_finished()
 

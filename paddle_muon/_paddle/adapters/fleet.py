@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...checkpoint import flex
+from ...checkpoint import flex, flex_ranges
 from ...core.interrupts import signals_deferred
 from ...distributed.forward_overlap import note_view, wait_for_all_weights
 from ...distributed.mesh_distributor import BUILD_IT_LAST
@@ -92,6 +92,10 @@ def set_state_dict(original: Method, self: Any, /, *arguments: Any, **options: A
 def save_state_dict(original: Method, /, *arguments: Any, **options: Any) -> Any:
     _refuse_shards(patches.bound(original, *arguments, **options).args[0])
     return original(*arguments, **options)
+
+
+def box_of_range(original: Method, /, shape: Any, flat_start: int, flat_end: int) -> Any:
+    return flex_ranges.smallest_box(shape, flat_start, flat_end), *original(shape, flat_start, flat_end)[1:]
 
 
 def load_state_dict(original: Method, /, *arguments: Any, **options: Any) -> None:

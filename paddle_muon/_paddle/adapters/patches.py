@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from ..names import find
+from ..names import Missing, find
 
 
 class Patch(NamedTuple):
@@ -77,6 +77,7 @@ PATCHES = {
     ],
     DISTRIBUTED_CHECKPOINT: [
         Patch("distributed.load_state_dict", "fleet.load_state_dict", "The saved rules decide what there is to load."),
+        Patch("dcp.utils.minimal_nd_slice", "fleet.box_of_range", "Its box may miss part of the range.", True),
     ],
     FORWARD_OVERLAP: [
         Patch("StaticFunction.__call__", "fleet.call_compiled", "It looks its weights up only while it is traced."),
@@ -120,8 +121,8 @@ class _WrappedProperty(property):
 
 
 def _locate(patch: Patch) -> tuple[Any, str]:
-    owner, _, name = patch.target.partition(".")
-    return find(owner), name
+    owner, *inner, name = patch.target.split(".")
+    return functools.reduce(lambda outer, part: getattr(outer, part, Missing), inner, find(owner)), name
 
 
 def _method(owner: Any, name: str) -> Any:
