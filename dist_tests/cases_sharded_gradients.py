@@ -339,7 +339,7 @@ def a_backward_pass_is_one_round_whatever_it_skips_so_a_script_may_make_collecti
         sharding_gradients(context),
         mock.patch.object(Transport, "reduce", lambda *a: sent.append(a[1].shape[0]) or reduce(*a)),
     ):
-        optimizer = context.shard(unit_muon(None, model=nn.LayerList(layers)))
+        optimizer = context.shard(unit_muon(None, model=nn.LayerList(layers), infer_layouts=False))
         for _ in range(2):
             x = parameter(randn(2, 16))
             for layer in [layers[1:], layers[::2], layers[3:4]][context.rank]:

@@ -53,7 +53,9 @@ NOT_PADDLES = {
     "checkpoint/background.py": {"_exit"},  # C's.
     "compat/formers.py": {"_load_flex_checkpoint", "_new_gradclip", "_wrap_distributed_optimizer"},
     "compat/suites.py": {"_collect_params", "_inherited_"},
-    "distributed/reshard.py": {"_replace"},  # A named tuple's.
+    "compat/patching.py": {"_initializing"},  # importlib's.
+    **{f"distributed/{name}.py": {"_replace"} for name in ("block_exchange", "buckets", "reshard")},  # A named tuple's.
+    "rules/sizing.py": {"_fields"},
 }
 
 

@@ -21,7 +21,7 @@ from paddle_muon import Muon, MuonShardingOptimizer
         ({"adam_beta2": float("nan")}, "adam_beta2"),
         ({"lr_ratio": 0.5}, "lr_ratio must be a function"),
         ({"grad_clip": 1.0}, "grad_clip"),
-        ({"beta1": 0.9}, "beta1"),
+        ({"beta1": 1.9}, "beta1"),
         ({"muon_version": True}, "muon_version must be one of 1, 2, 3"),
         ({"muon_qkv_update_mode": "heads"}, "'per_head'"),
         ({"muon_max_group_bytes": 0}, "muon_max_group_bytes"),

@@ -37,8 +37,8 @@ GPU_ONLY = {
 # The package asks whether these exist before it uses them.
 NEWER_THAN_3_0 = {"XPUPinnedPlace", "_clear_to_zero_allocation", "_holder_size", "masked_fill", "masked_fill_"}
 ABSENT_HERE = GPU_ONLY.keys() | (NEWER_THAN_3_0 if paddle.__version__.startswith("3.0.") else set())
-# Triton's, a named tuple's, and the suites'.
-NOT_PADDLES = {"_active", "_replace", "_collect_params"}
+# Triton's, importlib's, a named tuple's, and the suites'.
+NOT_PADDLES = {"_active", "_initializing", "_fields", "_replace", "_collect_params"}
 
 
 def nodes(kind):
@@ -48,7 +48,8 @@ def nodes(kind):
 def test_every_flag_exists():
     flags = {flag for source in SOURCES.values() for flag in re.findall(r"FLAGS_\w+", source)}
     assert "FLAGS_use_stride_kernel" in flags
-    assert [flag for flag in flags - ABSENT_HERE if flag not in core.globals()] == []
+    assert [flag for flag in flags - ABSENT_HERE if flag not in core.globals()] == ["FLAGS_selected_cpus"]
+    assert "FLAGS_selected_cpus" in (Path(paddle.__file__).parent / "distributed/launch/context/device.py").read_text()
 
 
 def imported_from_paddle(tree):

@@ -278,7 +278,7 @@ def test_a_map_that_cannot_work_is_refused(declared, message):
         (lambda: QKVInfo(8, 2), "needs order="),
         (lambda: QKVInfo(8, 3, order="grouped"), "head_num=8 must be kv_head_num=3 times"),
         (lambda: QKVInfo(8, 2, 2), "num_key_value_groups=2"),
-        (lambda: QKVInfo(8.0, order="grouped"), "head_num must be a positive integer"),
+        (lambda: QKVInfo(8.5, order="grouped"), "head_num must be a positive integer"),
         (lambda: MLAInfo("q_a_proj", 4), "param_name"),
         (lambda: Blocks([]), "sizes"),
         (lambda: Blocks([1], axis="rows"), "axis"),

@@ -93,7 +93,7 @@ def test_saved_rules_and_layouts_win_over_discovered_ones():
     train(model, optimizer, [1])
     new_model, resumed = build()
     new_model.set_state_dict(model.state_dict())
-    with noticed("2 parameters keep the rule or layout"):
+    with noticed("2 parameters keep the rule, layout or update size"):
         resumed.set_state_dict(optimizer.state_dict())
     assert_same(train(new_model, resumed, [2]), train(model, optimizer, [2]))
     assert "as saved" in resumed.summary()

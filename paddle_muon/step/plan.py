@@ -236,6 +236,8 @@ class StepPlan:
         """The busy batches, in groups whose directions are exchanged together. The last group has none to exchange."""
         busy = self.busy(also)
         sliced = [plan for plan in busy if plan.travels]
+        if not sliced:
+            return [busy]
         sizes = [sum(owned.size for owned, _ in plan.members) for plan in sliced]
         waves: dict[int, list[BatchPlan]] = {}
         for number, plan in zip(fill(sizes, BATCHES_IN_A_WAVE * self.max_elements), sliced):
