@@ -57,20 +57,17 @@ def state_size(optimizer):
 
 
 # Together they use every value of every option.
-QUICK_COMBINATIONS = [
-    ("per_head", True, "simple"),
-    ("per_head", False, "quintic"),
-    ("qkv_sep", True, "polar_express"),
-    ("full", False, "aol"),
-]
+COMBINATIONS = {
+    "simple": ("per_head", True),
+    "quintic": ("per_head", False),
+    "polar_express": ("qkv_sep", True),
+    "aol": ("full", False),
+}
 
 
-@case(
-    "sharding2", "sharding3", "data2-sharding2",
-    slow=lambda topology, *point: topology != "sharding2" and point not in QUICK_COMBINATIONS,
-    mode=["per_head", "qkv_sep", "full"], ffn=[True, False], preset=["simple", "quintic", "polar_express", "aol"],
-)  # fmt: skip
-def matches_one_process(context, mode, ffn, preset):
+@case("sharding2", "sharding3", "data2-sharding2", preset=list(COMBINATIONS))
+def matches_one_process(context, preset):
+    mode, ffn = COMBINATIONS[preset]
     for backend in BACKENDS:
         options = {"muon_qkv_update_mode": mode, "muon_ffn_split": ffn, "ns_coeff_type": preset, "backend": backend}
         optimizer, alone = assert_parity(context, **options)

@@ -50,6 +50,13 @@ _cases = {name: {} for name in TOPOLOGIES}
 SLOW = set()  # The (topology, name) of each case that make test leaves to make test-slow.
 
 
+def _is_worth_its_time(topology, function, slow):
+    """Four ranks on two cores are slow. Beyond parity, data parallelism beside sharding is left to the card."""
+    is_on_both = function.on is None and function.__name__[0] != "_" and not slow
+    is_parity = function.__module__ in ("cases_parity", "cases_even", "cases_auto_parallel")
+    return topology != "data2-sharding2" or not RUNS_HERE["cpu"] or not is_on_both or is_parity
+
+
 def case(*topologies, on=None, slow=None, default_products=False, measured=False, **grid):
     """Registers a function of (context, **one point of the grid) for these topologies.
 
@@ -64,6 +71,8 @@ def case(*topologies, on=None, slow=None, default_products=False, measured=False
         for topology, point in itertools.product(
             topologies if RUNS_HERE.get(on, True) else (), itertools.product(*grid.values())
         ):
+            if not _is_worth_its_time(topology, function, slow):
+                continue
             name = "-".join([function.__name__, *map(str, point)])
             _cases[topology][name] = (function, dict(zip(grid, point)))
             if slow and slow(topology, *point):
