@@ -7,12 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import paddle
 import pytest
 import yaml
 from paddle import nn
 
 from paddle_muon import FFNInfo, Muon, MuonParamInfo, QKVInfo
+from paddle_muon.compat import formers
 from paddle_muon.compat.config import muon_keywords
+from paddle_muon.compat.patching import Patches
 
 KEYWORDS = dict(list(inspect.signature(Muon).parameters.items())[3:])
 EVERY_KEYWORD = {
@@ -139,3 +142,21 @@ def test_a_command_that_is_not_there_gets_one_line():
     process = start("train.py")
     assert process.communicate()[1].endswith("No such file or directory. For a script, put python before it.\n")
     assert process.returncode == 127
+
+
+@pytest.mark.measured
+def test_paddleformers_command_gets_what_a_cpu_needs_and_a_card_is_left_alone(monkeypatch):
+    waits, is_cpu = [], paddle.get_device() == "cpu"
+    monkeypatch.setattr(paddle.device, "synchronize", waits.append)
+    monkeypatch.delenv("PADDLE_DISTRI_BACKEND", raising=False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
+    with Patches() as patches:
+        formers._prepare_launch(patches, None)
+        formers._let_the_cpu_synchronize(patches)
+        paddle.device.synchronize("card")
+        assert os.environ["PATH"].startswith(os.path.dirname(sys.executable))
+        assert (os.environ.get("PADDLE_DISTRI_BACKEND") == "gloo", os.environ["CUDA_VISIBLE_DEVICES"]) == (
+            is_cpu,
+            "2,3",
+        )
+    assert waits == ["card"] * (not is_cpu)

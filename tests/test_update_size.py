@@ -85,6 +85,7 @@ def test_it_follows_a_clip_a_schedule_and_groups_of_their_own(backend):
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e-22, 1e18, 1e30])
+@pytest.mark.measured
 def test_the_gradients_magnitude_does_not_matter(size, backend):
     weight = parameter(np.zeros(SHAPE))
     optimizer = sized([weight], backend=backend, ns_matmul_dtype="float32")

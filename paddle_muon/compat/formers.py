@@ -54,10 +54,15 @@ def _prepare_launch(patches: Patches, _: ModuleType) -> None:
         patches.set_item(os.environ, name, value)
 
 
-def _unless_on_cpu(synchronize: Any, /, *arguments: Any, **options: Any) -> None:
+def _let_the_cpu_synchronize(patches: Patches) -> None:
     """The Trainer waits for the device between micro-batches, which Paddle refuses on a CPU."""
-    if paddle.get_device() != "cpu":
-        synchronize(*arguments, **options)
+    stock = paddle.device.synchronize
+
+    def synchronize(*arguments: Any, **options: Any) -> None:
+        if paddle.get_device() != "cpu":
+            stock(*arguments, **options)
+
+    patches.set(paddle.device, "synchronize", synchronize)
 
 
 def _family(kind: Any) -> Iterator[Any]:
@@ -142,7 +147,7 @@ def _patch_trainer(patches: Patches, module: ModuleType) -> None:
 
         return method
 
-    patches.set(paddle.device, "synchronize", functools.partial(_unless_on_cpu, paddle.device.synchronize))
+    _let_the_cpu_synchronize(patches)
     patches.set(owner, "__init__", remember)
     patches.set(owner, "create_optimizer", create_optimizer)
     patches.set(owner, "get_optimizer_cls_and_kwargs", staticmethod(get_optimizer_cls_and_kwargs))

@@ -127,7 +127,10 @@ class WeightExchange:
             self.in_flight.make_room(staged, bucket.room)
             parts, copies = [], []
             for message in call:
-                views = [spec.elements(start, min(stop, spec.size)) for spec, start, stop in message.parts]
+                views = [
+                    memory.span(memory.flat(spec.param), start, min(stop, spec.size))
+                    for spec, start, stop in message.parts
+                ]
                 last, _, stop = message.parts[-1]
                 views += [paddle.zeros([stop - last.size], last.param.dtype)] if stop > last.size else []
                 vector = memory.joined(views)

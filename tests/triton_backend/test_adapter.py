@@ -15,6 +15,7 @@ from paddle_muon.backends import select
 from paddle_muon.backends.triton import elementwise_kernels, launch, product_kernel, products
 from paddle_muon.backends.triton.backend import TritonBackend, _Paddle
 from paddle_muon.backends.triton.primitives import Primitives
+from paddle_muon.backends.triton.state_passes import StatePasses
 from paddle_muon.core.device import Device
 from paddle_muon.core.layout import BlockView, Layout
 
@@ -49,6 +50,11 @@ def test_a_broken_kernel_is_refused_at_every_use(monkeypatch, module, kernel, pr
         Muon(model=paddle.nn.Linear(9, 20), backend="triton")
     with pytest.raises(RuntimeError, match=message):
         orthogonalize(paddle.ones([9, 20]), backend="triton")
+
+
+def test_a_checksum_that_sees_nothing_is_refused(monkeypatch):
+    monkeypatch.setattr(StatePasses, "checksums", lambda *_: [paddle.zeros([1], "int64")])
+    assert "kernel for checksum disagrees" in TritonBackend().problem_with(Layout(()), "float32", "float32")
 
 
 def test_a_half_precision_weight_is_compared_with_both_gradients_that_it_may_get(monkeypatch):
