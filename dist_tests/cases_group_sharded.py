@@ -17,6 +17,7 @@ from tensor_cases import TENSOR_CASES, layer_for, local
 from paddle_muon import FFNInfo, Muon, MuonParamInfo, QKClip, QKVInfo, load_checkpoint, save_checkpoint
 from paddle_muon.checkpoint import manifest
 from paddle_muon.checkpoint.parts import PartReader
+from paddle_muon.distributed.reshard import OWN_PART
 
 LEVELS = ["os", "os_g", "p_g_os"]
 
@@ -222,9 +223,9 @@ def flat_slices_are_gathered_a_bounded_batch_at_a_time_by_different_ranks(contex
             optimizer.clear_grad()
         return counts
 
-    few, many = cost(4), cost(16)
+    few, many = cost(8), cost(24)
     assert many["temporary_bytes"] <= 1.1 * few["temporary_bytes"]
-    assert (many["flops"], many["syncs"]) == (16 // 2 * 30 * 64**3, 1)
+    assert (many["flops"], many["syncs"]) == (24 // 2 * 30 * 64**3, 1)
 
 
 @case("sharding2", on="card", level=LEVELS[1:])
@@ -320,7 +321,9 @@ def only_the_direction_of_flat_slices_travels_and_in_the_dtype_of_the_products(c
         with counted() as counts:
             optimizer.step()
         optimizer.clear_grad()
-    assert counts["bytes.collectives.all_to_all"] == 2 * 2 * 4 * 64 * 64 // 2  # There and back, at two bytes.
+    assert counts["bytes.collectives.all_to_all"] == 2 * 2 * (
+        4 * 64 * 64 // 2 + OWN_PART
+    )  # There and back, at two bytes.
 
 
 def changes_of_flat_slices(context, layer, muon, grads):

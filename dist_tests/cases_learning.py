@@ -178,7 +178,8 @@ def each_tensor_parallel_rank_reads_its_own_part(context):
     seen = []
 
     def script(declared):
-        model = nn.Sequential(Parallel(2), Parallel(2, 2), Head())
+        with paddle.utils.unique_name.guard():  # Fleet syncs weights in the order of these names.
+            model = nn.Sequential(Parallel(2), Parallel(2, 2), Head())
         optimizer = context.shard(parallel_muon(model, declared))
         train(context, model, optimizer)
         seen.append(splits(optimizer))

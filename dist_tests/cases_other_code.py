@@ -308,7 +308,8 @@ def any_scaler_works_with_comm_overlap(context, kind, groups):
 @case("sharding2", "data2", "tensor2")
 def a_bare_muon_under_fleet_loads_its_own_state_dict(context):
     def build():
-        model = make_model("float32", main_grad=False)
+        with paddle.utils.unique_name.guard():  # Fleet syncs weights in the order of these names.
+            model = make_model("float32", main_grad=False)
         return model, fleet.distributed_optimizer(make_muon(model, paddle.optimizer.lr.ExponentialDecay(0.02, 0.9)))
 
     def go_on(model, optimizer, number):
