@@ -26,7 +26,7 @@ def run(directory, *arguments):
 def test_each_example_runs_and_uses_both_rules(example, tmp_path):
     (tmp_path / "example.py").write_text(example)
     summary = run(tmp_path, "example.py").lower()
-    assert re.search(r"muon .*_proj.weight|1.weight .* muon|linear_0.w_0 .* muon", summary)
+    assert re.search(r"muon .*_proj.weight|linear_0.w_0 .* muon", summary)
     assert re.search(r"embed.* adamw|adamw .*embed", summary)
 
 

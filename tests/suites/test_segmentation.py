@@ -94,5 +94,5 @@ def test_the_recipe_keeps_sgds_l2_finds_the_heads_and_resumes(tmp_path):
 
 
 def test_with_no_key_the_decay_is_that_of_its_adamw(tmp_path):
-    text = CONFIG.split("  weight_decay")[0]
+    text = PPLITESEG.replace("SGD, momentum: 0.9, weight_decay: 4.0e-5", "Muon")
     assert build(tmp_path, text)[1]._weight_decay == build(tmp_path, text.replace("Muon", "AdamW"))[1]._weight_decay
