@@ -257,7 +257,7 @@ ROWS += [Row("up", (16, 24), 5), Row("down", (8, 16), 4), Row("experts", (6, 8, 
 
 @case("sharding2", "sharding3", "sharding4", on="simulated", overlap=[False, True])
 def the_device_sees_the_calls_and_bytes_that_the_planner_counts(context, overlap):
-    context.configure(overlap)
+    context.configure(overlap, state_layout="whole")
     rows, cards = in_forward_order(ROWS), Cards(context.size, 2)
     params = [parameter(randn(*row.shape), "bfloat16") for row in rows]
     adamw = [f"^{param.name}$" for param, row in zip(params, rows) if row.rule == "adamw"]

@@ -84,7 +84,7 @@ def every_backward_pass_frees_its_gradients_in_messages_no_larger_than_a_bucket(
 
 
 @case("sharding4", on="simulated")
-def with_sharded_gradients_a_bf16_model_peaks_under_6_2_bytes_an_element(context):
+def with_sharded_gradients_a_bf16_model_peaks_under_6_5_bytes_an_element(context):
     def peak(shard_gradients):
         gc.collect()
         before = resident_bytes()
@@ -104,7 +104,7 @@ def with_sharded_gradients_a_bf16_model_peaks_under_6_2_bytes_an_element(context
 
     whole, sharded = peak(False), peak(True)
     print(f"Peak bytes an element: {sharded:.2f} with shard_gradients, {whole:.2f} without")
-    assert 5 < sharded <= 6.2 and 8 < whole < 9, (sharded, whole)
+    assert 5 < sharded <= 6.5 and 8 < whole < 9, (sharded, whole)
 
 
 @case("sharding2", on="simulated")

@@ -36,6 +36,7 @@ def test_state_is_bit_identical_from_two_ranks_to_three_to_one(tmp_path):
 @pytest.mark.parametrize(
     ("topology", "ranks"), [("tensor2", 2), pytest.param("tensor2-sharding2", 4, marks=pytest.mark.slow)]
 )
+@pytest.mark.cpu
 def test_state_moves_between_tensor_degrees_for_every_layout(topology, ranks, tmp_path):
     def everything(layer, optimizer):
         return {**tensors_of(optimizer), "weight": values(layer.weight), "bias": values(layer.bias)}

@@ -179,4 +179,4 @@ def noticed(pattern):
 def no_notices(pattern=""):
     with notices() as heard:
         yield
-    assert [message for message in heard if re.search(pattern, message)] == []
+    assert [message for message in heard if re.search(pattern, message)] == [], heard

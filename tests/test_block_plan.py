@@ -15,6 +15,8 @@ from paddle_muon.distributed.assignment import even_length
 from paddle_muon.distributed.block_plan import deal_blocks, edges, holders
 from paddle_muon.distributed.flat_blocks import block_numbers
 
+pytestmark = pytest.mark.cpu  # It makes no step.
+
 
 def read(vector, view):
     sizes, strides = zip(*view.dims)

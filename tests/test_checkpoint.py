@@ -270,6 +270,7 @@ def places(node, trail=()):
         yield from places(child, (*trail, key))
 
 
+@pytest.mark.cpu
 def test_a_fuzzed_manifest_loads_right_or_is_refused_whole(saved):
     text, wanted = (saved / "manifest.json").read_text(), train(*build(), [1, 2])
     trails, random = list(places(json.loads(text))), np.random.default_rng(0)

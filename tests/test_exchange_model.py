@@ -22,6 +22,8 @@ from test_plan import run_tool
 
 from paddle_muon.distributed.assignment import OwnedRange
 
+pytestmark = pytest.mark.cpu  # It makes no step.
+
 MACHINES = Cards(64, 8).machines(range(64))
 CLUSTER = Cluster(link_gb_s=200, network_gb_s=10, latency_us=4, channels=2)
 RING, BYTES = 80e9, 8 << 20

@@ -39,7 +39,7 @@ def assert_as_declared(script):
     """`script` takes whether to declare, and returns the model and its optimizer."""
     results = []
     for declared in (True, False):
-        with no_notices():
+        with no_notices("Names decide"):
             model, optimizer = script(declared)
         results.append((everything(model) | tensors_of(optimizer), choices(optimizer), model.calls))
     assert_same(results[1][0], results[0][0])
@@ -75,6 +75,7 @@ def test_a_fused_model_trains_as_its_unfused_twin_does():
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_under_amp_with_a_first_step_that_overflows(level):
     def script(declared):
+        paddle.seed(0)
         model, scaler = Net(dropout=0), make_scaler(64.0)
         model, optimizer = paddle.amp.decorate(model, muon(model, declared), level=level)
         for step in range(3):

@@ -8,7 +8,6 @@ import paddle
 import pytest
 from helpers import I4, parameter, step, unit_muon
 
-from paddle_muon._paddle import names
 from paddle_muon._paddle.adapters import patches
 
 ALL = [patch for listed in patches.PATCHES.values() for patch in listed]
@@ -16,8 +15,7 @@ ALL = [patch for listed in patches.PATCHES.values() for patch in listed]
 
 @pytest.mark.parametrize("patch", ALL, ids=lambda patch: patch.target)
 def test_each_patch_has_a_target_and_a_replacement(patch):
-    owner, method = patch.target.split(".")
-    assert patch.optional or callable(getattr(names.find(owner), method))
+    assert patch.optional or callable(getattr(*patches._locate(patch)))
     assert callable(pkgutil.resolve_name(f"{patches.__package__}.{patch.replacement}"))
 
 
@@ -52,7 +50,7 @@ del group_sharded_stage3.GroupShardedStage3
 import paddle_muon
 from paddle_muon._paddle import names
 assert names.find("GroupShardedStage3") is names.Missing
-for owner, method in {[patch.target.split(".") for patch in ALL]}:
+for owner, method in {[patch.target.split(".", 1) for patch in ALL]}:
     assert not hasattr(getattr(names.find(owner), method, None), "wrapped_by_paddle_muon"), method
 paddle_muon.Muon(model=paddle.nn.Linear(4, 4)).step()
 """

@@ -14,6 +14,8 @@ from shard_plans import MOMENTUM_BYTES, Cards, Color, Encoding, imbalance, items
 from paddle_muon.distributed.assignment import Item, Load, assign, overlaps, owned_parts
 from paddle_muon.distributed.buckets import Staging, cut_buckets
 
+pytestmark = pytest.mark.cpu  # It makes no step.
+
 DENSE, SPARSE = ["gpt2-124m", "qwen3-0.6b", "llama3-8b"], ["qwen3-30b-a3b", "deepseek-v3"]
 
 
