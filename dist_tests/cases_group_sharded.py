@@ -214,7 +214,7 @@ def flat_slices_follow_gathering_qk_clip_and_paddles_distributed_checkpoint(cont
 def flat_slices_are_gathered_a_bounded_batch_at_a_time_by_different_ranks(context):
     def cost(layers):
         model = nn.Sequential(*(nn.Linear(64, 64, bias_attr=False) for _ in range(layers)))
-        muon = Muon(model=model, muon_max_group_bytes=4 * 64 * 64, ns_method="standard")
+        muon = Muon(model=model, muon_max_group_bytes=4 * 64 * 64, ns_method="standard", infer_layouts=False)
         wrapped, optimizer, _ = wrap(context, model, muon, "p_g_os")
         for _ in range(2):
             wrapped(paddle.ones([1, 64])).sum().backward()
@@ -224,7 +224,7 @@ def flat_slices_are_gathered_a_bounded_batch_at_a_time_by_different_ranks(contex
         return counts
 
     few, many = cost(8), cost(24)
-    assert many["temporary_bytes"] <= 1.1 * few["temporary_bytes"]
+    assert many["temporary_bytes"] <= 1.1 * few["temporary_bytes"], (many["temporary_bytes"], few["temporary_bytes"])
     assert (many["flops"], many["syncs"]) == (24 // 2 * 30 * 64**3, 1)
 
 
@@ -315,14 +315,16 @@ def what_the_group_sharded_wrappers_would_get_wrong_stops_the_step(context, leve
 @case("sharding2", on="simulated", default_products=True)
 def only_the_direction_of_flat_slices_travels_and_in_the_dtype_of_the_products(context):
     model = nn.Sequential(*(nn.Linear(64, 64, bias_attr=False) for _ in range(4)))
-    wrapped, optimizer, _ = wrap(context, model, Muon(model=model, ns_matmul_dtype="float16"), "p_g_os")
+    wrapped, optimizer, _ = wrap(
+        context, model, Muon(model=model, ns_matmul_dtype="float16", infer_layouts=False), "p_g_os"
+    )
     for _ in range(2):
         wrapped(paddle.ones([1, 64])).sum().backward()
         with counted() as counts:
             optimizer.step()
         optimizer.clear_grad()
     assert counts["bytes.collectives.all_to_all"] == 2 * 2 * (
-        4 * 64 * 64 // 2 + OWN_PART
+        4 * 64 * 64 // 4 + OWN_PART
     )  # There and back, at two bytes.
 
 
