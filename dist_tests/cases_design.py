@@ -164,7 +164,7 @@ def a_sharded_step_crosses_at_most_14_modules(context):
         crossed = modules_crossed(optimizer.step)
         optimizer.clear_grad()
     added = {f"distributed/{name}.py" for name in ("sharded_distributor", "gradients", "weights", "transport")}
-    assert crossed == STEP_MODULES | added | {"sharded_optimizer.py"}
+    assert crossed == STEP_MODULES | added | {"sharded_optimizer.py"}, crossed - STEP_MODULES
     assert len(crossed) <= 14
 
 

@@ -1,5 +1,6 @@
 """Counts the modules that a reader must open to follow a step."""
 
+import gc
 import re
 import sys
 from pathlib import Path
@@ -19,11 +20,13 @@ STEP_MODULES = {
     "ortho/methods.py",
 }
 """Those of every step."""
-_PRIMITIVES_AND_GUARDS = re.compile(r"_paddle/|backends/|core/(device|interrupts)|state/(limits|masters)")
+# Any optimizer in the process that has had no pass yet brings in tracing/. tests/test_learning.py sees that it ends.
+_PRIMITIVES_AND_GUARDS = re.compile(r"tracing/|_paddle/|backends/|core/(device|interrupts)|state/(limits|masters)")
 
 
 def modules_crossed(step):
     files = set()
+    gc.collect()  # Or what earlier tests left could be finalised during the step.
     sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename)))
     try:
         step()
