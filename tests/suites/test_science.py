@@ -33,6 +33,8 @@ def test_it_trains_with_muon_and_resumes_with_the_same_updates(first_step, tmp_p
     whole = solver(tmp_path / "whole")
     whole.train()
     assert {"0.linears.1.weight", "1.linears.1.weight"} <= set(first_step)
+    matrices = [spec for spec in whole.optimizer.muon_state.specs if spec.is_muon]
+    assert [spec.name for spec in matrices] == [f"{model}.linears.{layer}.weight" for model in "01" for layer in "01"]
     assert whole.equation["e"].parameters()[0].item() != 0
     rest = solver(tmp_path / "rest", checkpoint_path=str(tmp_path / "whole/checkpoints/epoch_1"))
     rest.train()
