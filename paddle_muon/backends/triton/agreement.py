@@ -98,7 +98,7 @@ def compare_state_passes(fused: Primitives, plain: Backend) -> None:
     if not whole == cut != swapped:
         raise Disagreement("checksum")
 
-    decoded, remainders = paddle.zeros_like(values), paddle.empty([2 * size], "int16")
+    decoded, remainders = paddle.zeros([2 * size], "float32"), paddle.empty([2 * size], "int16")
     passes.remainders(values, weight, remainders, encode=True)
     passes.remainders(decoded, weight, remainders, encode=False)
     _require_close("compact_master", decoded, values)
