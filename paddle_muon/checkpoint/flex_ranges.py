@@ -40,13 +40,13 @@ class Ranges:
                 self._starts.setdefault(group.members[member], {}).setdefault(owner, start)
 
     def would_be_lost(self, spec: ParamSpec, slot: Slot, shape: Sequence[int]) -> bool:
+        if len(shape) < 2:
+            return False
         size = math.prod(shape)
         if cut := spec.state_slice or spec.flat_slice:
             starts = list(range(0, size, slot.unit_size if spec.is_muon else cut.length))
         else:  # Whole units, which may be elements.
             starts = sorted(start // spec.unit_size * slot.unit_size for start in self._starts.get(spec, {}).values())
-        if len(shape) < 2:
-            return False
         ranges = list(zip(starts, [*starts[1:], size]))
         spans = [_span(shape, smallest_box(shape, *each)) for each in ranges]
         is_box = [span == each for span, each in zip(spans, ranges)]

@@ -149,7 +149,8 @@ class StateManager:
 
     def add(self, specs: Sequence[ParamSpec]) -> None:
         """Takes on more parameters, or new specs for some that have no state. That is made when it is first needed."""
-        specs = [laid_out(spec, self.topology, self.is_even) for spec in specs]
+        is_even = self.is_even
+        specs = [laid_out(spec, self.topology, is_even) for spec in specs]
         for spec in specs:
             if not spec.param.stop_gradient:
                 self.describe(spec).rule.require_workable(spec)
