@@ -30,7 +30,7 @@ def run(x, **options):
 @pytest.mark.parametrize("method", ["standard", "gram"])
 @pytest.mark.parametrize("shape", [(64, 64), (128, 320), (320, 128), (768, 64), (64, 768), (130, 200), (400, 420)])
 def test_every_cpus_way_of_multiplying_is_right(shape, method, small_kernels, monkeypatch):
-    monkeypatch.setattr("paddle_muon.backends.blas.has_small_kernels", lambda: small_kernels)
+    monkeypatch.setattr("paddle_muon.backends.blas_products.has_small_kernels", lambda: small_kernels)
     x = randn(2, *shape)
     for got, matrix in zip(run(x, ns_method=method, backend="blas"), x):
         assert relative_error(got, newton_schulz(matrix)) < 1e-4
@@ -161,6 +161,7 @@ def test_a_workspace_reuses_memory_only_once_every_view_is_gone():
 
 
 @pytest.mark.parametrize("length", [3, 1000, 1 << 20])
-def test_a_workspace_array_starts_on_a_cache_line(length):
+def test_a_workspace_array_starts_on_a_cache_line_for_the_small_kernels(length, monkeypatch):
+    monkeypatch.setattr(cpu, "has_small_kernels", lambda: True)
     workspace = cpu.Workspace()
     assert {array.ctypes.data % 64 for array in [workspace.empty([length]) for _ in range(8)]} == {0}

@@ -25,12 +25,13 @@ CLASSES = {
     "64-wide model, 4 layers": shapes.decoder(64, 4),
     "128-wide model, 4 layers": shapes.decoder(128, 4),
     "256-wide model, 4 layers": shapes.decoder(256, 4),
-    "576-wide model, grouped queries": [
-        Row("qkv", (576, 960), 2, column_blocks=(576, 192, 192)),
-        Row("o", (576, 576), 2),
-        Row("gate_up", (576, 3072), 2, column_blocks=(1536, 1536)),
-        Row("down", (1536, 576), 2),
-    ],
+    "576-wide GQA model, 4 layers": [
+        Row("qkv", (576, 960), column_blocks=(576, 192, 192)),
+        Row("o", (576, 576)),
+        Row("gate_up", (576, 3072), column_blocks=(1536, 1536)),
+        Row("down", (1536, 576)),
+    ]
+    * 4,
     "per-head 768 x 64": shapes.decoder(768, 2, head=64)[::4],
     "per-head 2048 x 128": shapes.decoder(2048, 1, head=128)[:1],
     "experts, 16 of 512 x 192": [Row("experts", (16, 512, 192))],

@@ -59,6 +59,9 @@ class Torch:
     def symmetric(self, a: Tensor, b: Tensor, alpha: float, c: Tensor, beta: float) -> Tensor:
         return torch.baddbmm(c, a, b, beta=beta, alpha=alpha)
 
+    def quadratic(self, r: Tensor, alpha: float, beta: float) -> Tensor:
+        return self.symmetric(r, r, alpha, r, beta)
+
     def fold_identity(self, z: Tensor, value: float) -> tuple[Tensor, float]:
         return z, value
 

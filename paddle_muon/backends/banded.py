@@ -43,10 +43,11 @@ class Banded:
         count, _, length = panels.shape
         # Row i of a panel has its band from column i on.
         band = strided(panels, 0, (count, _PANEL, 2 * width + 1), (_PANEL * length, length + 1, 1))
-        largest = np.maximum(band.max((0, 1)), -band.min((0, 1)))
-        kept = min(n - 1, np.abs(np.flatnonzero(largest > _NEGLIGIBLE * largest.max()) - width).max(initial=0))
-        rows = band[..., width - kept : width + kept + 1] + _FLOOR * largest.max()
-        return Banded(rows.reshape(-1, 2 * kept + 1)[:n])
+        rows = band.reshape(count, -1)  # Long rows, which NumPy reduces several times as fast.
+        largest = np.abs(rows).max(0).reshape(_PANEL, -1).max(0)
+        top = largest.max()
+        kept = min(n - 1, np.abs(np.flatnonzero(largest > _NEGLIGIBLE * top) - width).max(initial=0))
+        return Banded(rows.reshape(-1, 2 * width + 1)[:n, width - kept : width + kept + 1] + _FLOOR * top)
 
     def write_to(self, out: np.ndarray) -> None:
         """Fills the lower triangle of a dense, contiguous matrix, and leaves next to nothing above it."""

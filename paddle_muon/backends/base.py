@@ -75,7 +75,7 @@ class Backend(ABC):
     join_below = sys.maxsize
     """Slices with fewer elements are concatenated, so that they share each elementwise call."""
     job_elements = sys.maxsize
-    """The most elements that it wants in one job of `run`, unless one block is larger."""
+    """The most elements of square blocks that it wants in one job of `run`, unless one block is larger."""
     converts = False
     """Whether `directions` takes half-precision gradients and momentum, and `descend` writes `Operands.rounded`."""
     state_passes: Any = None
@@ -100,8 +100,8 @@ class Backend(ABC):
         for job in jobs:
             work(job)
 
-    def job_size(self, elements: int) -> int:
-        """The most that a job should hold, if there are so many elements to share out."""
+    def job_size(self, elements: int, aspect: int) -> int:
+        """The most that a job should hold, of so many elements in blocks at least `aspect` times as long as wide."""
         return self.job_elements
 
     def view(self, tensor: Any) -> Array:
@@ -168,6 +168,10 @@ class Backend(ABC):
     @abstractmethod
     def symmetric(self, a: Array, b: Array, alpha: float, c: Array, beta: float) -> Array:
         """alpha A B + beta C, for symmetric A and B that commute. C is A or B."""
+
+    def quadratic(self, r: Array, alpha: float, beta: float) -> Array:
+        """alpha R R + beta R, for an R that `gram` has returned."""
+        return self.symmetric(r, r, alpha, r, beta)
 
     @abstractmethod
     def apply(self, q: Array, x: Array, beta: float = 0.0) -> Array:

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 from .._paddle import memory
-from ..core.layout import BlockView, Dims
+from ..core.layout import BlockView, block_offsets
 from . import lapack, paddle_ops
 from .banded import Banded
 from .base import TINY, AdamCoefficients, Backend, BlockOperands, Coefficient, Job, Operands, Rates
-from .cpu import Workspace, has_small_kernels, native_threads, share_out, strided, thread_count
+from .blas_products import MIRRORED_FROM, Products, gram_is_faster
+from .cpu import Workspace, native_threads, share_out, strided, thread_count
 
-_BATCHED_BELOW = 384  # For shorter sides, one batched NumPy call beats a symmetric BLAS call for each block.
-_SMALL_KERNEL = 10**6  # The most multiplications for which `has_small_kernels` holds.
-_TILE = 32, 64
+_LARGEST_COMPLETION = 10.0  # What completing a square may add to the diagonal. More would round its digits away.
+_LONGEST_JOB = 8  # Times `job_elements`.
 _LEAST_JOB = 1 << 16  # Elements. Handing less to another thread costs more than it saves.
 _THREADED_FROM = 512  # For shorter sides, BLAS's threads spend longer meeting than they save.
 _THREADED_REDUCTION_FROM = 768
@@ -28,9 +28,11 @@ _HARMLESS = 2e-7  # Rounding gives R negative eigenvalues. Past this size, a gai
 _CHUNK = 1 << 17  # Elements: few enough to stay in the cache, and enough that threads seldom wait for the GIL.
 
 
-def _strided(vector: np.ndarray, view: BlockView) -> np.ndarray:
-    sizes, strides = zip(*view.dims)
-    return strided(vector, view.offset, sizes, strides)
+@functools.lru_cache(maxsize=4096)
+def _memory_order(view: BlockView) -> tuple[Sequence[int], ...]:
+    """The sizes of its axes; their order from the longest stride down; and their sizes and strides in that order."""
+    order = sorted(range(len(view.dims)), key=lambda axis: -view.dims[axis][1])
+    return [size for size, _ in view.dims], order, *zip(*(view.dims[axis] for axis in order))
 
 
 def _in_chunks(
@@ -38,19 +40,22 @@ def _in_chunks(
 ) -> Iterator[list[Any]]:
     """Matching chunks of `blocks`, of the parts' `fields` and of `factors`, short enough to stay in the cache together.
 
-    Strided ones come as copies, on which NumPy is faster. With `write`, the last field's copy is put back.
+    They follow the fields' memory, since `blocks` is in the cache already. A strided field comes as a copy, on which
+    NumPy is faster. With `write`, the last field's copy is put back.
     """
     start = 0
     for operands, view in parts:
-        arrays, own = (
-            [_strided(getattr(operands, field), view) for field in fields],
-            slice(start, start + view.shape[0]),
-        )
-        shape, start = arrays[0].shape, own.stop
-        mine = blocks[own].reshape(shape)
-        spread = [x if isinstance(x, float) else np.broadcast_to(x[own], view.shape).reshape(shape) for x in factors]
-        step = max(1, shape[0] * _CHUNK // view.size)
-        for lo in range(0, shape[0], step):
+        shape, order, sizes, strides = _memory_order(view)
+        arrays = [strided(getattr(operands, field), view.offset, sizes, strides) for field in fields]
+        own = slice(start, start + view.shape[0])
+        start = own.stop
+        mine = blocks[own].reshape(shape).transpose(order)
+        spread = [
+            x if isinstance(x, float) else np.broadcast_to(x[own], view.shape).reshape(shape).transpose(order)
+            for x in factors
+        ]
+        step = max(1, sizes[0] * _CHUNK // view.size)
+        for lo in range(0, sizes[0], step):
             chunks = [array[lo : lo + step] for array in arrays]
             dense = [np.ascontiguousarray(each) for each in chunks]
             yield [mine[lo : lo + step], *dense, *(x if isinstance(x, float) else x[lo : lo + step] for x in spread)]
@@ -58,33 +63,21 @@ def _in_chunks(
                 chunks[-1][...] = dense[-1]
 
 
+@functools.lru_cache(maxsize=4096)
+def _first_elements(view: BlockView) -> np.ndarray:
+    return view.offset + block_offsets(view.batch)
+
+
 def _have_gradients(parts: Sequence[BlockOperands]) -> np.ndarray | None:
     """Each block's first element nearly always settles it."""
-
-    def look(operands: Operands, view: BlockView, within: Dims) -> np.ndarray:
-        sizes, strides = zip(*view.batch, *within, (1, 1))
-        return (
-            strided(operands.grad, view.offset, sizes, strides).any(tuple(range(len(view.batch), len(sizes)))).ravel()
-        )
-
-    if all(look(operands, view, ()).all() for operands, view in parts):
+    if all(np.count_nonzero(operands.grad[_first_elements(view)]) == view.shape[0] for operands, view in parts):
         return None
-    found = [look(operands, view, view.rows + view.cols) for operands, view in parts]
-    return np.concatenate(found).astype(np.float32).reshape(-1, 1, 1)
 
+    def look(grad: np.ndarray, view: BlockView) -> np.ndarray:
+        sizes, strides = zip(*view.batch, *view.rows, *view.cols, (1, 1))
+        return strided(grad, view.offset, sizes, strides).any(tuple(range(len(view.batch), len(sizes)))).ravel()
 
-def _batched_product(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> np.ndarray:
-    """In tiles, where that gets OpenBLAS to use its faster kernels."""
-    (blocks, rows, inner), cols = a.shape, b.shape[2]
-    down, across = _TILE
-    if rows * inner * cols <= _SMALL_KERNEL or rows % down or cols % across or not has_small_kernels():
-        return np.matmul(a, b, out=out)
-    np.matmul(
-        a.reshape(blocks, 1, -1, down, inner),
-        b.reshape(blocks, inner, -1, 1, across).transpose(0, 2, 3, 1, 4),
-        out=out.reshape(blocks, -1, down, cols // across, across).transpose(0, 3, 1, 2, 4),
-    )
-    return out
+    return np.concatenate([look(operands.grad, view) for operands, view in parts]).astype(np.float32).reshape(-1, 1, 1)
 
 
 def _add_to_diagonals(z: np.ndarray, value: float) -> np.ndarray:
@@ -113,6 +106,7 @@ class BlasBackend(Backend):
     def __init__(self) -> None:
         self._threads = self._blas_threads = 1
         self._workspace = Workspace()
+        self._products = Products(self._workspace)
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
@@ -139,9 +133,10 @@ class BlasBackend(Backend):
     def _on_one_thread(self) -> contextlib.AbstractContextManager[Any]:
         return native_threads("blas", 1) if self._blas_threads > 1 else contextlib.nullcontext()
 
-    def job_size(self, elements: int) -> int:
-        """Equal jobs, and as many for each thread."""
-        jobs = -(-elements // (self.job_elements * self._threads)) * self._threads
+    def job_size(self, elements: int, aspect: int) -> int:
+        """Equal jobs, and as many for each thread. Of long blocks, only the Gram matrices need stay in the cache."""
+        most = self.job_elements * min(aspect, _LONGEST_JOB)
+        jobs = -(-elements // (most * self._threads)) * self._threads
         return max(_LEAST_JOB, -(-elements // jobs))
 
     def view(self, tensor: Any) -> np.ndarray:
@@ -190,34 +185,8 @@ class BlasBackend(Backend):
             x *= np.maximum(squares, TINY) ** -0.5 * (1 if mask is None else mask)
         return self.cast(x, dtype)
 
-    def _copy(self, x: np.ndarray) -> np.ndarray:
-        out = self._workspace.empty(x.shape, x.dtype)
-        out[...] = x
-        return out
-
-    def _gram(self, x: np.ndarray, columns: bool) -> np.ndarray:
-        n = x.shape[2 if columns else 1]
-        out = self._workspace.empty((len(x), n, n), x.dtype)
-        across = x.transpose(0, 2, 1)
-        if max(x.shape[1:]) < _BATCHED_BELOW and has_small_kernels():  # They beat syrk, at twice the arithmetic.
-            left, right = (across, x) if columns else (x, across)
-            return _batched_product(left, self._copy(right), out)
-        if n < _BATCHED_BELOW:  # Given one array twice, NumPy calls syrk.
-            return np.matmul(across, x, out=out) if columns else np.matmul(x, across, out=out)
-        for block, result in zip(np.ascontiguousarray(x), out):
-            lapack.syrk(block, result, columns=columns)
-        return out
-
     def gram(self, x: np.ndarray) -> np.ndarray:
-        return self._gram(x, columns=x.shape[1] > x.shape[2])
-
-    def _product(self, a: np.ndarray, b: np.ndarray, each: Callable[..., None]) -> np.ndarray:
-        out = self._workspace.empty((len(a), a.shape[1], b.shape[2]), a.dtype)
-        if a.shape[2] < _BATCHED_BELOW:
-            return _batched_product(a, b, out)
-        for left, right, result in zip(np.ascontiguousarray(a), np.ascontiguousarray(b), out):
-            each(left, right, result)
-        return out
+        return self._products.gram(x, columns=x.shape[1] > x.shape[2])
 
     def _shifted(self, z: np.ndarray, alpha: float, beta: float) -> np.ndarray:
         """alpha Z + beta I. In fp32, folding the accumulate term into a factor like this loses nothing."""
@@ -226,16 +195,25 @@ class BlasBackend(Backend):
         return _add_to_diagonals(np.multiply(z, alpha, out=self._workspace.empty(z.shape, z.dtype)), beta)
 
     def symmetric(self, a: np.ndarray, b: np.ndarray, alpha: float, c: np.ndarray, beta: float) -> np.ndarray:
-        if a is not b or a.shape[1] < _BATCHED_BELOW:
-            return self._product(c, self._shifted(b if c is a else a, alpha, beta), lapack.commuting_product)
-        out = self._gram(a, columns=True)
+        # A small product is not quite symmetric, and squaring it with syrk would triple the Gram method's error.
+        if a is not b or a.shape[1] < MIRRORED_FROM:
+            return self._products.commuting(c, self._shifted(b if c is a else a, alpha, beta))
+        out = self._products.gram(a, columns=True)
         out *= alpha
         out += np.multiply(c, beta, out=self._workspace.empty(c.shape, c.dtype))
         return out
 
+    def quadratic(self, r: np.ndarray, alpha: float, beta: float) -> np.ndarray:
+        """By completing the square, where syrk is faster than a general product."""
+        if not (beta**2 < 4 * alpha * _LARGEST_COMPLETION and gram_is_faster(r.shape[1])):
+            return super().quadratic(r, alpha, beta)
+        root = math.sqrt(alpha)
+        shift = beta / (2 * root)
+        return _add_to_diagonals(self._products.gram(self._shifted(r, root, shift), columns=True), -(shift**2))
+
     def apply(self, q: np.ndarray, x: np.ndarray, beta: float = 0.0) -> np.ndarray:
         q = self._shifted(q, 1.0, beta)
-        return self._product(x, q, lapack.gemm) if x.shape[1] > x.shape[2] else self._product(q, x, lapack.gemm)
+        return self._products.general(x, q) if x.shape[1] > x.shape[2] else self._products.general(q, x)
 
     def fold_identity(self, z: np.ndarray, value: float) -> tuple[np.ndarray, float]:
         return _add_to_diagonals(z, value), 0.0
@@ -266,7 +244,7 @@ class BlasBackend(Backend):
 
         Returns False, and leaves R alone, if fp32 has blurred the small eigenvalues too much.
         """
-        reflectors = self._copy(r)
+        reflectors = self._workspace.copy(r)
         diagonal, beside, factors = lapack.tridiagonalize(reflectors)
         if not lapack.is_positive_definite(diagonal, beside, _HARMLESS):
             return False
@@ -294,13 +272,12 @@ class BlasBackend(Backend):
         )
         blocks, factors = self._blocks(parts), (momentum, (1 - momentum) * scale)
         for u, grad, moment, kept, added in _in_chunks(parts, blocks, ("grad", "moment1"), *factors):
-            np.multiply(grad, added, out=u)
+            fresh = grad * added
             moment *= kept
-            moment += u
+            moment += fresh
             if nesterov:
-                u += moment * kept
-            else:
-                u[...] = moment
+                fresh += moment * kept
+            u[...] = fresh if nesterov else moment
         return blocks, None, _have_gradients(parts)
 
     def weights(self, parts: Sequence[BlockOperands]) -> np.ndarray:
@@ -311,9 +288,10 @@ class BlasBackend(Backend):
 
     def descend(self, parts: Sequence[BlockOperands], update: np.ndarray, keep: Coefficient, rate: Coefficient) -> None:
         for step, weight, kept, taken in _in_chunks(parts, update, ("weight",), keep, rate):
-            step *= taken
             if not (isinstance(kept, float) and kept == 1):
                 weight *= kept
+            step = np.ascontiguousarray(step)
+            step *= taken
             weight -= step
 
     def adamw(

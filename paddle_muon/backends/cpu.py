@@ -19,7 +19,7 @@ from threadpoolctl import ThreadpoolController
 
 _LOCK = threading.Lock()
 _FLOAT = np.dtype(np.float32)
-_LINE = 64  # Bytes in a cache line. Small products run 1.4 times as fast on arrays that start on one.
+_LINE = 64  # Bytes in a cache line. The small kernels run 1.4 times as fast on arrays that start on one.
 
 
 def thread_count() -> int:
@@ -107,7 +107,7 @@ class Workspace:
     def empty(self, shape: Sequence[int], dtype: np.dtype = _FLOAT) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
         if size < self._SMALL:
-            return np.ndarray(shape, dtype, _aligned(size))
+            return np.ndarray(shape, dtype, _aligned(size)) if has_small_kernels() else np.empty(shape, dtype)
         with _LOCK:
             idle = [i for i, (_, user) in enumerate(self._blocks) if user() is None]
             fitting = [i for i in idle if len(self._blocks[i][0]) >= size]
@@ -121,6 +121,11 @@ class Workspace:
             array = np.frombuffer(memory.data, dtype, math.prod(shape))
             self._blocks.append((memory, weakref.ref(array)))
         return array.reshape(shape)
+
+    def copy(self, x: np.ndarray) -> np.ndarray:
+        out = self.empty(x.shape, x.dtype)
+        out[...] = x
+        return out
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Workspace, ()

@@ -20,6 +20,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _PANEL = 128
+_REDUCED_TOGETHER = 24  # Columns.
 _GROUP = 48  # Reflectors applied at once.
 _ABOVE_DIAGONAL = np.triu(np.ones((_PANEL, _PANEL), bool), 1)
 _IDENTITY = np.eye(_GROUP, dtype=np.float32)
@@ -99,7 +100,7 @@ def tridiagonalize(r: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """R = H T Ht. Returns T's diagonal, the one beside it, and the factors of H's reflectors, which replace `r`."""
     n = len(r)
     diagonal, beside, factors = np.empty((3, n), r.dtype)
-    work, info = np.empty(32 * n, r.dtype), np.zeros(1, np.int32)
+    work, info = np.empty(_REDUCED_TOGETHER * n, r.dtype), np.zeros(1, np.int32)
     _call("sytrd", r.dtype, b"U", n, r, diagonal, beside, factors, work, len(work), info)
     return diagonal, beside[:-1], factors
 

@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
+
 Dims = tuple[tuple[int, int], ...]
 """(size, stride) pairs, outermost first, that together act as one axis."""
 
@@ -23,6 +25,14 @@ _WIDEST_CELL = 1 << 14  # A longer sum in fp32 would drift.
 
 def extent(dims: Dims) -> int:
     return math.prod(size for size, _ in dims)
+
+
+def block_offsets(dims: Dims) -> np.ndarray:
+    """The index sequence itself."""
+    offsets = np.zeros(1, np.int64)
+    for size, stride in dims:
+        offsets = (offsets[:, None] + np.arange(size) * stride).ravel()
+    return offsets
 
 
 def compact(dims: Dims) -> Dims:
@@ -95,6 +105,11 @@ class Layout:
     @cached_property
     def unit_size(self) -> int:
         return sum(view.size for view in self.views)
+
+    @cached_property
+    def least_aspect(self) -> int:
+        """Each block is at least so many times as long as it is wide."""
+        return min((max(shape) // max(1, min(shape)) for shape in self.unit_blocks()), default=1) or 1
 
     def cell_width(self, length: int) -> int:
         """Cut into cells of so many elements, the flattened tensor's slices of `length` have no cell in two blocks."""

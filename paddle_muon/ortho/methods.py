@@ -119,7 +119,7 @@ def standard(backend: Backend, x: Array, r: Array, schedule: Schedule) -> Array:
     for number, (a, b, c) in enumerate(schedule.steps):
         if number:
             r = backend.gram(x)
-        z, a = backend.fold_identity(backend.symmetric(r, r, c, r, b), a)
+        z, a = backend.fold_identity(backend.quadratic(r, c, b), a)
         x = backend.apply(z, x, a)
     return x
 

@@ -60,7 +60,7 @@ class MuonRule(Rule):
         in_turn = bool(layout.callback) or any(view.split for view in layout.views)
         # Tensor-parallel peers must also cut the same jobs, whatever threads each of them has.
         elements = sum(segment.units for segment in work.segments) * layout.unit_size
-        limit = backend.job_elements if in_turn else backend.job_size(elements)
+        limit = backend.job_elements if in_turn else backend.job_size(elements, layout.least_aspect)
         if limit not in work.cache:
             side = max(map(min, layout.unit_blocks()), default=0)
             work.cache[limit] = self.jobs(work, min(limit, self.options.max_elements)), side

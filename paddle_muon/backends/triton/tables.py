@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.layout import Dims
+from ...core.layout import Dims, block_offsets
 from ..base import Array
 from .framework import Framework
 
@@ -35,7 +35,7 @@ class Tables:
     def _make(self, starts: tuple[tuple[int, ...], ...], batches: tuple[Dims, ...]) -> Table:
         rows = np.array(starts, np.int64).T
         if batches:
-            rows = np.concatenate([row + _blocks(dims)[:, None] for row, dims in zip(rows, batches)])
+            rows = np.concatenate([row + block_offsets(dims)[:, None] for row, dims in zip(rows, batches)])
         step = 1 if (rows % _ALIGNMENT).any() else _ALIGNMENT
         return Table(self._framework.integers((rows // step).ravel()), step)
 
@@ -44,10 +44,3 @@ def distances(arrays: Sequence[Array]) -> list[int]:
     """In elements, from the first of these arrays of one dtype."""
     first, size = arrays[0].data_ptr(), arrays[0].element_size()
     return [(array.data_ptr() - first) // size for array in arrays]
-
-
-def _blocks(dims: Dims) -> np.ndarray:
-    offsets = np.zeros(1, np.int64)
-    for size, stride in dims:
-        offsets = (offsets[:, None] + np.arange(size) * stride).ravel()
-    return offsets
