@@ -39,7 +39,7 @@ test-device: .venv/.ready
 test-waits: .venv/.ready
 	$(SIMULATED) $(BIN)/python tools/remove_waits.py
 
-test-slow: .venv/.bench
+test-slow: .venv/.bench .venv/.triton
 	$(BIN)/pytest dist_tests -m slow $(ARGS)
 
 test-install: .venv/.ready
@@ -81,7 +81,7 @@ test-suites: .venv-suites/.ready
 test-oldest: .venv-oldest/.ready
 	.venv-oldest/bin/pytest $(CORE) dist_tests/test_ranks.py -k "not test_on_every_rank or [sharding2-" $(ARGS)
 
-environments: .venv/.bench .venv-paddleformers/.ready .venv-suites/.ready .venv-oldest/.ready
+environments: .venv/.bench .venv/.triton .venv-paddleformers/.ready .venv-suites/.ready .venv-oldest/.ready
 
 # Measuring slows a test by half, so of the first two it takes only the tests that are marked for it.
 coverage: .venv/.triton

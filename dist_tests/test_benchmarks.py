@@ -1,6 +1,8 @@
 """The benchmarks' own parts. They need PyTorch, so `make test-slow` runs them."""
 
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +30,28 @@ def test_the_default_backend_written_in_pytorch_makes_muons_update(rows, cols):
     backend.descend(parts, ortho(*backend.directions(parts, 0.95, True, None)), 1.0, 0.2 * max(rows, cols) ** 0.5)
     expected = MuonReference(np.zeros_like(grad)).step(grad, 1.0)
     assert relative_error(operands.weight.numpy().reshape(rows, cols), expected) < 1e-4
+
+
+KERNELS_ON_PYTORCH = """
+from simulated_device.poses.kernels import mend_interpreter
+mend_interpreter()
+import benchmark_kernels as tool
+
+tool.Torch.device, tool.Torch.capability = lambda _: 0, lambda *_: (9, 0)
+layer = [{"shape": [16, 80], "rule": "muon", "column_blocks": [48, 16, 16]}, {"shape": [16, 16], "rule": "muon"}]
+for parts in tool.model_parts(layer, 2):
+    tool.ours(tool.fused(), "float16", parts)[0]()
+    print(tool.error(-tool.blocks_of(parts, "weight"), tool.exact(tool.blocks_of(parts, "grad"), tool.SIMPLE)))
+"""
+
+
+def test_the_gpu_benchmark_still_drives_the_kernels():
+    """It must be ready for the few minutes in which a card is at hand."""
+    environment = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    command, tools = [sys.executable, "-c", KERNELS_ON_PYTORCH], Path(__file__).parents[1] / "tools"
+    errors = subprocess.run(command, cwd=tools, env=environment, stdout=subprocess.PIPE, check=True).stdout.split()
+    assert len(errors) == 2
+    assert max(map(float, errors)) < 1e-2
 
 
 def test_the_patch_for_tma_stores_still_applies():

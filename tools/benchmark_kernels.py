@@ -32,7 +32,7 @@ if "paddle_muon" not in sys.modules:
     sys.modules["paddle_muon"] = types.ModuleType("paddle_muon")
     sys.modules["paddle_muon"].__path__ = [str(TOOLS.parent / "paddle_muon")]
 
-from torch_backend import Torch, view  # noqa: E402
+from torch_backend import DEVICE, Torch, view  # noqa: E402
 
 from paddle_muon.backends.base import BlockOperands, Operands  # noqa: E402
 from paddle_muon.backends.triton.framework import RATES  # noqa: E402
@@ -43,6 +43,11 @@ from paddle_muon.ortho.schedules import PRESETS, Schedule, make_schedule  # noqa
 
 MOMENTUM, KEEP = 0.95, 0.99
 SIMPLE = make_schedule("simple", None, None)  # The only preset that torch.optim.Muon can run.
+MODELS = json.loads((TOOLS / "model_shapes.json").read_bytes())
+MODELS["128 small experts"] = [  # Each is a tensor of its own, so launches dominate.
+    {"shape": [1024, 512], "rule": "muon", "column_blocks": [256, 256]},
+    {"shape": [256, 1024], "rule": "muon"},
+] * 128
 Step = Callable[[], object]
 
 
@@ -120,15 +125,15 @@ def torch_muon(parts: Sequence[BlockOperands]) -> tuple[Step, Callable[[], Tenso
     return optimizer.step, lambda: params[0] / max(1, rows / cols) ** 0.5
 
 
-def model_parts(model: str, layers: int) -> list[list[BlockOperands]]:
+def model_parts(layer: list[dict[str, Any]], layers: int) -> list[list[BlockOperands]]:
     """Some layers' matrices with Gaussian gradients, cut where they lie, and grouped by block shape."""
     torch.manual_seed(0)
     groups = defaultdict(list)
-    for entry in json.loads((TOOLS / "model_shapes.json").read_text())[model] * layers:
+    for entry in layer * layers:
         if entry["rule"] != "muon":
             continue
         rows, cols = entry["shape"]
-        grad, start = torch.randn(rows * cols, device="cuda"), 0
+        grad, start = torch.randn(rows * cols, device=DEVICE), 0
         operands = Operands(grad, torch.zeros_like(grad), torch.zeros_like(grad))
         for width, run in itertools.groupby(entry.get("column_blocks", [cols])):
             stack = BlockView(start, ((len(list(run)), width),), ((rows, cols),), ((width, 1),))
@@ -169,7 +174,7 @@ def benchmark(model: str, layers: int, kernels_only: bool) -> None:
     errors = {}
     # Twice round, so that no contender always meets a cooler card.
     for name, contender in [*contenders.items(), *reversed(contenders.items())]:
-        groups = model_parts(model, layers)
+        groups = model_parts(MODELS[model], layers)
         steps, readers = zip(*map(contender, groups))
         for step in steps:
             step()
@@ -241,8 +246,8 @@ def run_everything(layers: int) -> int:
     failures = 0
     with tempfile.TemporaryDirectory() as directory:
         parts: dict[str, tuple[int, Callable[[], list[Any]]]] = {
-            "timings": (250, lambda: [__file__]),
-            "checks": (220, lambda: [__file__, "--check"]),
+            "timings": (280, lambda: [__file__]),
+            "checks": (200, lambda: [__file__, "--check"]),
             "timings with TMA stores": (100, lambda: [with_tma_stores(directory), "--kernels-only"]),
         }
         for name, (limit, command) in parts.items():
@@ -274,6 +279,7 @@ def main() -> int:
         torch._dynamo.config.recompile_limit = 64
         benchmark("llama3-8b", args.layers, args.kernels_only)
         benchmark("gpt2-124m", 12, args.kernels_only)
+        benchmark("128 small experts", 1, args.kernels_only)
         return 0
     torch.manual_seed(0)
     failures = 0

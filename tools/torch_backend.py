@@ -11,6 +11,8 @@ from torch import Tensor
 from paddle_muon.backends.base import TINY, BlockOperands, Rates
 from paddle_muon.core.layout import BlockView
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # Without a card, tests interpret the kernels.
+
 
 def view(vector: Tensor, stack: BlockView) -> Tensor:
     sizes, strides = zip(*stack.dims)
@@ -32,7 +34,7 @@ class Torch:
         return torch._C._cuda_getCurrentRawStream(device)
 
     def empty(self, shape: Sequence[int], dtype: str) -> Tensor:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device="cuda")
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=DEVICE)
 
     def integers(self, values: Any) -> Tensor:
         return self.empty(values.shape, "int64").copy_(torch.from_numpy(values))
