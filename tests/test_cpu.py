@@ -36,6 +36,16 @@ def test_every_cpus_way_of_multiplying_is_right(shape, method, small_kernels, mo
         assert relative_error(got, newton_schulz(matrix)) < 1e-4
 
 
+@pytest.mark.parametrize("row", [(1.5, -0.5, 0.0), (1.5, -0.5, 1e-7), (1.5, -0.4, -0.1), (1.875, -1.25, 0.375)])
+def test_a_step_whose_square_cannot_be_completed_is_right_too(row, monkeypatch):
+    monkeypatch.setattr("paddle_muon.backends.blas_products.has_small_kernels", lambda: False)
+    x = randn(64, 80)
+    u, s, vt = np.linalg.svd(x.astype(np.float64) / np.linalg.norm(x), full_matrices=False)
+    for _ in range(5):
+        s = row[0] * s + row[1] * s**3 + row[2] * s**5
+    assert relative_error(run(x, ns_method="standard", backend="blas", ns_coeffs=[row] * 5), u * s @ vt) < 2e-6
+
+
 def test_small_blocks_get_the_same_bits_however_threads_divide_them(monkeypatch):
     grad, changes = randn(12, 128, 128), []
     grad[0] = 0  # Its norm is out of range, which must not reach the others in its job.

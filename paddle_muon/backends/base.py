@@ -83,8 +83,11 @@ class Backend(ABC):
     why_no_kernels: str | None = None
     """If "auto" chose it on an NVIDIA card, what was wrong with the Triton kernels."""
 
-    def problem_with(self, layout: Layout, weight_dtype: str, dtype: str) -> str | None:
-        """Why it cannot be trusted with such a weight and products in `dtype`, in a sentence. It may try them out."""
+    def problem_with(self, layout: Layout, weight_dtype: str, dtype: str, slice_length: int = 0) -> str | None:
+        """Why it cannot be trusted with such a weight and products in `dtype`, in a sentence. It may try them out.
+
+        `slice_length` is that of this rank's flat slice of the weight's state, if it is cut so.
+        """
         return None
 
     @contextlib.contextmanager

@@ -92,6 +92,12 @@ class BlockView:
             yield from replace(self, offset=self.offset + start * stride, batch=batch).chunks(limit)
 
 
+def slice_view(length: int) -> BlockView:
+    """A flat slice as one block. The kernels work best on long rows."""
+    width = math.gcd(length, 128)
+    return BlockView(0, (), ((length // width, width),), ((width, 1),))
+
+
 @dataclass(frozen=True)
 class Layout:
     """A tensor as `units` consecutive, independent slices (its experts), each covered by `views`."""

@@ -68,8 +68,9 @@ def _too_late(problem: str) -> Exception:
 def _problem_with(backend: Backend, specs: Sequence[ParamSpec], dtype: str) -> str | None:
     for spec in specs:
         weight_dtype = memory.dtype_name(spec.param.dtype)
-        if spec.is_muon and not spec.param.stop_gradient and weight_dtype in _WEIGHT_DTYPES:  # noqa: SIM102
-            if problem := backend.problem_with(spec.layout, weight_dtype, dtype):
+        if spec.is_muon and not spec.param.stop_gradient and weight_dtype in _WEIGHT_DTYPES:
+            slice_length = spec.state_slice.length if spec.state_slice else 0
+            if problem := backend.problem_with(spec.layout, weight_dtype, dtype, slice_length):
                 return problem
     return None
 

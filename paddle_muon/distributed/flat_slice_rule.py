@@ -16,7 +16,7 @@ from paddle import Tensor
 
 from .._paddle import memory
 from ..backends.base import TINY, Array, BlockOperands, Operands
-from ..core.layout import BlockView, Callback, Layout
+from ..core.layout import Callback, Layout, slice_view
 from ..params.specs import ParamSpec
 from ..params.storage import FlatSlice
 from ..rules.base import Rule, Settings, Slot, Work
@@ -122,8 +122,7 @@ class FlatSliceRule(Rule):
 
     def _operands(self, work: Work) -> tuple[list[ParamSpec], list[BlockOperands], Settings]:
         specs, length = [owned.spec for segment in work.segments for owned in segment.slices], work.spec.unit_size
-        width = math.gcd(length, 128)  # The kernels work best on long rows.
-        one_slice = BlockView(0, (), ((length // width, width),), ((width, 1),))
+        one_slice = slice_view(length)
         parts = [
             (Operands(s.grad, s.weight, s.state["moment1"], rounded=s.rounded), one_slice.repeated(s.units, length))
             for s in work.segments

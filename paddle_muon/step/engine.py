@@ -107,10 +107,10 @@ class Engine:
         if state.check_at_first_step:
             state.check_at_first_step()
             state.check_at_first_step = None
-        state.settle_backend(state.specs, Transport() if state.has_stepped else state.topology.world)
         if state.watch:
             state.watch.settle(local)
             state.watch = state.reload = None
+        state.settle_backend(state.specs, Transport() if state.has_stepped else state.topology.world)
         state.assign(state.parameters.trainable())
         while state.when_settled:
             state.when_settled.pop()()

@@ -52,6 +52,32 @@ def test_a_broken_kernel_is_refused_at_every_use(monkeypatch, module, kernel, pr
         orthogonalize(paddle.ones([9, 20]), backend="triton")
 
 
+def test_blocks_that_the_first_pass_reveals_are_compared_before_their_update(monkeypatch):
+    select._kernels.cache_clear()
+    fused, down = paddle.nn.Linear(6, 20), paddle.nn.Linear(10, 6)
+    model = paddle.nn.LayerList([fused, down, paddle.nn.Linear(6, 3)])
+    optimizer, before = Muon(0.1, model=model, backend="triton"), fused.weight.numpy()
+    gate, up = fused(paddle.ones([2, 6])).chunk(2, -1)
+    model[2](down(paddle.nn.functional.silu(gate) * up)).sum().backward()
+    monkeypatch.setattr(elementwise_kernels, "descend", Broken(elementwise_kernels.descend))
+    with pytest.raises(RuntimeError, match=r"kernel for descend disagrees .* on blocks of 6 x 10"):
+        optimizer.step()
+    assert (fused.weight.numpy() == before).all()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [("descend", "descend disagrees with Paddle's operators on blocks of 15 x 2"), ("rescale", "on blocks of 1 x 30")],
+)
+def test_flat_slices_are_compared_in_the_shapes_that_the_kernels_see(monkeypatch, kernel, message):
+    layout, backend = Layout((BlockView(0, (), ((6, 10),), ((10, 1),)),)), TritonBackend()
+    assert backend.problem_with(layout, "float32", "float32", 30) is None
+    backend._agreed -= {(30, "float32")} if kernel == "rescale" else set(backend._agreed)
+    monkeypatch.setattr(paddle, "empty", lambda shape, dtype: paddle.zeros(shape, dtype))
+    monkeypatch.setattr(elementwise_kernels, kernel, Broken(getattr(elementwise_kernels, kernel)))
+    assert message in backend.problem_with(layout, "float32", "float32", 30)
+
+
 def test_a_checksum_that_sees_nothing_is_refused(monkeypatch):
     monkeypatch.setattr(StatePasses, "checksums", lambda *_: [paddle.zeros([1], "int64")])
     assert "kernel for checksum disagrees" in TritonBackend().problem_with(Layout(()), "float32", "float32")

@@ -84,6 +84,14 @@ def compare_products(fused: Primitives, plain: Backend, shape: tuple[int, int], 
     _require_close("add_identity", fused.add_identity(r, 3.0), plain.add_identity(exact_r, 3.0))
 
 
+def compare_cells(fused: Primitives, plain: Backend, width: int, dtype: str) -> None:
+    """A flat slice is measured and scaled in cells of `width` elements."""
+    x = _random(3 * width, seed=5).reshape([3, 1, width])
+    norms = plain.norms(x)
+    _require_close("safe_norms", memory.fp32(fused.squares(x).sum(1).sqrt()), memory.flat(norms))
+    _require_close("scaled", fused.scaled(x.clone(), norms.reciprocal(), dtype), x / norms)
+
+
 def compare_state_passes(fused: Primitives, plain: Backend) -> None:
     """They do not depend on a model's shapes, so they are tried on two blocks of one."""
     passes, (rows, cols) = fused.state, SAMPLE

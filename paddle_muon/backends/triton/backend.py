@@ -11,10 +11,10 @@ from paddle import Tensor
 
 from ..._paddle import kernels, memory
 from ...core.device import Device
-from ...core.layout import Layout
+from ...core.layout import Layout, slice_view
 from ..base import BlockOperands, Coefficient
 from ..paddle_ops import PaddleBackend
-from .agreement import SAMPLE, Disagreement, compare_passes, compare_products, compare_state_passes
+from .agreement import SAMPLE, Disagreement, compare_cells, compare_passes, compare_products, compare_state_passes
 from .framework import RATES
 from .launch import interpreting
 from .primitives import Primitives
@@ -78,15 +78,18 @@ class TritonBackend(PaddleBackend):
     def __deepcopy__(self, memo: Any) -> TritonBackend:
         return self
 
-    def problem_with(self, layout: Layout, weight_dtype: str, dtype: str) -> str | None:
+    def problem_with(self, layout: Layout, weight_dtype: str, dtype: str, slice_length: int = 0) -> str | None:
         if problem := self._compare(SAMPLE, compare_state_passes):
             return problem
-        for view in layout.views:
+        for view in [slice_view(slice_length)] if slice_length else layout.views:
             if problem := self._compare(view.shape[1:], compare_passes, view, weight_dtype, dtype):
                 return problem
         for shape in layout.unit_blocks():
             if problem := self._compare(shape, compare_products, shape, dtype):
                 return problem
+        if slice_length:
+            width = layout.cell_width(slice_length)
+            return self._compare((1, width), compare_cells, width, dtype)
         return None
 
     def _compare(self, shape: tuple[int, int], comparison: Callable[..., None], *arguments: Any) -> str | None:
