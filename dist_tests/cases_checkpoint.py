@@ -90,6 +90,7 @@ def ranks_that_do_not_share_the_directory_commit_nothing(context):
 
 @case("sharding2")
 def _save_at_two_ranks(context):
+    context.configure(state_layout=(context.directory / "layout").read_text())
     model, optimizer = build(context)
     (context.directory / f"wanted{context.rank}").write_bytes(pickle.dumps(train(context, model, optimizer, range(3))))
     save_checkpoint(context.directory / "two", model, optimizer)
@@ -101,6 +102,7 @@ def _save_at_two_ranks(context):
 
 @case("sharding3")
 def _load_and_save_at_three_ranks(context):
+    context.configure(state_layout=(context.directory / "layout").read_text())
     wanted = pickle.loads((context.directory / "wanted0").read_bytes())
     with small_buckets():
         model, optimizer = build(context, offload="disk", offload_dir=context.directory, muon_max_group_bytes=500)

@@ -193,4 +193,5 @@ def a_random_script_with_a_scaler_matches_one_process(context, mode, optimizers)
 
 @case("sharding2", "sharding3", "sharding4", mode=["comm_overlap", "shard_gradients"])
 def a_random_script_under_the_even_layout_matches_one_process(context, mode):
-    play_scripts(context, mode, 1, paddle.get_device() != "cpu", "even", SEEDS[:1])
+    optimizers = 2 if context.size == 3 else 1
+    play_scripts(context, mode, optimizers, paddle.get_device() != "cpu", "even", SEEDS[:1])

@@ -19,7 +19,9 @@ def run(topology, ranks, case, directory):
     Job(topology, ranks, directory, [case]).check(case)
 
 
-def test_state_is_bit_identical_from_two_ranks_to_three_to_one(tmp_path):
+@pytest.mark.parametrize("layout", ["whole", pytest.param("even", marks=pytest.mark.slow)])
+def test_state_is_bit_identical_from_two_ranks_to_three_to_one(layout, tmp_path):
+    (tmp_path / "layout").write_text(layout)
     run("sharding2", 2, "_save_at_two_ranks", tmp_path)
     run("sharding3", 3, "_load_and_save_at_three_ranks", tmp_path)
     wanted = pickle.loads((tmp_path / "wanted0").read_bytes())
