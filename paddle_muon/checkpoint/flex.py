@@ -14,6 +14,7 @@ import paddle
 
 from .._paddle import memory
 from ..core.options import Options
+from ..distributed.transport import Transport
 from ..params.specs import ParamSpec
 from ..state.encodings import MASTER
 from ..state.manager import StateManager
@@ -110,9 +111,12 @@ def load(
         stock(given)  # type: ignore[arg-type]
         return
     everything, loaded = flex_choices.saved_shapes(folder, unique_id), []
+    world = _HANDED_OUT[given[records[0]]].state.topology.world if records else Transport()
 
     def run(views: dict[str, Any]) -> None:
-        stock(flex_ranges.as_saved(views, everything))
+        with world.together():
+            views = flex_ranges.as_saved(views, everything)
+        stock(views)
 
     for record in records:
         prefix, handout = record.partition(flex_choices.PREFIX)[0], _HANDED_OUT[given[record]]
