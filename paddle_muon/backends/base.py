@@ -11,7 +11,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from ..core.layout import BlockView, Layout
 
@@ -67,6 +67,18 @@ class AdamCoefficients:
     """These two are the betas to the power of this step's number."""
 
 
+class StateKernels(Protocol):
+    """Passes over state and weights that a backend has kernels for. `state/encodings.py` defines their results."""
+
+    def scatter(self, vector: Array, targets: Sequence[Array]) -> None: ...
+
+    def remainders(self, master: Array, weight: Array, remainder: Array, *, encode: bool) -> None: ...
+
+    def int8(
+        self, values: Array, integers: Array, scales: Array, view: BlockView, length: int, slack: float | None
+    ) -> None: ...
+
+
 class Backend(ABC):
     name: str
     rates = Rates()
@@ -78,8 +90,7 @@ class Backend(ABC):
     """The most elements of square blocks that it wants in one job of `run`, unless one block is larger."""
     converts = False
     """Whether `directions` takes half-precision gradients and momentum, and `descend` writes `Operands.rounded`."""
-    state_passes: Any = None
-    """Its `StatePasses`, if it has kernels that decode and encode small state."""
+    state_passes: StateKernels | None = None
     why_no_kernels: str | None = None
     """If "auto" chose it on an NVIDIA card, what was wrong with the Triton kernels."""
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from paddle import Tensor
 
 from .._paddle import memory
+from ..backends.base import StateKernels
 from ..params.specs import ParamSlice, ParamSpec
 from ..rules.base import Rule, Slot
 from .encodings import MASTER, Encoding, Remainder
@@ -61,10 +61,10 @@ class Batch:
     def _joined_weights(self) -> Tensor:
         return memory.joined(self.weights())
 
-    def decode(self, stored: State, fused: Any) -> State:
+    def decode(self, stored: State, fused: StateKernels | None) -> State:
         return {slot: each.decode(stored, self._joined_weights, fused) for slot, each in self.kind.encodings.items()}
 
-    def encode(self, state: State, stored: State, fused: Any) -> None:
+    def encode(self, state: State, stored: State, fused: StateKernels | None) -> None:
         for slot, encoding in self.kind.encodings.items():
             encoding.encode(state[slot], stored, self._joined_weights, fused)
 

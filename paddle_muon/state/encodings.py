@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from .._paddle import kernels, memory
-from ..backends.base import TINY
+from ..backends.base import TINY, StateKernels
 from ..backends.paddle_ops import read_blocks, write_blocks
 from ..core.device import Device
 from ..core.layout import BlockView, Layout
@@ -34,11 +33,11 @@ class Encoding:
         self.slots = [replace(slot, dtype=dtype)]
         """What is stored."""
 
-    def decode(self, stored: State, weights: Weights, fused: Any) -> Tensor:
-        """`fused` is the backend's `state_passes`, in a step. Its kernels take a plain array as it is."""
+    def decode(self, stored: State, weights: Weights, fused: StateKernels | None) -> Tensor:
+        """`fused` is given only in a step, whose kernels take a plain array as it is."""
         return stored[self.slots[0].name] if fused else memory.fp32(stored[self.slots[0].name])
 
-    def encode(self, values: Tensor, stored: State, weights: Weights, fused: Any) -> None:
+    def encode(self, values: Tensor, stored: State, weights: Weights, fused: StateKernels | None) -> None:
         """Encoding what was just decoded changes nothing, so checkpoints can hold fp32 and still resume exactly."""
         if values is not stored[self.slots[0].name]:
             memory.write(stored[self.slots[0].name], values)
@@ -67,7 +66,7 @@ class Int8(Encoding):
                 memory.shaped(stored[slot.name], [units * slot.unit_size, 1]),
             )
 
-    def decode(self, stored: State, weights: Weights, fused: Any) -> Tensor:
+    def decode(self, stored: State, weights: Weights, fused: StateKernels | None) -> Tensor:
         if fused:
             return self._by_kernel(paddle.empty(stored[self.slots[0].name].shape, "float32"), stored, fused, None)
         values = stored[self.slots[0].name].astype("float32")
@@ -75,7 +74,7 @@ class Int8(Encoding):
             _write_chunks(values, view, _read_chunks(values, view) * scales)
         return values
 
-    def encode(self, values: Tensor, stored: State, weights: Weights, fused: Any) -> None:
+    def encode(self, values: Tensor, stored: State, weights: Weights, fused: StateKernels | None) -> None:
         if fused:
             self._by_kernel(values, stored, fused, _SLACK)
             return
@@ -90,7 +89,7 @@ class Int8(Encoding):
             _write_chunks(integers, view, _rounded(chunks / divisors, old.divide_(divisors)))
         memory.write(stored[self.slots[0].name], integers)
 
-    def _by_kernel(self, values: Tensor, stored: State, fused: Any, slack: float | None) -> Tensor:
+    def _by_kernel(self, values: Tensor, stored: State, fused: StateKernels, slack: float | None) -> Tensor:
         for view, scales in self._views(stored):
             fused.int8(values, stored[self.slots[0].name], scales, view, _chunks(view)[1], slack)
         return values
@@ -135,7 +134,7 @@ class Remainder(Encoding):
     def __init__(self, slot: Slot) -> None:
         self.slots = [replace(slot, name=f"{MASTER}_remainder", dtype="int16")]
 
-    def decode(self, stored: State, weights: Weights, fused: Any) -> Tensor:
+    def decode(self, stored: State, weights: Weights, fused: StateKernels | None) -> Tensor:
         if fused:
             master = paddle.empty(stored[self.slots[0].name].shape, "float32")
             fused.remainders(master, weights(), stored[self.slots[0].name], encode=False)
@@ -143,7 +142,7 @@ class Remainder(Encoding):
         bits = _bits(weights().astype("float32")) + stored[self.slots[0].name].astype("int32")
         return memory.flat(bits.view("float32"))
 
-    def encode(self, values: Tensor, stored: State, weights: Weights, fused: Any) -> None:
+    def encode(self, values: Tensor, stored: State, weights: Weights, fused: StateKernels | None) -> None:
         """The weights must be `values`, rounded. A value halfway between two of them loses its last bit."""
         if fused:
             fused.remainders(values, weights(), stored[self.slots[0].name], encode=True)

@@ -15,7 +15,7 @@ import paddle
 from paddle import Tensor
 
 from .._paddle import memory
-from ..backends.base import AdamCoefficients
+from ..backends.base import AdamCoefficients, StateKernels
 from ..core import bounds
 from ..distributed.buckets import fill
 from ..distributed.distributor import GradientRange, Gradients
@@ -60,8 +60,7 @@ class Joined:
             return [memory.flat(spec.param) for spec in self.specs]
         return [memory.span(memory.flat(owned.spec.param), *owned.elements) for owned in self.slices]
 
-    def write(self, vector: Tensor, weights: list[Tensor], fused: Any) -> None:
-        """`fused` is the backend's `state_passes`."""
+    def write(self, vector: Tensor, weights: list[Tensor], fused: StateKernels | None) -> None:
         if fused and len(weights) > 1:
             fused.scatter(vector.astype(weights[0].dtype), weights)
         elif vector is not weights[0]:

@@ -156,9 +156,9 @@ class TritonBackend(PaddleBackend):
             held.append(tensor)
             elements += tensor.shape[0]
             if elements >= _MEASURED_TOGETHER:
-                sums += self.state_passes.squares(held)
+                sums += self._fused.state.squares(held)
                 held, elements = [], 0
-        return memory.fp32(memory.joined(sums + self.state_passes.squares(held)).sum(keepdim=True))
+        return memory.fp32(memory.joined(sums + self._fused.state.squares(held)).sum(keepdim=True))
 
     def checksum(self, tensors: Sequence[Tensor]) -> Tensor:
-        return memory.joined(self.state_passes.checksums(tensors)).sum(keepdim=True)
+        return memory.joined(self._fused.state.checksums(tensors)).sum(keepdim=True)
