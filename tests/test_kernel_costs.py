@@ -15,6 +15,10 @@ pytestmark = [pytest.mark.kernels, pytest.mark.default_products]
 # The arguments that a kernel reads or writes whole, once for each time. The others have a number for a tile or a block.
 PASSES = {
     "measure_many": ["x"],
+    "measure": ["x"],
+    "overlap": ["x", "update"],
+    "inverse_norms": [],
+    "product": [],
     "checksum": ["x"],
     "copy_many": ["targets", "source"],
     "advance": ["grad", "moment", "moment", "direction"],
@@ -37,7 +41,7 @@ def count_step(shapes, **options):
 
     def launch(_, kernel, programs, *arguments, **options):
         name, given = kernel.fn.__name__, dict(zip(kernel.arg_names, arguments))
-        pointers = [given[key] for key in PASSES.get(name, ()) if given[key] is not None]
+        pointers = [given[key] for key in PASSES[name] if given[key] is not None]
         launches.append(programs * 2048 * sum(pointer.dtype.itemsize for pointer in pointers))
         if name in ("measure_many", "checksum"):  # The step reads these.
             results.append(arguments[1].array.zero_())
@@ -60,12 +64,20 @@ def count_step(shapes, **options):
 
 @pytest.mark.parametrize(
     ("options", "most"),
-    [({}, 45), ({"momentum_dtype": "bfloat16"}, 41), ({"momentum_dtype": "int8", "compact_master": True}, 80)],
+    [
+        ({}, 45),
+        ({"update_size": "like_adamw"}, 48),
+        ({"momentum_dtype": "bfloat16"}, 41),
+        ({"momentum_dtype": "int8", "compact_master": True}, 80),
+    ],
 )
 def test_the_bytes_moved_for_each_element_outside_products(options, most):
     assert 38 <= count_step([(16, 4096)] * 3, **options)[1] <= most
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"update_size": "like_adamw", "normuon_beta": 0.9}], ids=["default", "refined"]
+)
 @pytest.mark.parametrize("layer", [[(16, 4096)], [(16, 32), (32,)]], ids=["large", "small"])
-def test_launches_do_not_grow_with_the_tensors_in_a_batch(layer):
-    assert count_step(layer * 2)[0] == count_step(layer * 9)[0]
+def test_launches_do_not_grow_with_the_tensors_in_a_batch(layer, options):
+    assert count_step(layer * 2, **options)[0] == count_step(layer * 9, **options)[0]

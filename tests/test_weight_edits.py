@@ -123,7 +123,7 @@ def test_an_edit_after_load_checkpoint_is_kept(backend, tmp_path):
 
 @pytest.mark.measured
 @given(
-    st.sampled_from([1, 2, 3, 64, 2041, 2042, 2043, 7001]),
+    st.sampled_from([1, 2, 3, 64, 2038, 2041, 2042, 2043, 7001]),
     st.sampled_from(["swap", "roll", "negate", "bit"]),
     st.data(),
 )
@@ -140,6 +140,15 @@ def test_the_checksum_sees_any_change_and_any_move(backend, length, change, data
     checksum = make_backend(backend, Device.default()).checksum
     same_bits = tensors[0].numpy().tobytes() == tensors[1].numpy().tobytes()
     assert np.array_equal(*(checksum([each]).numpy() for each in tensors)) == same_bits
+
+
+@pytest.mark.parametrize("width", [2 * 1019, 2 * 1021, 2048])
+def test_the_checksum_sees_negated_columns_at_the_widths_of_its_grids(backend, width):
+    old = randn(8, width)
+    new = old.copy()
+    new[:4, [1, 3]] *= -1
+    checksum = make_backend(backend, Device.default()).checksum
+    assert not np.array_equal(*(checksum([paddle.to_tensor(x.ravel()).astype("bfloat16")]).numpy() for x in (old, new)))
 
 
 @pytest.mark.measured

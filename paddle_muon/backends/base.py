@@ -161,6 +161,13 @@ class Backend(ABC):
     def joined(self, arrays: Sequence[Array]) -> Array:
         """Along their first axis. A single one is not copied."""
 
+    def scatter(self, x: Array, targets: Sequence[Array]) -> None:
+        """The reverse, into contiguous arrays of its dtype."""
+        start = 0
+        for target in targets:
+            target[...] = x[start : start + target.shape[0]]
+            start += target.shape[0]
+
     def overlaps(self, x: Array, update: Array) -> tuple[Array, Array]:
         """For each block in fp32, the inner product of the two, and the norm of `update`."""
         update = self.cast(update, "float32")
@@ -252,4 +259,7 @@ class Backend(ABC):
 
     @abstractmethod
     def checksum(self, tensors: Sequence[Any]) -> Any:
-        """Of flat half-precision Paddle tensors, end to end: an int64 vector that changes if any element does."""
+        """Of flat half-precision Paddle tensors, end to end: an int64 vector that an edit changes.
+
+        No edit of one element escapes it. One of several could, but only by a coincidence.
+        """

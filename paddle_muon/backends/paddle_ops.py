@@ -16,7 +16,7 @@ from ..core.device import Device
 from ..core.layout import BlockView
 from .base import TINY, AdamCoefficients, Backend, BlockOperands, Coefficient, Operands, is_per_block
 
-_CHECKSUM_WIDTH = 1021  # A prime, so that the rows of its grid line up with those of no matrix.
+_CHECKSUM_WIDTHS = 1019, 1021  # Primes, so that the rows of no matrix line up with those of both grids.
 
 
 def read_blocks(vector: Tensor, view: BlockView) -> Tensor:
@@ -209,18 +209,16 @@ class PaddleBackend(Backend):
         return paddle.concat([kernels.squared_norm(memory.fp32(x)) for x in tensors]).sum(keepdim=True)
 
     def checksum(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The row and column sums of their bits, laid out in a grid. Moving an element changes those too."""
+        """The column sums of their bits, laid out in two grids. What cancels in one shows in the other."""
         vector = memory.joined(tensors)
         if vector.data_ptr() % 4:  # It is read as integers of 4 bytes.
             vector = vector.clone()
         length = vector.shape[0]
-        width = min(_CHECKSUM_WIDTH, length // 2)
-        # The grid is the weights' own memory. Only what is left after its last whole row is copied.
-        stop = length - length % (2 * width) if width else 0
-        rest = [memory.span(vector, stop, length)] if stop < length else []
-        sums = [memory.bits(paddle.concat([*rest, paddle.zeros([2 - length % 2], vector.dtype)])).astype("int64")]
-        if stop:
-            grid = memory.bits(memory.span(vector, 0, stop)).reshape([-1, width])
-            dtype = "int32" if self._sums_wrap else "int64"  # To sum into a wider dtype, CUDA first casts the input.
-            sums += [grid.sum(axis, dtype).astype("int64") for axis in (0, 1)]
-        return paddle.concat(sums)
+        dtype = "int32" if self._sums_wrap else "int64"  # To sum into a wider dtype, CUDA first casts the input.
+        # A grid is the weights' own memory. Only what is left after its last whole row is copied.
+        stops = {width: length - length % (2 * width) for width in _CHECKSUM_WIDTHS}
+        rest = [memory.span(vector, min(stops.values()), length)] if min(stops.values()) < length else []
+        sums = [memory.bits(paddle.concat([*rest, paddle.zeros([2 - length % 2], vector.dtype)])).astype(dtype)]
+        for width, stop in stops.items() if all(stops.values()) else ():
+            sums.append(memory.bits(memory.span(vector, 0, stop)).reshape([-1, width]).sum(0, dtype))
+        return paddle.concat(sums).astype("int64")

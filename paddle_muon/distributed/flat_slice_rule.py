@@ -104,10 +104,7 @@ class FlatSliceRule(Rule):
             update, averages = done.values, done.averages
         update = backend.view(memory.shaped(update, shape))
         for name, values in averages.items():
-            start = 0
-            for state in (segment.state[name] for segment in work.segments):
-                state[...] = backend.view(memory.span(memory.flat(values), start, start + state.shape[0]))
-                start += state.shape[0]
+            backend.scatter(backend.view(memory.flat(values)), [segment.state[name] for segment in work.segments])
         if work.spec.choice.hyperball and not callback:
             blocks = self._blocks_of(work.spec)
 

@@ -43,12 +43,12 @@ class NorMuonRule(MuonRule):
         squares = backend.sum(update * update, (1,))
         if split == "rows":
             squares, rows = peers.total(squares), rows * peers.degree
-        average, start = squares * ((1 - beta) / rows), 0
+        states = []
         for each in job.ranges:
-            count, states = each.view.shape[0], work.segments[each.segment].state[f"neurons{each.view_number}"]
-            state = states.reshape([-1, 1, cols])[each.first : each.first + count]
-            state[...] = average[start : start + count] = average[start : start + count] + state * beta
-            start += count
+            state = work.segments[each.segment].state[f"neurons{each.view_number}"]
+            states.append(state.reshape([-1, 1, cols])[each.first : each.first + each.view.shape[0]])
+        average = squares * ((1 - beta) / rows) + backend.joined(states) * beta
+        backend.scatter(average, states)
         gain = (average**0.5 + 1e-8) ** -1.0
         total = peers.total if split == "cols" else unshared
         before, after = (total(backend.sum(x, (2,))) for x in (squares, squares * gain * gain))

@@ -65,11 +65,8 @@ def advance(
     is_inherited = is_first * backend.cast(abs(direction - from_zero) > from_zero * 0.01, "float32")
     warmth = backend.at_most(warmth + is_inherited, 1.0)
 
-    start = 0
-    for part in state:
-        stop = start + part.norms.shape[0]
-        part.norms[...], part.warmth[...] = norms[start:stop], warmth[start:stop]
-        start = stop
+    backend.scatter(norms, [part.norms for part in state])
+    backend.scatter(warmth, [part.warmth for part in state])
     bound = norms * _weight_of_direction(warmth, momentum, nesterov)
     return direction / backend.at_least(bound + backend.at_least(direction - bound, 0.0), TINY)
 

@@ -1,4 +1,4 @@
-"""How a slot of the state rests between steps. Rules never see this: a batch is decoded to fp32 while it is lent."""
+"""How a slot of the state rests between steps. A batch is decoded while it is lent, so rules never see this."""
 
 from __future__ import annotations
 

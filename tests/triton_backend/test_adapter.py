@@ -78,6 +78,11 @@ def test_flat_slices_are_compared_in_the_shapes_that_the_kernels_see(monkeypatch
     assert message in backend.problem_with(layout, "float32", "float32", 30)
 
 
+def test_a_table_that_reaches_only_the_first_tensor_is_refused(monkeypatch):
+    monkeypatch.setattr("paddle_muon.backends.triton.primitives.distances", lambda arrays: [0] * len(arrays))
+    assert "(several tensors) disagrees" in TritonBackend().problem_with(Layout(()), "float32", "float32")
+
+
 def test_a_checksum_that_sees_nothing_is_refused(monkeypatch):
     monkeypatch.setattr(StatePasses, "checksums", lambda *_: [paddle.zeros([1], "int64")])
     assert "kernel for checksum disagrees" in TritonBackend().problem_with(Layout(()), "float32", "float32")
@@ -93,7 +98,7 @@ def test_a_half_precision_weight_is_compared_with_both_gradients_that_it_may_get
     monkeypatch.setattr(Primitives, "directions", watched)
     view = BlockView(offset=35, batch=(), rows=((4, 40),), cols=((5, 1),))
     assert TritonBackend().problem_with(Layout((view,)), "float16", "float32") is None
-    assert seen == [("paddle.float32", 3), ("paddle.float16", 3)]
+    assert seen[:2] == [("paddle.float32", 3), ("paddle.float16", 3)]
 
 
 def test_without_a_cuda_device_the_error_gives_the_way_out(monkeypatch):

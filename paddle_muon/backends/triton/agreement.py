@@ -92,8 +92,32 @@ def compare_cells(fused: Primitives, plain: Backend, width: int, dtype: str) -> 
     _require_close("scaled", fused.scaled(x.clone(), norms.reciprocal(), dtype), x / norms)
 
 
+def _compare_batch(fused: Primitives, plain: Backend) -> None:
+    """One launch for tensors that lie apart, each with settings of its own, and with bf16 momentum."""
+    rows, cols = SAMPLE
+    view = BlockView(0, (), ((rows, cols),), ((cols, 1),))
+    shares = plain.per_block(np.array([0.5, 0.75]))
+    ours, theirs = [], []
+    for seed in (6, 9):
+        grad, weight, moment = (_random(rows * cols, seed + n) for n in range(3))
+        moment, rounded = moment.astype("bfloat16"), weight.astype("bfloat16")
+        ours.append((Operands(grad, weight.clone(), moment, rounded=rounded), view))
+        theirs.append((Operands(grad, weight, moment.astype("float32")), view))
+    direction, expected = (
+        each.directions(parts, shares, True, shares)[0] for each, parts in ((fused, ours), (plain, theirs))
+    )
+    _require_close("directions (several tensors)", direction, expected)
+    fused.descend(ours, direction, shares, shares)
+    plain.descend(theirs, expected, shares, shares)
+    for (got, _), (wanted, _) in zip(ours, theirs):
+        _require_close("directions (several tensors)", got.moment1, wanted.moment1)
+        _require_close("descend (several tensors)", got.weight, wanted.weight)
+        _require_close("descend (several tensors)", got.rounded, wanted.weight)
+
+
 def compare_state_passes(fused: Primitives, plain: Backend) -> None:
-    """They do not depend on a model's shapes, so they are tried on two blocks of one."""
+    """These are tried on two blocks of one shape, not on the model's."""
+    _compare_batch(fused, plain)
     passes, (rows, cols) = fused.state, SAMPLE
     size, view = rows * cols, BlockView(0, ((2, cols),), ((rows, 2 * cols),), ((cols, 1),))
     values = _random(2 * size, seed=4)

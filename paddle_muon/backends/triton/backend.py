@@ -79,18 +79,16 @@ class TritonBackend(PaddleBackend):
         return self
 
     def problem_with(self, layout: Layout, weight_dtype: str, dtype: str, slice_length: int = 0) -> str | None:
-        if problem := self._compare(SAMPLE, compare_state_passes):
-            return problem
-        for view in [slice_view(slice_length)] if slice_length else layout.views:
-            if problem := self._compare(view.shape[1:], compare_passes, view, weight_dtype, dtype):
-                return problem
-        for shape in layout.unit_blocks():
-            if problem := self._compare(shape, compare_products, shape, dtype):
-                return problem
+        views = [slice_view(slice_length)] if slice_length else layout.views
+        comparisons: list[tuple[Any, ...]] = [
+            (view.shape[1:], compare_passes, view, weight_dtype, dtype) for view in views
+        ]
+        comparisons += [(shape, compare_products, shape, dtype) for shape in layout.unit_blocks()]
         if slice_length:
             width = layout.cell_width(slice_length)
-            return self._compare((1, width), compare_cells, width, dtype)
-        return None
+            comparisons.append(((1, width), compare_cells, width, dtype))
+        comparisons.append((SAMPLE, compare_state_passes))
+        return next(filter(None, (self._compare(*each) for each in comparisons)), None)
 
     def _compare(self, shape: tuple[int, int], comparison: Callable[..., None], *arguments: Any) -> str | None:
         if arguments in self._agreed:
@@ -119,6 +117,9 @@ class TritonBackend(PaddleBackend):
 
     def scaled(self, x: Tensor, factors: Tensor, dtype: str) -> Tensor:
         return self._fused.scaled(x, factors, dtype)
+
+    def scatter(self, x: Tensor, targets: Sequence[Tensor]) -> None:
+        self._fused.state.scatter(x.contiguous(), targets)
 
     def gram(self, x: Tensor) -> Tensor:
         return self._fused.gram(x)
