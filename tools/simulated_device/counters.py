@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections import Counter
 from collections.abc import Iterator
 
@@ -43,7 +44,13 @@ def counted() -> Iterator[Counts]:
     card = _card()
     paddle.device.reset_max_memory_allocated(card)
     resident = resident_bytes()
-    yield counts
+    was_collecting = gc.isenabled()
+    gc.disable()  # Collecting an earlier optimizer with offloaded state would count as a wait for the device.
+    try:
+        yield counts
+    finally:
+        if was_collecting:
+            gc.enable()
     counts.update(totals() - before, temporary_bytes=paddle.device.max_memory_allocated(card) - resident)
 
 
