@@ -147,7 +147,7 @@ def test_other_cards_take_paddles_operators_without_a_word(kind, caplog):
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ("", "The kernel for scatter disagrees with Paddle's operators"),
+        ("", "The kernel for directions (momentum) disagrees with Paddle's operators"),
         ("refuse", "device kernel image is invalid"),
         ("crash", "Its process crashed (Segmentation fault)"),
         ("hang", "It did not end within 5 seconds"),
