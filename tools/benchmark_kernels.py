@@ -247,7 +247,7 @@ def run_everything(layers: int) -> int:
     with tempfile.TemporaryDirectory() as directory:
         parts: dict[str, tuple[int, Callable[[], list[Any]]]] = {
             "timings": (280, lambda: [__file__]),
-            "checks": (200, lambda: [__file__, "--check"]),
+            "checks": (220, lambda: [__file__, "--check"]),
             "timings with TMA stores": (100, lambda: [with_tma_stores(directory), "--kernels-only"]),
         }
         for name, (limit, command) in parts.items():

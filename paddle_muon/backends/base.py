@@ -162,7 +162,7 @@ class Backend(ABC):
         """Along their first axis. A single one is not copied."""
 
     def scatter(self, x: Array, targets: Sequence[Array]) -> None:
-        """The reverse, into contiguous arrays of its dtype."""
+        """Cuts `x` along its first axis, and copies the parts into contiguous arrays of its dtype."""
         start = 0
         for target in targets:
             target[...] = x[start : start + target.shape[0]]

@@ -15,7 +15,7 @@ _SMALL_KERNEL = 10**6  # The most multiplications for which `has_small_kernels` 
 _TILE = 32, 64
 _SYRK_FROM = 64
 _CONFLICTING = 128  # The columns of a matrix with rows of a multiple of this fall in few of the cache's sets.
-_PADDING = 16
+_PADDING = 16  # Added to such rows while NumPy mirrors the triangle, which it does by columns.
 
 
 def gram_is_faster(n: int) -> bool:

@@ -20,7 +20,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _PANEL = 128
-_REDUCED_TOGETHER = 24  # Columns.
+_REDUCED_TOGETHER = 24  # Columns that LAPACK brings to tridiagonal form at once.
 _GROUP = 48  # Reflectors applied at once.
 _ABOVE_DIAGONAL = np.triu(np.ones((_PANEL, _PANEL), bool), 1)
 _IDENTITY = np.eye(_GROUP, dtype=np.float32)

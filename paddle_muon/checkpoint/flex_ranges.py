@@ -71,7 +71,7 @@ def in_either_form(weight: Any, elements: slice, *, as_table: bool) -> Any:
     shards, shard = 1, 0
     for offset, own, whole in zip(weight.global_offset, weight.local_shape, weight.global_shape):
         shards, shard = shards * -(-whole // own), shard * -(-whole // own) + offset // own
-    # With one axis more than the tensor, no table has its shape. A [2, 12] tensor in two shards else would.
+    # A load tells the two forms apart by their shapes, so the table has one axis more than the tensor.
     ones = (1,) * (len(weight.global_shape) - 1)
     place = (1, *ones, length), (shards, *ones, size), (shard, *(0 for _ in ones), elements.start)
     table = type(weight)(weight.key, weight.local_tensor, *place, True, slice(0, length))

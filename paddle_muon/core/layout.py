@@ -28,7 +28,7 @@ def extent(dims: Dims) -> int:
 
 
 def block_offsets(dims: Dims) -> np.ndarray:
-    """The index sequence itself."""
+    """The offset of each position along these axes, outermost first."""
     offsets = np.zeros(1, np.int64)
     for size, stride in dims:
         offsets = (offsets[:, None] + np.arange(size) * stride).ravel()

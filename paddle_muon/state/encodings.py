@@ -1,4 +1,4 @@
-"""How a slot of the state rests between steps. A batch is decoded while it is lent, so rules never see this."""
+"""How a slot of the state rests between steps. While it is lent it is fp32, or bf16 for the kernels."""
 
 from __future__ import annotations
 

@@ -98,7 +98,8 @@ def test_a_half_precision_weight_is_compared_with_both_gradients_that_it_may_get
     monkeypatch.setattr(Primitives, "directions", watched)
     view = BlockView(offset=35, batch=(), rows=((4, 40),), cols=((5, 1),))
     assert TritonBackend().problem_with(Layout((view,)), "float16", "float32") is None
-    assert seen[:2] == [("paddle.float32", 3), ("paddle.float16", 3)]
+    sample_batch = [("paddle.float32", 0)] * 2
+    assert seen == [("paddle.float32", 3), ("paddle.float16", 3), *sample_batch]
 
 
 def test_without_a_cuda_device_the_error_gives_the_way_out(monkeypatch):
